@@ -1,0 +1,61 @@
+"""Fast, process-safe array stores, converted from HDF5 and exported back with nothing lost.
+
+The names in `__all__` are public, and nothing else is. Each is imported when it is first used.
+"""
+
+import importlib
+
+TYPE_CHECKING = False  # importing `typing` would take longer than all the rest of this module
+if TYPE_CHECKING:
+    from arraystore.array import Array
+    from arraystore.errors import ArrayStoreError
+    from arraystore.formats.references import Reference
+    from arraystore.group import Group
+    from arraystore.jobs.convert import convert, export
+    from arraystore.jobs.transform import transform
+    from arraystore.jobs.verify import verify
+    from arraystore.opening import concat, open
+    from arraystore.training.dataset import Dataset
+    from arraystore.training.loader import Loader
+
+__version__ = "0.1.0"
+__all__ = [
+    "Array",
+    "ArrayStoreError",
+    "Dataset",
+    "Group",
+    "Loader",
+    "Reference",
+    "concat",
+    "convert",
+    "export",
+    "open",
+    "transform",
+    "verify",
+]
+
+_HOMES = {
+    "Array": "array",
+    "ArrayStoreError": "errors",
+    "Dataset": "training.dataset",
+    "Group": "group",
+    "Loader": "training.loader",
+    "Reference": "formats.references",
+    "concat": "opening",
+    "convert": "jobs.convert",
+    "export": "jobs.convert",
+    "open": "opening",
+    "transform": "jobs.transform",
+    "verify": "jobs.verify",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'arraystore' has no attribute {name!r}")
+    found = globals()[name] = getattr(importlib.import_module(f"arraystore.{_HOMES[name]}"), name)
+    return found
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

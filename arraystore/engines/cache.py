@@ -1,0 +1,64 @@
+"""One bound, for the whole process, on open files and on the tables cached with them."""
+
+import os
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Any
+
+from arraystore.engines import system
+from arraystore.units import MIB
+
+MOST_ENTRIES = 1024
+MOST_BYTES = 128 * MIB
+
+
+class Cache(dict[Any, Any]):
+    """A dictionary whose entries are dropped, oldest first, when all caches together hold too much.
+
+    Looking up costs what a dictionary costs. Dropping only releases a reference, so a thread that
+    is using a file keeps it open. A cache is empty after pickling.
+    """
+
+    def keep(self, key: Hashable, value: Any, size: int = 0) -> Any:
+        self[key] = value
+        _ledger.add(self, key, size)
+        return value
+
+    def __reduce__(self) -> Any:
+        return Cache, ()
+
+
+class _Ledger:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.entries: OrderedDict[Hashable, tuple[weakref.ref[Cache], Hashable, int]] = (
+            OrderedDict()
+        )
+        self.size = 0
+        os.register_at_fork(after_in_child=self.recover)
+
+    def recover(self) -> None:
+        """Another thread may have been in `add` at the moment of a fork."""
+        self.lock = threading.Lock()
+        self.size = sum(size for _, _, size in self.entries.values())
+
+    def add(self, cache: Cache, key: Hashable, size: int) -> None:
+        # An entry may hold two descriptors, since a mapping keeps its own.
+        most = max(2, min(MOST_ENTRIES, system.descriptor_limit() // 6))
+        dropped = []
+        with self.lock:
+            if previous := self.entries.pop((id(cache), key), None):
+                self.size -= previous[2]
+            self.entries[id(cache), key] = weakref.ref(cache), key, size
+            self.size += size
+            while len(self.entries) > most or (self.size > MOST_BYTES and len(self.entries) > 8):
+                dropped.append(self.entries.popitem(last=False)[1])
+                self.size -= dropped[-1][2]
+        for owner, old_key, _ in dropped:  # outside the lock: closing a file may take others
+            if (alive := owner()) is not None:
+                alive.pop(old_key, None)
+
+
+_ledger = _Ledger()

@@ -1,0 +1,237 @@
+"""Byte ranges of local files: the one seam through which the engines read and write.
+
+All access is positional, so a descriptor can be shared by threads and across `fork`.
+Errors name the file, and a short read is an error.
+"""
+
+import errno
+import os
+import stat
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from arraystore.engines import system
+from arraystore.errors import DamagedError, naming, storage_error
+
+Buffer = Any  # anything with the buffer protocol; `collections.abc.Buffer` needs Python 3.12
+MOST_SINGLE_SYNCS = 64
+_LARGEST_CALL = 1 << 30  # macOS refuses reads and writes of 2 GiB
+_MOST_VECTORS = 1024
+
+
+class File:
+    """An open regular file, closed when the last reference to it goes."""
+
+    __slots__ = ("fd", "path", "status")
+
+    def __init__(self, path: str, flags: int = os.O_RDONLY, *, within: str | None = None) -> None:
+        """Open `path`. With `within`, refuse a symbolic link that leads out of that directory."""
+        self.fd, self.path = -1, path
+        flags |= os.O_NONBLOCK  # so that a named pipe cannot hang us
+        try:
+            try:
+                self.fd = os.open(path, flags | (os.O_NOFOLLOW if within else 0), 0o666)
+            except OSError as error:
+                if not within or error.errno != errno.ELOOP:
+                    raise
+                self.fd = os.open(confined(path, within), flags, 0o666)
+            self.status = os.fstat(self.fd)
+        except OSError as error:
+            raise storage_error(error, path) from None
+        if not stat.S_ISREG(self.status.st_mode):
+            raise DamagedError(f"{path} is not a regular file")
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self.fd >= 0:
+            close(self.fd)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("an open file cannot be pickled")
+
+    def changed(self) -> bool:
+        """Whether the file was written, cut, replaced or removed since `status` was taken."""
+        try:
+            now = os.fstat(self.fd)
+        except OSError:  # NFS reports a file that another host removed as stale
+            return True
+        then = self.status
+        return (
+            now.st_mtime_ns != then.st_mtime_ns
+            or now.st_size != then.st_size
+            or now.st_nlink != then.st_nlink
+        )
+
+    def still_named(self) -> bool:
+        """Whether `path` still leads to this file."""
+        try:
+            return os.path.samestat(os.stat(self.path), self.status)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def size(self) -> int:
+        return os.fstat(self.fd).st_size
+
+    def cut_short(self, needed: int) -> DamagedError:
+        return DamagedError(
+            f"{self.path} is cut short: it has {self.size()} bytes, and {needed} are needed"
+        )
+
+    def read(self, offset: int, size: int) -> bytes:
+        try:
+            data = os.pread(self.fd, min(size, _LARGEST_CALL), offset)
+        except OSError as error:
+            raise storage_error(error, self.path) from None
+        if len(data) == size:
+            return data
+        if not data:
+            raise self.cut_short(offset + size)
+        return data + self.read(offset + len(data), size - len(data))
+
+    def read_ranges(self, offsets: list[int], sizes: list[int]) -> list[bytes]:
+        """Read several ranges, in one call if they are small and lie close together."""
+        total = sum(sizes)
+        if len(sizes) > 2 and total < len(sizes) << 14:
+            start, stop = offsets[0], offsets[-1] + sizes[-1]
+            if stop - start <= 2 * total and offsets == sorted(offsets):
+                data = self.read(start, max(map(int.__add__, offsets, sizes)) - start)
+                return [
+                    data[o - start : o - start + n] for o, n in zip(offsets, sizes, strict=True)
+                ]
+        return list(map(self.read, offsets, sizes))
+
+    def read_into(self, offset: int, out: np.ndarray) -> None:
+        """Fill a contiguous array."""
+        view = as_bytes(out)
+        while view.size:
+            try:
+                count = os.preadv(self.fd, [view[:_LARGEST_CALL]], offset)
+            except OSError as error:
+                raise storage_error(error, self.path) from None
+            if not count:
+                raise self.cut_short(offset + view.size)
+            view, offset = view[count:], offset + count
+
+    def write(self, offset: int, data: Buffer) -> None:
+        view = memoryview(data)
+        try:
+            while view.nbytes:
+                count = os.pwrite(self.fd, view[:_LARGEST_CALL], offset)
+                view, offset = view[count:], offset + count
+        except OSError as error:
+            raise storage_error(error, self.path) from None
+
+    def write_all(self, offset: int, parts: Sequence[Buffer]) -> int:
+        """Write buffers one after another, and return where they end."""
+        for first in range(0, len(parts), _MOST_VECTORS):
+            some = parts[first : first + _MOST_VECTORS]
+            size = sum(map(len, some))
+            with naming(self.path):
+                count = os.pwritev(self.fd, some, offset) if size < _LARGEST_CALL else 0
+            if count < size:
+                self.write(offset + count, memoryview(b"".join(some))[count:])
+            offset += size
+        return offset
+
+    def truncate(self, size: int) -> None:
+        with naming(self.path):
+            os.ftruncate(self.fd, size)
+
+    def start_writeback(self, offset: int = 0, size: int = 0) -> None:
+        with naming(self.path):
+            system.start_writeback(self.fd, offset, size)
+
+    def sync(self) -> None:
+        with naming(self.path):
+            system.sync(self.fd)
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """The bytes of an array in C order: a view if it is contiguous."""
+    if not array.flags.c_contiguous:
+        copy = np.zeros(array.shape, array.dtype)
+        copy[...] = array
+        array = copy
+    return array.reshape(-1).view(np.uint8)
+
+
+def is_within(path: str, directory: str) -> bool:
+    """Whether one resolved path is another or lies under it."""
+    return path == directory or path.startswith(directory.rstrip("/") + "/")
+
+
+def confined(path: str, within: str) -> str:
+    """Resolve the symbolic links of `path`, which must stay under `within`."""
+    real = os.path.realpath(path)
+    if not is_within(real, within):
+        raise DamagedError(f"{path} is a link that leads out of the store, to {real}")
+    return real
+
+
+def create(path: str, *parts: Buffer) -> File:
+    """Give a file exactly these contents. Repeating the call, even concurrently, does no harm."""
+    file = File(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW)
+    end = file.write_all(0, parts)
+    if file.status.st_size > end:
+        file.truncate(end)
+    return file
+
+
+def replace(
+    path: str, parts: Sequence[Buffer], confirm: Callable[[], object], *, exclusive: bool = False
+) -> None:
+    """Replace a file in one durable step.
+
+    `confirm` runs once the new contents lie in the directory, and raises if that directory is
+    not the one meant. If the directory is swapped later, the rename finds nothing to move.
+    The only writer of a file says `exclusive`, and then reuses what a killed writer left behind.
+    """
+    directory, name = os.path.split(path)
+    temporary = f"{directory}/.{name}.{'new' if exclusive else os.urandom(6).hex()}.tmp"
+    try:
+        create(temporary, *parts).sync()
+        confirm()
+        with naming(path):
+            os.rename(temporary, path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(temporary)
+        raise
+    sync_paths([directory])
+
+
+def sync_paths(paths: Iterable[str]) -> None:
+    """Make files and directories on one file system durable."""
+    distinct = list(dict.fromkeys(paths))
+    many = len(distinct) > MOST_SINGLE_SYNCS
+    for path in distinct[:1] if many else distinct:
+        with naming(path):
+            fd = os.open(path, os.O_RDONLY)
+            try:
+                if many:
+                    system.sync_file_system(fd)
+                else:
+                    system.sync(fd, directory=stat.S_ISDIR(os.fstat(fd).st_mode))
+            finally:
+                os.close(fd)
+
+
+def signatures(paths: Iterable[str]) -> list[list[int] | None]:
+    """For each file, numbers that any later change to it alters; None if it is absent."""
+    found: list[list[int] | None] = []
+    newest = 0
+    for path in paths:
+        try:
+            status = os.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            found.append(None)
+        else:
+            found.append([status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns])
+            newest = max(newest, status.st_ctime_ns)
+    # File times advance in ticks of up to 10 ms. Waiting one out makes the next write visible.
+    if 0 <= (age := time.time_ns() - newest) < 20_000_000:
+        time.sleep((20_000_000 - age) / 1e9)
+    return found

@@ -1,0 +1,83 @@
+"""Exclusive locks between the threads and processes of one host.
+
+These are `flock` locks, which the kernel releases when their holder dies, so nothing is ever left
+to clear. A forked child closes the descriptors that it inherits, or it would keep its parent's
+locks alive. A thread may take a lock that it holds already.
+"""
+
+import fcntl
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from arraystore.engines import system
+from arraystore.errors import StorageError, naming
+
+
+class LocksUnsupportedError(StorageError):
+    """The file system has no locks."""
+
+
+_guard = threading.RLock()
+_descriptors: dict[tuple[int, str], int] = {}  # by thread and path
+
+
+def _forget_inherited() -> None:
+    for fd in _descriptors.values():
+        os.close(fd)
+    _descriptors.clear()
+    _guard.release()
+
+
+os.register_at_fork(
+    before=_guard.acquire, after_in_parent=_guard.release, after_in_child=_forget_inherited
+)
+
+
+@contextmanager
+def locked(path: str, *, create: bool = True) -> Iterator[None]:
+    """Hold the lock of the file at `path`. It ends early if the holder replaces that file."""
+    key = threading.get_ident(), path
+    if key in _descriptors:
+        yield
+        return
+    process = os.getpid()
+    try:
+        with naming(path):
+            while not _acquire(key, create):
+                _release(key)
+        yield
+    finally:
+        if os.getpid() == process:
+            _release(key)
+
+
+def _acquire(key: tuple[int, str], create: bool) -> bool:
+    """Lock the file, and say whether its path still leads to it."""
+    path = key[1]
+    # NFS grants an exclusive lock only on a file that is open for writing.
+    flags = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK | (os.O_CREAT if create else 0)
+    with _guard:
+        fd = _descriptors[key] = os.open(path, flags, 0o666)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX)
+    except OSError as error:
+        if error.errno not in system.UNSUPPORTED:
+            raise
+        raise LocksUnsupportedError(
+            error.errno,
+            "this change needs a file lock to be safe, and the file system has none; "
+            "use a local disk, or mount it with flock support",
+            path,
+        ) from None
+    try:
+        return os.path.samestat(os.fstat(fd), os.stat(path))
+    except FileNotFoundError:
+        return False
+
+
+def _release(key: tuple[int, str]) -> None:
+    with _guard:
+        if (fd := _descriptors.pop(key, None)) is not None:
+            os.close(fd)

@@ -1,0 +1,239 @@
+"""The mapped engine: an array whose elements lie in C order, uncompressed, in one file.
+
+Batches of rows are gathered from a mapping. Contiguous reads use `pread`, which is as quick and
+keeps page tables small. Writes touch exactly the selected bytes, so they need no lock.
+The caller checks that the file is long enough before each read: a mapping of a file that is cut
+short during a read raises a bus error, which Python cannot catch.
+"""
+
+import errno
+import itertools
+import math
+import mmap
+import os
+
+import numpy as np
+
+from arraystore.engines import readahead, system, threads
+from arraystore.engines.files import File, as_bytes
+from arraystore.errors import naming, storage_error
+from arraystore.indexing.keys import checked_index, checked_indices
+from arraystore.indexing.selection import (
+    Selection,
+    Shape,
+    blank,
+    box_shape,
+    chunk_box,
+    pieces,
+    run_shape,
+    strides,
+)
+from arraystore.units import KIB, MIB
+
+_SHARE = MIB  # a thread is worth waking for this much copying
+_MAPPED_WINDOW = 32 * MIB
+_READ_WINDOW = 256 * KIB
+_WRITE_WINDOW = 8 * MIB
+
+
+class Region:
+    """The bytes of one array in an open file."""
+
+    def __init__(
+        self, file: File, offset: int, shape: Shape, dtype: np.dtype, *, use_map: bool = True
+    ) -> None:
+        self.file, self.offset, self.shape, self.dtype = file, offset, shape, dtype
+        self.use_map = use_map
+        self.row_shape = shape[1:]
+        self.row_bytes = math.prod(self.row_shape) * dtype.itemsize
+        self.end = offset + math.prod(shape) * dtype.itemsize
+        self._rows: np.ndarray | None = None
+        self._map: mmap.mmap
+
+    def _mapped_rows(self) -> np.ndarray:
+        """The array as rows of bytes. `np.take` would first copy all of an unaligned typed array."""
+        if self._rows is None:
+            self._map, raw = self._map_bytes(self.offset, self.end, mmap.ACCESS_READ)
+            self._rows = raw.reshape(-1, self.row_bytes)
+        return self._rows
+
+    def _map_bytes(self, start: int, stop: int, access: int) -> tuple[mmap.mmap, np.ndarray]:
+        skip = start % mmap.ALLOCATIONGRANULARITY
+        if self.file.size() < stop:
+            raise self.file.cut_short(stop)
+        with naming(self.file.path):
+            mapping = mmap.mmap(
+                self.file.fd, stop - start + skip, access=access, offset=start - skip
+            )
+        return mapping, np.frombuffer(mapping, np.uint8, offset=skip)
+
+    def row(self, index: int) -> np.ndarray:
+        if not 0 <= index < self.shape[0]:
+            index = checked_index(index, self.shape[0])
+        out = np.empty(self.row_shape, self.dtype)
+        offset = self.offset + index * self.row_bytes
+        if self.row_bytes >= 2 * _SHARE:
+            self._read_run(offset, out)
+            return out
+        try:
+            if os.preadv(self.file.fd, (out,), offset) == self.row_bytes:
+                return out
+        except ValueError:  # dates do not offer the buffer protocol
+            pass
+        except OSError as error:
+            raise storage_error(error, self.file.path) from None
+        self.file.read_into(offset, out)
+        return out
+
+    def take(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        """Gather whole rows, given as a 1-D `intp` array that may hold negative indices."""
+        count, size = len(rows), self.row_bytes
+        shape = (count, *self.row_shape)
+        if not count or not size or not self.shape[0]:
+            checked_indices(rows, self.shape[0])
+            return np.empty(shape, self.dtype) if out is None else out
+        if readahead.is_cold(self.file.fd, self.offset + int(rows[-1]) % self.shape[0] * size):
+            self._announce(checked_indices(rows, self.shape[0]))
+        if self.use_map and out is None and count * size < 2 * _SHARE:
+            try:
+                return np.ndarray(shape, self.dtype, self._mapped_rows().take(rows, 0))
+            except IndexError:
+                pass  # the check below words the error
+        rows = checked_indices(rows, self.shape[0])
+        out = np.empty(shape, self.dtype) if out is None else out
+        flat = as_bytes(out).reshape(count, size)
+        step = -(-max(_SHARE, count * size // 16) // size)
+        mapped = self._mapped_rows() if self.use_map else None
+
+        def copy(first: int) -> None:
+            some, into = rows[first : first + step], flat[first : first + step]
+            if mapped is not None:
+                mapped.take(some, 0, into, "clip")  # the default mode copies twice
+            else:
+                for row, target in zip(some.tolist(), into, strict=True):
+                    self.file.read_into(self.offset + row * size, target)
+
+        threads.spread(copy, range(0, count, step))
+        return out
+
+    def _announce(self, rows: np.ndarray) -> None:
+        rows = np.unique(rows)
+        # Rows less than a page apart are announced as one range.
+        gaps = np.flatnonzero((np.diff(rows) - 1) * self.row_bytes > mmap.PAGESIZE)
+        first, last = rows[np.r_[0, gaps + 1]], rows[np.r_[gaps, -1]]
+        offsets, sizes = self.offset + first * self.row_bytes, (last - first + 1) * self.row_bytes
+        readahead.announce(self.file.fd, offsets.tolist(), sizes.tolist())
+
+    def _read_run(self, offset: int, out: np.ndarray) -> None:
+        flat = as_bytes(out)
+        step = max(_SHARE, -(-flat.size // 16 // (2 * MIB)) * 2 * MIB)
+        threads.spread(
+            lambda at: self.file.read_into(offset + at, flat[at : at + step]),
+            range(0, flat.size, step),
+        )
+
+    def read(self, selection: Selection) -> np.ndarray:
+        rows = selection.rows(self.shape)
+        if isinstance(rows, np.ndarray):
+            return self.take(rows)
+        out = blank(selection.shape, self.dtype)
+        if not out.size:
+            return out
+        if _run_length(selection, self.shape) == out.size:
+            self._read_run(self.offset + self._run_offsets(selection, self.shape, out.size)[0], out)
+            return out
+        window = _MAPPED_WINDOW if self.use_map else _READ_WINDOW
+        windows = run_shape(self.shape, self.dtype.itemsize, window)
+        for number, (chunk, inner, outer) in enumerate(pieces(selection, windows)):
+            start, shape = self._window(chunk, windows)
+            if self.use_map:
+                size = math.prod(shape) * self.dtype.itemsize
+                raw = self._mapped_rows().reshape(-1)[start - self.offset :][:size]
+                out[outer] = inner.get(np.ndarray(shape, self.dtype, raw))
+                if number >= 4:  # a long scan gives its pages back, to bound the page tables
+                    at = start - self.offset + self.offset % mmap.ALLOCATIONGRANULARITY
+                    self._map.madvise(mmap.MADV_DONTNEED, at - at % mmap.PAGESIZE, size)
+            else:
+                data = np.empty(shape, self.dtype)
+                self.file.read_into(start, data)
+                out[outer] = inner.get(data)
+        return out
+
+    def _window(self, chunk: Shape, windows: Shape) -> tuple[int, Shape]:
+        box = chunk_box(chunk, windows, self.shape)
+        corner = sum(s.start * step for s, step in zip(box, strides(self.shape), strict=True))
+        return self.offset + corner * self.dtype.itemsize, box_shape(box)
+
+    def _run_offsets(self, selection: Selection, shape: Shape, run: int) -> list[int]:
+        """Where each run of `run` adjacent elements starts, in bytes, in the block's order."""
+        order, key, count = selection
+        steps = [strides(shape)[axis] * self.dtype.itemsize for axis in order]
+        offsets = np.zeros(1, np.int64)
+        if count:
+            offsets = offsets + sum(key[i] * steps[i] for i in range(count))
+        runs = math.prod(selection.shape) // run
+        for part, step in zip(key[count:], steps[count:], strict=True):
+            stop = part.stop if len(offsets) < runs else part.start + 1
+            offsets = np.add.outer(offsets, np.arange(part.start, stop, part.step) * step).ravel()
+        return offsets.tolist()
+
+    def write(self, selection: Selection, block: np.ndarray) -> None:
+        if not block.size:
+            return
+        if block.nbytes <= _READ_WINDOW and block.size <= 64 * _run_length(selection, self.shape):
+            self._write_runs(self.offset, self.shape, selection, block)
+            return
+        windows = run_shape(self.shape, self.dtype.itemsize, _WRITE_WINDOW)
+        for chunk, inner, outer in pieces(selection, windows):
+            start, shape = self._window(chunk, windows)
+            values, size = block[outer], math.prod(shape) * self.dtype.itemsize
+            scattered = values.size // _run_length(inner, shape) > max(64, size // (8 * KIB))
+            with naming(self.file.path):
+                mappable = scattered and self.use_map and system.reserve(self.file.fd, start, size)
+            if mappable:
+                raw = self._map_bytes(start, start + size, mmap.ACCESS_WRITE)[1]
+                inner.put(np.ndarray(shape, self.dtype, raw), values)
+            else:
+                self._write_runs(start, shape, inner, values)
+
+    def _write_runs(
+        self, start: int, shape: Shape, selection: Selection, block: np.ndarray
+    ) -> None:
+        run = _run_length(selection, shape)
+        data, size = memoryview(as_bytes(block)), run * self.dtype.itemsize
+        for at, offset in zip(itertools.count(0, size), self._run_offsets(selection, shape, run)):
+            self.file.write(start + offset, data[at : at + size])
+
+    def fill(self, start: int, stop: int, element: bytes) -> None:
+        """Repeat one element over a range of the file."""
+        pattern = memoryview(element * max(1, min(stop - start, _WRITE_WINDOW) // len(element)))
+        for offset in range(start, stop, len(pattern)):
+            self.file.write(offset, pattern[: stop - offset])
+
+    def stored_rows(self) -> list[list[int]]:
+        """The ranges of rows that are not wholly holes of a sparse file."""
+        found, at = [], self.offset
+        while at < self.end:
+            try:
+                first = os.lseek(self.file.fd, at, os.SEEK_DATA)
+            except OSError as error:  # ENXIO: no more data; otherwise the system cannot tell
+                return found if error.errno == errno.ENXIO else [[0, self.shape[0]]]
+            at = os.lseek(self.file.fd, first, os.SEEK_HOLE)
+            low, high = first - self.offset, min(at, self.end) - self.offset
+            if low < high:
+                found.append([low // self.row_bytes, -(-high // self.row_bytes)])
+        return found
+
+
+def _run_length(selection: Selection, shape: Shape) -> int:
+    """How many consecutive elements of the block are neighbours in the array too."""
+    order, key, count = selection
+    run = 1
+    for place in reversed(range(count, len(order))):
+        part = key[place]
+        if order[place] != place or part.step != 1:
+            break
+        run *= part.stop - part.start
+        if part.stop - part.start != shape[place]:
+            break
+    return run

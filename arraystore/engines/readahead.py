@@ -1,0 +1,27 @@
+"""Tell the kernel about a batch's byte ranges before reading them, but only on a cold cache.
+
+Announced ranges are fetched side by side and exactly, where page faults would fetch one at a time
+with a wide margin around each. On a warm cache announcing costs more than the read. The cache
+counts as cold if one sampled byte is missing from it, or if this process has gone to the disk
+since the last batch, which is what catches a partly cached file.
+"""
+
+from collections.abc import Iterable
+
+from arraystore.engines import system
+from arraystore.units import KIB
+
+_LARGEST_ADVICE = 128 * KIB  # Linux cuts a longer one down to the device's read-ahead window
+_last_reads = 0
+
+
+def is_cold(fd: int, offset: int) -> bool:
+    global _last_reads
+    before, _last_reads = _last_reads, system.disk_reads()
+    return before != _last_reads or not system.is_cached(fd, offset)
+
+
+def announce(fd: int, offsets: Iterable[int], sizes: Iterable[int]) -> None:
+    for offset, size in zip(offsets, sizes, strict=False):
+        for done in range(0, size, _LARGEST_ADVICE):
+            system.will_need(fd, offset + done, min(size - done, _LARGEST_ADVICE))

@@ -1,0 +1,194 @@
+"""Every call that only Linux or only macOS has, each with what the other system does instead."""
+
+import ctypes
+import errno
+import fcntl
+import functools
+import math
+import os
+import resource
+import struct
+import sys
+import tempfile
+import zlib
+from pathlib import Path
+
+LINUX = sys.platform == "linux"
+# 524 is the kernel's own ENOTSUPP, which Lustre and Cray's DVS let through.
+UNSUPPORTED = {errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOLCK, errno.EINVAL, 524}
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_PROBE = [bytearray(1)]
+_MARK = "user.arraystore.source"
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+def _call(name: str, *arguments: object) -> bool:
+    """Call a C function. Return False if this system or file system does not offer it."""
+    function = getattr(_libc, name, None)
+    if function is None:
+        return False
+    if function(*arguments) == 0:
+        return True
+    code = ctypes.get_errno()
+    if code in UNSUPPORTED:
+        return False
+    raise OSError(code, os.strerror(code))
+
+
+def will_need(fd: int, offset: int, size: int) -> None:
+    """Start reading a range into the page cache, without waiting for it."""
+    if sys.platform == "linux":
+        os.posix_fadvise(fd, offset, size, os.POSIX_FADV_WILLNEED)
+    else:
+        read_advice = 44  # F_RDADVISE, which the fcntl module does not name
+        fcntl.fcntl(fd, read_advice, struct.pack("qi4x", offset, min(size, 1 << 30)))
+
+
+def is_cached(fd: int, offset: int) -> bool:
+    """Whether one byte can be read without the disk. True where the system cannot tell."""
+    if sys.platform == "linux":
+        try:
+            os.preadv(fd, _PROBE, offset, os.RWF_NOWAIT)
+        except OSError as error:
+            return error.errno != errno.EAGAIN
+    return True
+
+
+def disk_reads() -> int:
+    """A number that grows whenever this process reads from a disk."""
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_inblock + usage.ru_majflt
+
+
+def reserve(fd: int, offset: int, size: int) -> bool:
+    """Allocate disk blocks, so that a full disk fails here and not under a mapping.
+
+    `posix_fallocate` will not do: where it is unsupported, glibc imitates it by rewriting a byte
+    of each block, which can undo another process's write.
+    """
+    return LINUX and _call("fallocate", fd, 0, ctypes.c_int64(offset), ctypes.c_int64(size))
+
+
+def start_writeback(fd: int, offset: int, size: int) -> None:
+    """Start sending a range to the disk, so that a later sync has little left to wait for."""
+    if LINUX:
+        _call("sync_file_range", fd, ctypes.c_int64(offset), ctypes.c_int64(size), 2)
+
+
+def sync(fd: int, *, directory: bool = False) -> None:
+    """Return once a file's data and size, or a directory's entries, would survive a power cut."""
+    try:
+        if sys.platform != "linux":
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # macOS's fsync stops at the drive's cache
+        elif directory:
+            os.fsync(fd)
+        else:
+            os.fdatasync(fd)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        if not directory:  # some network file systems cannot sync a directory at all
+            os.fsync(fd)
+
+
+def sync_file_system(fd: int) -> None:
+    """Sync everything on the file system of `fd`: quicker than thousands of single syncs."""
+    if not _call("syncfs", fd):
+        os.sync()
+        sync(fd, directory=True)
+
+
+def _rename(source: str, dest: str, linux_flag: int, mac_flag: int) -> bool:
+    old, new, here = os.fsencode(source), os.fsencode(dest), -100  # AT_FDCWD
+    if LINUX:
+        return _call("renameat2", here, old, here, new, linux_flag)
+    return _call("renamex_np", old, new, mac_flag)
+
+
+def exchange(first: str, second: str) -> bool:
+    """Swap two paths in one step. Return False, having done nothing, where that is impossible."""
+    return _rename(first, second, 2, 2)
+
+
+def rename_new(source: str, dest: str) -> None:
+    """Rename, raising `FileExistsError` rather than replacing anything."""
+    if _rename(source, dest, 1, 4):
+        return
+    if os.path.lexists(dest):
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), dest)
+    os.rename(source, dest)
+
+
+def anonymous_file() -> int:
+    """A file in memory with no name, which therefore goes when its last holder dies."""
+    if sys.platform == "linux":
+        return os.memfd_create("arraystore")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def mark_file(path: str, mark: str) -> None:
+    """Note a text beside a file's contents, if its file system has extended attributes."""
+    value = mark.encode()
+    where = () if LINUX else (0,)
+    name, size = _MARK.encode(), ctypes.c_size_t(len(value))
+    _call("setxattr", os.fsencode(path), name, value, size, *where, 0)
+
+
+def file_mark(path: str) -> str | None:
+    """The text that `mark_file` noted."""
+    value = ctypes.create_string_buffer(128)
+    where = () if LINUX else (0, 0)
+    found = _libc.getxattr(os.fsencode(path), _MARK.encode(), value, ctypes.c_size_t(127), *where)
+    return value.value.decode("latin-1") if found > 0 else None
+
+
+def host_id() -> str:
+    """The same for all processes that see each other's file locks, even in separate containers."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    name = boot.read_bytes() if boot.exists() else os.uname().nodename.encode()
+    return f"{zlib.crc32(name):08x}"
+
+
+def descriptor_limit() -> int:
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return 1 << 20 if soft == resource.RLIM_INFINITY else soft
+
+
+def _cgroup_values(controller: str, *names: str) -> list[list[str]]:
+    """The words in the files `names`, for this process's control group and each one above it."""
+    found = []
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        own = Path(path.lstrip("/"))
+        for level in (own, *own.parents):
+            files = [_CGROUPS / controllers / level / name for name in names]
+            if all(os.access(file, os.R_OK) for file in files):
+                found.append([word for file in files for word in file.read_text().split()])
+    return found
+
+
+@functools.cache
+def _cpu_quota() -> int:
+    quotas = _cgroup_values("cpu", "cpu.max")
+    quotas += _cgroup_values("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    shares = [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit()]
+    return min([os.cpu_count() or 1, *shares])
+
+
+def usable_cpus() -> int:
+    """The cores that this process may use, heeding affinity and a container's quota."""
+    if sys.platform == "linux":
+        return min(len(os.sched_getaffinity(0)), _cpu_quota())
+    return _cpu_quota()
+
+
+def usable_memory() -> int:
+    """The machine's memory in bytes, or a container's limit if that is lower."""
+    limits = _cgroup_values("memory", "memory.max")
+    limits += _cgroup_values("memory", "memory.limit_in_bytes")
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *(int(limit) for (limit,) in limits if limit.isdigit())])

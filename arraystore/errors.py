@@ -1,0 +1,114 @@
+"""Errors. Each derives from `ArrayStoreError` and from the built-in that a caller would catch."""
+
+import importlib
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import ModuleType
+
+
+class ArrayStoreError(Exception):
+    """The base of every error that arraystore raises."""
+
+
+class UsageError(ArrayStoreError, ValueError):
+    """An argument has a value that cannot work."""
+
+
+class WrongTypeError(ArrayStoreError, TypeError):
+    """An argument has a type that cannot work."""
+
+
+class BadIndexError(ArrayStoreError, IndexError):
+    """An index that NumPy would refuse too."""
+
+
+class NoSuchMemberError(ArrayStoreError, KeyError):
+    """A group has no such member, or an object no such attribute."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would show the message's repr
+
+
+class UnsupportedError(ArrayStoreError, ValueError):
+    """Valid input that arraystore cannot read or carry, or that is past a stated limit."""
+
+
+class MissingExtraError(ArrayStoreError, ImportError):
+    """An optional dependency is not installed."""
+
+
+class WorkerLostError(ArrayStoreError, RuntimeError):
+    """A worker process died, or its error could not be brought back as it was."""
+
+
+class StorageError(ArrayStoreError, OSError):
+    """The operating system refused an operation."""
+
+
+class NoSuchFileError(StorageError, FileNotFoundError):
+    """A file is absent."""
+
+
+class ExistsError(StorageError, FileExistsError, ValueError):
+    """A destination or member exists already."""
+
+
+class ReadOnlyError(StorageError, PermissionError, ValueError):
+    """A write to something that may only be read."""
+
+
+class DamagedError(StorageError, ValueError):
+    """A file is cut short, corrupt or not of the kind that it should be."""
+
+
+class StaleError(StorageError):
+    """What a handle refers to was replaced or changed after it was opened."""
+
+
+def storage_error(error: OSError, path: str | None = None) -> StorageError:
+    """Restate an error of the operating system as ours, naming the file."""
+    if isinstance(error, StorageError):
+        return error
+    kinds: dict[type, type[StorageError]] = {
+        FileNotFoundError: NoSuchFileError,
+        FileExistsError: ExistsError,
+        PermissionError: ReadOnlyError,
+    }
+    kind = kinds.get(type(error), StorageError)
+    if error.errno is None:
+        return kind(f"{path}: {error}" if path else str(error))
+    return kind(error.errno, os.strerror(error.errno), error.filename or path)
+
+
+@contextmanager
+def naming(path: str) -> Iterator[None]:
+    """Turn an `OSError` raised in the block into a `StorageError` that names `path`."""
+    try:
+        yield
+    except StorageError:
+        raise
+    except OSError as error:
+        raise storage_error(error, path) from error
+
+
+def listing(heading: str, lines: Sequence[str], advice: str = "") -> str:
+    """Word a message that reports several problems at once."""
+    return "\n".join([f"{heading}:", *(f"  {line}" for line in lines), advice]).rstrip()
+
+
+def warn(message: str) -> None:
+    """Say that something could not be carried over as it was."""
+    warnings.warn(message, UserWarning, stacklevel=2)
+
+
+def optional(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say which extra provides it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"{purpose} needs {module.split('.')[0]}: install arraystore's '{extra}' extra, "
+            f"as in pip install '.[{extra}]'"
+        ) from error

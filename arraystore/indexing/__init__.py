@@ -1,0 +1,1 @@
+"""NumPy indices turned into plans for reading and writing. Nothing here does I/O."""
