@@ -1,0 +1,231 @@
+"""The array that users hold: NumPy's indexing over any format."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from arraystore.attrs import Attrs
+from arraystore.engines import files
+from arraystore.errors import BadIndexError, UsageError, WrongTypeError
+from arraystore.formats import dtypes, items, parts
+from arraystore.formats.nodes import ArrayNode
+from arraystore.formats.references import Reference, region_key
+from arraystore.formats.views import View, read_map, write_map
+from arraystore.indexing import keys
+from arraystore.indexing.selection import Shape, blank
+from arraystore.units import MIB, whole
+
+_INTP = np.dtype(np.intp)
+
+
+class Array:
+    """An array on disk. It pickles by reference and may be used from any thread or process.
+
+    Get one from `open`, `convert`, `concat` or a `Group`.
+    """
+
+    def __init__(self, node: ArrayNode) -> None:
+        self._node = node
+        self._rank = -1 if node.null else len(node.shape)
+
+    @property
+    def shape(self) -> Shape:
+        """The shape now, which another process's `append` may change. None for a null dataset."""
+        return None if self._rank < 0 else self._node.shape  # type: ignore[return-value]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._node.dtype
+
+    @property
+    def ndim(self) -> int:
+        return max(0, self._rank)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._node.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self._node.nbytes
+
+    @property
+    def chunks(self) -> Shape | None:
+        """The shape of what is decoded together; None if any range can be read on its own."""
+        return self._node.chunks or None
+
+    @property
+    def fill_value(self) -> Any:
+        """What elements that were never written read as."""
+        return self._node.fill.copy()[()]
+
+    @property
+    def attrs(self) -> Attrs:
+        return Attrs(self._node)
+
+    @property
+    def parts(self) -> list[parts.Part]:
+        """For a joined array, the `name`, `start` and `stop` of each source. Otherwise empty."""
+        found = parts.recorded(self._node.attributes())
+        return parts.covering(found, len(self)) if found else []
+
+    @property
+    def lazy(self) -> "_Lazy":
+        """Index this to get a view, which reads nothing until it is indexed itself."""
+        return _Lazy(self._node)
+
+    def __len__(self) -> int:
+        if self._rank < 1:
+            raise WrongTypeError("a scalar or null array has no length")
+        return self._node.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, key: Any) -> Any:
+        node, rank = self._node, self._rank
+        if rank > 0:
+            kind = type(key)
+            if kind is int or isinstance(key, np.integer):
+                row = node.row(key if kind is int else int(key))
+                return row if rank > 1 else row[()]
+            if kind is list and key and type(key[0]) is int:
+                key = keys.index_array(key)
+            if type(key) is np.ndarray and key.ndim == 1 and key.dtype.kind in "iu":
+                if key.dtype is not _INTP:
+                    key = keys.checked_indices(key, node.shape[0])
+                return node.take(key)
+        elif rank < 0:
+            return self._null(key)
+        if _names_fields(key):
+            return self._read_fields(key)
+        if isinstance(key, Reference):
+            key = region_key(key, node.shape)
+        index, scalar = keys.parse(key, node.shape)
+        result = read_map(node, index)
+        return result[()] if scalar else result
+
+    def _null(self, key: Any) -> Any:
+        import h5py
+
+        if key is not ... and not (isinstance(key, tuple) and not key):
+            raise BadIndexError("a null dataset has no elements to select")
+        return h5py.Empty(self.dtype)
+
+    def _blocks(self) -> Iterator[Any]:
+        """Keys that cover the array in runs of rows, each of whole chunks and a few MiB."""
+        if self._rank < 1:
+            yield ...
+            return
+        shape, height = self._node.shape, (self.chunks or (1,))[0]
+        row_bytes = math.prod(shape[1:]) * (
+            1 << 16 if self.dtype.hasobject else self.dtype.itemsize
+        )
+        step = max(1, 4 * MIB // max(1, row_bytes))
+        if height * row_bytes <= 256 * MIB:
+            step = -(-step // height) * height
+        for start in range(0, shape[0], step):
+            yield slice(start, min(start + step, shape[0]))
+
+    def _field_type(self, key: Any) -> np.ndarray:
+        try:
+            return np.empty((), self.dtype)[key]
+        except (IndexError, KeyError, ValueError):
+            raise UsageError(f"{self._node.label} has no field {key!r}") from None
+
+    def _read_fields(self, key: Any) -> np.ndarray:
+        probe = self._field_type(key)
+        out = blank(self._node.shape + probe.shape, probe.dtype)
+        for rows in self._blocks():
+            out[rows] = self[rows][key]
+        return out
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        node = self._node
+        if not node.writable:
+            raise node.read_only()
+        if _names_fields(key):
+            probe = self._field_type(key)
+            values = keys.broadcast_values(np.asarray(value, probe.dtype), node.shape + probe.shape)
+            for rows in self._blocks():
+                with self.locked():
+                    records = self[rows]
+                    records[key] = values[rows]
+                    self[rows] = records
+            return
+        index, scalar = keys.parse(key, node.shape)
+        values = items.as_array(value, node.dtype, 0 if scalar else None)
+        write_map(node, index, keys.broadcast_values(values, index.shape))
+
+    def __iter__(self) -> Iterator[Any]:
+        len(self)
+        rank = self._rank
+        return (row.copy() if rank > 1 else row for rows in self._blocks() for row in self[rows])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False or self._rank < 0:
+            raise UsageError(
+                "a null dataset has no values"
+                if self._rank < 0
+                else "reading an array always copies; see memmap()"
+            )
+        return np.asarray(self[...], dtype)
+
+    def memmap(self) -> np.ndarray:
+        """The elements as a NumPy array on the file itself, writable if this array is."""
+        return self._node.memmap()
+
+    def append(self, rows: Any) -> None:
+        """Add rows at the end, in one step: readers see none of them or all, and so does a crash."""
+        if self._rank < 1:
+            raise WrongTypeError("a scalar or null array cannot grow")
+        shape = self._node.shape
+        is_ragged = dtypes.holds(self.dtype) == "ragged"
+        values = items.as_array(rows, self.dtype, len(shape) if is_ragged else None)
+        if values.shape == (0,):
+            return
+        if values.ndim != len(shape) or values.shape[1:] != shape[1:]:
+            raise UsageError(
+                f"cannot append values of shape {values.shape} to an array of shape {shape}: pass "
+                f"a batch of rows, such as [row], of shape {('n', *shape[1:])}"
+            )
+        self._node.append(values)
+
+    def resize(self, length: int) -> None:
+        """Change the number of rows. New rows hold the fill value."""
+        if self._rank < 1:
+            raise WrongTypeError("a scalar or null array cannot be resized")
+        self._node.resize(whole(length, "the new number of rows", 0))
+
+    def locked(self) -> AbstractContextManager[None]:
+        """Exclude everyone else who asks for this lock, for a read-modify-write. It is re-entrant."""
+        if not self._node.writable:
+            raise self._node.read_only()
+        return self._node.locked()
+
+    def __dask_tokenize__(self) -> Any:
+        paths = self._node.files()
+        if paths is None:
+            return os.urandom(16)  # nothing tells when data in memory changes
+        return repr([self._node.recipe(), paths, files.signatures(paths)])
+
+    def __repr__(self) -> str:
+        return f"<arraystore.Array {self.shape} {dtypes.show(self.dtype)}, {self._node.label}>"
+
+
+def _names_fields(key: Any) -> bool:
+    return isinstance(key, str) or (type(key) is list and bool(key) and isinstance(key[0], str))
+
+
+class _Lazy:
+    def __init__(self, node: ArrayNode) -> None:
+        self._node = node
+
+    def __getitem__(self, key: Any) -> Array:
+        if self._node.null:
+            raise BadIndexError("a null dataset has no elements to select")
+        return Array(View(self._node, keys.parse(key, self._node.shape)[0]))

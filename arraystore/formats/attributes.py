@@ -1,0 +1,128 @@
+"""One attribute, in a form that every format can take."""
+
+import copy
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from arraystore.errors import ArrayStoreError, WrongTypeError
+from arraystore.formats import dtypes, items
+from arraystore.formats.references import Reference
+
+
+@dataclass
+class Attribute:
+    """Either typed values, or plain JSON when `dtype` is None.
+
+    Typed `values` of None stand for HDF5's null dataspace. `origin` has the exact HDF5 type.
+    """
+
+    values: Any
+    dtype: np.dtype | None = None
+    origin: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, value: Any) -> "Attribute":
+        """An attribute that gives `value` back."""
+        if _is_json(value):
+            return cls(copy.deepcopy(value))
+        if type(value).__name__ == "Empty":
+            return cls(None, dtypes.given(value.dtype))
+        if isinstance(value, dict):
+            return cls(_plain(value, strict=True))
+        try:
+            values = np.array(value, object if type(value) is bytes else None)
+        except ValueError:
+            values = items.objects(list(value), (len(value),))
+        if values.dtype.kind in "UT":
+            values = values.astype(object)
+        dtype = dtypes.inferred(values)
+        return cls(items.unpack(items.pack(values, dtype), dtype), dtype)
+
+    def value(self) -> Any:
+        """What a user sees: for an HDF5 attribute, what h5py gives."""
+        if self.dtype is None:
+            return copy.deepcopy(self.values)
+        if self.values is None:
+            import h5py
+
+            return h5py.Empty(self.dtype)
+        values = self.values
+        if dtypes.holds(self.dtype) == "string":
+            values = items.unpack(items.pack(values, self.dtype), dtypes.TEXT).view(self.dtype)
+        return values[()] if values.ndim == 0 else values.copy()
+
+    def plain(self) -> Any:
+        """The nearest strict JSON, for other tools."""
+        return _plain(self.values)
+
+    def typed(self) -> "Attribute":
+        """This attribute with a type. JSON that is no scalar or regular array becomes its text."""
+        if self.dtype is not None:
+            return self
+        try:
+            leaves = np.array(self.values, object)
+            kinds = {type(leaf) for leaf in leaves.flat}
+            if kinds == {str} and not any("\0" in leaf for leaf in leaves.flat):
+                return Attribute(leaves, dtypes.TEXT)
+            numbers = np.array(self.values)
+            exact = numbers.dtype.kind in "biuf" and _plain(numbers) == _plain(self.values)
+            if exact and (kinds <= {int, float} or kinds == {bool}):
+                return Attribute(numbers, numbers.dtype)
+        except (ValueError, ArrayStoreError):
+            pass
+        return Attribute(np.array(json.dumps(self.values), object), dtypes.TEXT)
+
+
+def is_bare_dimension(attributes: Mapping[str, Attribute]) -> bool:
+    """Whether a dataset only stands for a netCDF dimension, and is no variable."""
+    name = attributes["NAME"].plain() if "NAME" in attributes else None
+    return str(name).startswith("This is a netCDF dimension but not a netCDF variable")
+
+
+def _is_json(value: Any) -> bool:
+    if type(value) is list:
+        return all(map(_is_json, value))
+    if type(value) is dict:
+        return all(type(key) is str and _is_json(item) for key, item in value.items())
+    return (
+        value is None
+        or type(value) in (str, int, bool)
+        or (type(value) is float and math.isfinite(value))
+    )
+
+
+def _plain(value: Any, strict: bool = False) -> Any:
+    """JSON for a value. If `strict`, refuse what JSON could only approximate."""
+    if isinstance(value, np.ndarray | np.generic):
+        if value.dtype.names and not strict:
+            if value.ndim:
+                return [_plain(item) for item in value]
+            return {name: _plain(value[name]) for name in value.dtype.names}
+        if value.dtype.kind in "fc":
+            with np.errstate(all="ignore"):
+                value = value.astype(float if value.dtype.kind == "f" else complex)
+        if value.dtype.kind in "iub" or (value.dtype.kind == "f" and np.isfinite(value).all()):
+            return value.tolist()
+        return _plain((value.astype(str) if value.dtype.kind in "Mm" else value).tolist(), strict)
+    if isinstance(value, list | tuple):
+        return [_plain(item, strict) for item in value]
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: _plain(item, strict) for key, item in value.items()}
+    if isinstance(value, str) and not strict:
+        value = value.encode("utf-8", "replace")
+    elif _is_json(value):
+        return value
+    if strict:
+        raise WrongTypeError(f"a dict attribute may hold only what JSON can, and {value!r} is not")
+    if isinstance(value, bytes):
+        return value.decode("utf-8", "replace")
+    if isinstance(value, complex):
+        return [_plain(value.real), _plain(value.imag)]
+    if isinstance(value, Reference):
+        return value.path or None
+    return json.dumps(value)  # "NaN", "Infinity" or "-Infinity", as Zarr spells them

@@ -1,0 +1,129 @@
+"""Choose a new array's layout, chunks, shards and codec from what the user asked for."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from arraystore.engines.codecs import Blosc, Codec, Deflate, Zstd
+from arraystore.errors import UsageError
+from arraystore.formats.zarr.blueprint import Blueprint
+from arraystore.indexing.selection import Shape, run_shape
+from arraystore.units import KIB, MIB
+
+Chunks = str | Sequence[int] | Mapping[str, Any] | None
+CHUNK_STYLES = ("rows", "blocks", "columns")
+SHARD_BYTES = 32 * MIB
+_MOST_CHUNKS_IN_A_SHARD = 8192
+_UNBOUNDED = 1 << 40
+
+
+def checked_format(name: object) -> str:
+    if str(name).lower() not in ("memmap", "zarr"):
+        raise UsageError(f"format must be 'memmap' or 'zarr', not {name!r}")
+    return str(name).lower()
+
+
+def codec_for(compression: object, itemsize: int = 1) -> Codec | None:
+    """Read "none", "gzip", "zstd", "blosc" or "blosc-zstd" and so on, with an optional ":level"."""
+    found = re.fullmatch(r"([a-z][a-z4-]*)(?::(-?\d+))?", str(compression).strip().lower())
+    name, level = (found[1], found[2] and int(found[2])) if found else ("", None)
+    if name == "none" and level is None:
+        return None
+    if name == "zstd" and -7 <= (level or 0) <= 22:
+        return Zstd(1 if level is None else level)
+    if name == "gzip" and 0 <= (level or 0) <= 9:
+        return Deflate(4 if level is None else level)
+    inner = "lz4" if name == "blosc" else name.removeprefix("blosc-") if "-" in name else None
+    if inner in ("lz4", "lz4hc", "zstd", "zlib", "blosclz") and 0 <= (level or 0) <= 9:
+        return Blosc(inner, 5 if level is None else level, 1, itemsize if itemsize < 256 else 1)
+    raise UsageError(
+        f"unknown compression {compression!r}; choose zstd, gzip, blosc, blosc-zstd or none, "
+        "with a level if you like, as in 'gzip:6' (gzip and blosc 0 to 9, zstd -7 to 22)"
+    )
+
+
+def chunks_for(choice: Chunks, shape: Shape, itemsize: float, *, growing: bool = False) -> Shape:
+    """A chunk shape in one of the styles, or as given. A growing array's length sets no limit."""
+    lengths = [max(1, n) for n in shape]
+    if shape and (growing or not shape[0]):
+        lengths[0] = _UNBOUNDED
+    size = max(1, round(itemsize))
+    if choice is None or choice == "rows":
+        row_bytes = math.prod(lengths[1:]) * size
+        rows = 1 << max(0, (4 * KIB // row_bytes).bit_length() - 1)
+        return run_shape(tuple(lengths), size, min(16 * MIB, rows * row_bytes))
+    if choice == "blocks":
+        return run_shape(tuple(lengths), size, MIB)
+    if choice == "columns":
+        return (*run_shape(tuple(lengths[:1]), size, 256 * KIB), *[1] * (len(shape) - 1))
+    if isinstance(choice, str) or not isinstance(choice, Sequence):
+        raise UsageError(
+            f"chunks must be one of {', '.join(CHUNK_STYLES)}, or a shape, not {choice!r}"
+        )
+    whole = [
+        n if wanted in (-1, None) else wanted for wanted, n in zip(choice, lengths, strict=False)
+    ]
+    valid = all(isinstance(n, int | np.integer) and 0 < n < _UNBOUNDED for n in whole)
+    if len(choice) != len(shape) or not valid:
+        raise UsageError(f"chunks {tuple(choice)} do not fit an array of shape {shape}")
+    return tuple(map(int, whole))
+
+
+def shards_for(
+    chunks: Shape, shape: Shape, itemsize: float, most: int, source: Shape | None, *, growing: bool
+) -> Shape:
+    """Group chunks into shards of up to `most` bytes, filling the last axes first."""
+    nbytes = math.prod(shape) * itemsize
+    wanted = min(most, max(SHARD_BYTES, nbytes // 32768))
+    grid = [max(1, -(-n // c)) for n, c in zip(shape, chunks, strict=True)]
+    count = int(min(_MOST_CHUNKS_IN_A_SHARD, max(1, wanted // (math.prod(chunks) * itemsize))))
+    if shape:  # leave a short array room to grow, at a few KiB of index
+        grid[0] = _UNBOUNDED if growing or not shape[0] else max(grid[0], 64 // math.prod(grid[1:]))
+    shards = [n * c for n, c in zip(run_shape(tuple(grid), 1, count), chunks, strict=True)]
+    if source and shape and shards[0] < shape[0]:
+        # Shards that end where the source's chunks do let each be decoded just once.
+        common = math.lcm(chunks[0], source[0])
+        shards[0] = shards[0] // common * common or shards[0]
+    return tuple(shards)
+
+
+def blueprint_for(
+    shape: Shape,
+    dtype: np.dtype,
+    fill: np.ndarray,
+    *,
+    format: str,
+    chunks: Chunks = None,
+    compression: object = None,
+    itemsize: float | None = None,
+    largest_shard: int = 8 * SHARD_BYTES,
+    source_chunks: Shape | None = None,
+    growing: bool = False,
+) -> Blueprint:
+    """Plan an array. What the memmap layout cannot hold is chunked, but stays uncompressed."""
+    if format == "memmap" and shape and 0 not in shape[1:] and not dtype.hasobject:
+        return Blueprint(shape, dtype, fill)
+    size = itemsize or dtype.itemsize
+    chosen = chunks_for(chunks if shape else None, shape, size, growing=growing)
+    shards = shards_for(chosen, shape, size, largest_shard, source_chunks, growing=growing)
+    default = "none" if format == "memmap" else "zstd"
+    codec = codec_for(
+        default if compression is None else compression, 1 if dtype.hasobject else dtype.itemsize
+    )
+    return Blueprint(shape, dtype, fill, chosen, shards, codec)
+
+
+def check_options(format: object, chunks: Chunks, compression: object) -> str:
+    """Check the options of a new store, and return its format. The others imply "zarr"."""
+    if compression is not None:
+        codec_for(compression)
+    if isinstance(chunks, str):
+        chunks_for(chunks, (1,), 1)
+    tuned = chunks is not None or (compression is not None and codec_for(compression) is not None)
+    chosen = checked_format(format or ("zarr" if tuned else "memmap"))
+    if chosen == "memmap" and tuned:
+        raise UsageError("the memmap format has no chunks or compression; use format='zarr'")
+    return chosen

@@ -1,0 +1,349 @@
+"""An HDF5 dataset, read by the engines where its bytes are plain to us, and by libhdf5 otherwise."""
+
+import base64
+import math
+import threading
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from h5py import h5d, h5s
+
+from arraystore.engines.cache import Cache
+from arraystore.engines.chunked import Chunked
+from arraystore.engines.chunks import ChunkCoder
+from arraystore.engines.mapped import Region
+from arraystore.errors import ArrayStoreError, UnsupportedError
+from arraystore.formats import dtypes, items, npy
+from arraystore.formats.attributes import is_bare_dimension
+from arraystore.formats.hdf5 import filters, library, linked, types, values
+from arraystore.formats.hdf5.chunks import ChunkTable, TableSource
+from arraystore.formats.hdf5.file import Hdf5File
+from arraystore.formats.hdf5.node import Hdf5Node, type_origin
+from arraystore.formats.nodes import ArrayNode, Node
+from arraystore.formats.references import Reference
+from arraystore.indexing import spans
+from arraystore.indexing.selection import Box, Selection, Shape, gather_boxes, run_shape
+from arraystore.units import KIB
+
+_tables = Cache()  # by file and dataset, so that a task's own copy of a node finds its table built
+_MOST_SPANS = 10_000
+_checking = threading.local()
+
+
+class _Facts:
+    """What is fixed about a dataset, gathered in one visit to libhdf5."""
+
+    def __init__(self, dataset: Any, file: Hdf5File) -> None:
+        kind, space, creation = dataset.get_type(), dataset.get_space(), dataset.get_create_plist()
+        self.element = types.dtype_of(kind)
+        self.dtype, self.type_shape = dtypes.split_block(self.element)
+        self.null = space.get_simple_extent_type() == h5s.NULL
+        self.extent: Shape = (0,) if self.null else space.shape
+        self.shape = self.extent + self.type_shape
+        if math.prod(filter(None, self.shape)) * self.dtype.itemsize >= 1 << 62:
+            raise UnsupportedError(f"its shape {self.shape} is past the limit of 2**62 bytes")
+        self.layout, self.filters = creation.get_layout(), filters.pipeline(creation)
+        self.chunks: Shape | None = creation.get_chunk() if self.layout == h5d.CHUNKED else None
+        self.linked = self.layout == h5d.VIRTUAL or creation.get_external_count() > 0
+        self.allocated = self.linked or dataset.get_space_status() != h5d.SPACE_STATUS_NOT_ALLOCATED
+        self.declared_fill = None
+        if (
+            creation.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
+            and not dtypes.has_references(self.dtype)
+        ):
+            self.declared_fill = values.read(
+                lambda memory, image: library.call("H5Pget_fill_value", creation, memory, image),
+                kind, self.element, (), file.handle(),
+            )  # fmt: skip
+        self.fill_time = creation.get_fill_time()
+        self.fill, self.uniform_fill = items.default(self.dtype), True
+        if self.declared_fill is not None and self.fill_time != h5d.FILL_TIME_NEVER:
+            self.fill = self.declared_fill.reshape(-1)[:1].reshape(())
+            repeated = np.broadcast_to(self.fill, self.declared_fill.shape)
+            self.uniform_fill = not self.type_shape or (
+                items.to_bytes(repeated, self.dtype)
+                == items.to_bytes(self.declared_fill, self.dtype)
+            )
+        plain = file.on_disk and not self.linked and not self.dtype.hasobject and self.uniform_fill
+        plain = plain and kind == types.memory_type(kind, self.element, writing=False)
+        self.offset, self.chain = None, None
+        if plain and self.layout == h5d.CONTIGUOUS and self.allocated:
+            self.offset = dataset.get_offset()
+        elif plain and self.chunks and library.filters_partial_chunks(creation):
+            self.chain = filters.chain(self.filters, kind.get_size())
+
+
+class Hdf5Dataset(Hdf5Node, ArrayNode):
+    _mapped: Cache | None = None
+
+    @cached_property
+    def _facts(self) -> _Facts:
+        with library.reading(self.label):
+            return _Facts(self.open(), self.file)
+
+    @property
+    def shape(self) -> Shape:
+        return self._facts.shape
+
+    @cached_property
+    def dtype(self) -> np.dtype:  # type: ignore[override]
+        return self._facts.dtype
+
+    @cached_property
+    def null(self) -> bool:  # type: ignore[override]
+        return self._facts.null
+
+    @property
+    def local(self) -> bool:  # type: ignore[override]
+        return self.file.borrowed is not None
+
+    @property
+    def chunks(self) -> Shape | None:  # type: ignore[override]
+        facts = self._facts
+        if facts.layout == h5d.VIRTUAL and not self.problem():
+            alike = (s.chunks for s in self._virtual.sources if len(s.shape) == len(facts.shape))
+            return next(alike, None)
+        return facts.chunks and facts.chunks + facts.type_shape
+
+    @property
+    def route(self) -> str:  # type: ignore[override]
+        if self._facts.offset is not None:
+            return "mapped" if self.file.use_map else "pread"
+        return "chunked" if self._facts.chain else "h5py"
+
+    @property
+    def fill(self) -> np.ndarray:
+        return self._facts.fill
+
+    def _region(self) -> Region | None:
+        region: Region | None = self._mapped.get(0) if self._mapped is not None else None
+        if region is not None and not region.file.changed():
+            return region
+        facts = self._facts
+        if facts.offset is None:
+            return None
+        file = self.file.raw()
+        region = Region(file, facts.offset, facts.shape, facts.dtype, use_map=self.file.use_map)
+        if file.status.st_size < region.end:
+            raise file.cut_short(region.end)
+        self._mapped = Cache()
+        return self._mapped.keep(0, region)
+
+    def _table(self) -> ChunkTable:
+        key = self.location, self.file.stamp, self.name
+        table = _tables.get(key)
+        if table is None:
+            with library.phil, library.reading(self.label):
+                table = _tables.get(key) or ChunkTable(
+                    self.open(), self._facts.chunks or (), self.file
+                )
+                _tables.keep(key, table, table.nbytes)
+        return table
+
+    @cached_property
+    def _coder(self) -> ChunkCoder | None:
+        facts = self._facts
+        return facts.chain and ChunkCoder(self.chunks or (), facts.fill, facts.chain)
+
+    def read(self, selection: Selection) -> np.ndarray:
+        if 0 in selection.shape:
+            return np.empty(selection.shape, self.dtype)
+        if region := self._region():
+            return region.read(selection)
+        if self._coder and (table := self._table()).sound:
+            return Chunked(self.shape, self._coder, TableSource(table, self.file, self.label)).read(
+                selection
+            )
+        if problem := self._problem:
+            raise type(problem)(f"cannot read {self.label}: {problem}")
+        grid = self.chunks or run_shape(
+            self.shape, self.dtype.itemsize, 1 if self.dtype.hasobject else 16 * KIB
+        )
+        return gather_boxes(selection, grid, self.dtype, self._read_box)
+
+    def take(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        region = self._region()
+        return region.take(rows, out) if region else super().take(rows, out)
+
+    def row(self, index: int) -> np.ndarray:
+        region = self._region()
+        return region.row(index) if region else super().row(index)
+
+    def _read_box(self, box: Box) -> np.ndarray:
+        rank = len(self._facts.extent)
+        if self._facts.layout == h5d.VIRTUAL:
+            found = self._virtual.read(box[:rank], self._read_by_library)
+        elif self._facts.linked:
+            found = self._external.read(box[:rank])
+        else:
+            found = self._read_by_library(box[:rank])
+        return found[(..., *box[rank:])].copy() if box[rank:] else found
+
+    def _read_by_library(self, box: Box) -> np.ndarray:
+        facts, handle, shape = self._facts, self.file.handle(), Selection.of_box(box).shape
+        with library.reading(self.label):
+            if facts.linked:  # opened anew each time, so that its other files are closed again
+                dataset = self.open()
+            else:
+                dataset = handle.datasets.get(self.name) or handle.datasets.keep(
+                    self.name, self.open(), 1 << 23
+                )
+            space, block = dataset.get_space(), h5s.create_simple(shape)
+            if box:
+                space.select_hyperslab(
+                    tuple(s.start for s in box), shape, tuple(s.step for s in box)
+                )
+
+            def transfer(memory: Any, image: np.ndarray) -> None:
+                if facts.dtype.hasobject:
+                    library.call("H5Dread", dataset, memory, block, space, library.DEFAULT, image)
+                else:  # h5py's errors say more
+                    dataset.read(block, space, image, memory)
+
+            return values.read(transfer, dataset.get_type(), facts.element, shape, handle)
+
+    @cached_property
+    def _virtual(self) -> linked.Virtual:
+        def find(file: Hdf5File, path: str) -> Node:
+            return Hdf5Node(file, "/").root().find(path)
+
+        with library.reading(self.label):
+            return linked.Virtual(self.file, self.open(), find)
+
+    @cached_property
+    def _external(self) -> linked.External:
+        with library.reading(self.label):
+            return linked.External(self.file, self.open(), self._facts.element)
+
+    def _other_files(self) -> list[str]:
+        if self._facts.layout == h5d.VIRTUAL:
+            sources = self._virtual.sources
+            return [
+                path for source in sources for path in source.files() or ()
+            ] + self._virtual.absent
+        return self._external.paths if self._facts.linked else []
+
+    @cached_property
+    def _problem(self) -> ArrayStoreError | None:
+        within = vars(_checking).setdefault("datasets", [])
+        within.append(self.identity)
+        try:
+            facts = self._facts
+            for number, _, _ in facts.filters:
+                if (
+                    facts.allocated
+                    and not (facts.chain and number < 4)
+                    and not filters.available(number)
+                ):
+                    raise UnsupportedError(
+                        f"it needs {filters.name(number)}, which is not installed"
+                    )
+            if facts.layout == h5d.VIRTUAL:
+                if len(within) > linked.DEEPEST_VIRTUAL or self.identity in within[:-1]:
+                    raise UnsupportedError(
+                        "it is a virtual dataset whose sources lead round in a loop"
+                    )
+                for source in self._virtual.sources:
+                    if problem := source.problem():
+                        raise UnsupportedError(
+                            f"its virtual source {source.label} is unreadable: {problem}"
+                        )
+                    if (
+                        isinstance(source, Hdf5Dataset)
+                        and source._facts.layout != h5d.VIRTUAL
+                        and source._facts.linked
+                        and source._external.relative
+                    ):
+                        raise UnsupportedError(
+                            f"its virtual source {source.label} has external storage, which libhdf5 would seek in the working directory"
+                        )
+            self._other_files()
+        except ArrayStoreError as error:
+            return error
+        finally:
+            within.pop()
+        return None
+
+    def problem(self) -> str | None:
+        return str(self._problem) if self._problem else None
+
+    def check(self) -> None:
+        if self.file.on_disk:
+            self.file.raw()
+
+    def files(self) -> list[str] | None:
+        own = super().files()
+        return own and own + ([] if self._problem else self._other_files())
+
+    def memmap(self) -> np.ndarray:
+        region = self._region()
+        return npy.map_region(region, writable=False) if region else super().memmap()
+
+    def stored(self) -> tuple[Shape, np.ndarray] | None:
+        facts = self._facts
+        if not facts.shape or 0 in facts.shape or not facts.uniform_fill:
+            return None
+        if not facts.allocated:
+            return self.chunks or facts.shape, np.zeros((0, len(facts.shape)), np.int64)
+        if facts.chunks is None:
+            return None
+        with library.reading(self.label):
+            if self.open().get_num_chunks() == math.prod(
+                -(-n // c) for n, c in zip(facts.extent, facts.chunks, strict=True)
+            ):
+                return None
+        table = self._table()
+        if not table.sound:  # so all of it is read, and chunks of fill are told by their values
+            return facts.shape, np.zeros((1, len(facts.shape)), np.int64)
+        return facts.chunks + facts.type_shape, np.pad(
+            table.places(), ((0, 0), (0, len(facts.type_shape)))
+        )
+
+    def stored_bytes(self) -> int:
+        with library.reading(self.label):
+            return int(self.open().get_storage_size())
+
+    def origin(self) -> dict[str, Any]:
+        facts, origin = self._facts, super().origin()
+        with library.reading(self.label):
+            dataset = self.open()
+            origin |= type_origin(dataset.get_type(), self.file)
+            limits = () if facts.null else dataset.get_space().get_simple_extent_dims(True)
+        if facts.type_shape:
+            origin["type_shape"] = list(facts.type_shape)
+        if facts.chunks:
+            origin |= {"chunks": list(facts.chunks), "filters": facts.filters}
+            origin["maxshape"] = [None if n == h5s.UNLIMITED else n for n in limits]
+        if facts.layout == h5d.COMPACT:
+            origin["compact"] = True
+        if facts.declared_fill is not None:
+            origin["fill"] = base64.b64encode(
+                items.to_bytes(facts.declared_fill, facts.dtype)
+            ).decode()
+        origin["fill_time"] = facts.fill_time
+        if (stored := self.stored()) is not None:
+            exact = facts.chunks and facts.allocated and self._table().sound
+            allocated = spans.of_numbers(self._table().ordinals) if exact and len(stored[1]) else []
+            origin["allocated"] = allocated if len(allocated) <= _MOST_SPANS else []
+        return origin
+
+    def dimension_names(self) -> list[str | None] | None:
+        """Each axis is named after its dimension scale, as in netCDF."""
+        attributes, shape = self.attributes(), self.shape
+        names: list[str | None] = [None] * len(shape)
+        if shape and "CLASS" in attributes and attributes["CLASS"].plain() == "DIMENSION_SCALE":
+            names[0] = self.name.rpartition("/")[2]
+        scales = attributes["DIMENSION_LIST"].values if "DIMENSION_LIST" in attributes else None
+        for axis, attached in enumerate(scales.ravel()[: len(shape)] if scales is not None else ()):
+            if (
+                isinstance(attached, np.ndarray)
+                and attached.size
+                and isinstance(attached[0], Reference)
+            ):
+                scale = self.referent(attached[0])
+                if isinstance(scale, ArrayNode) and (
+                    scale.shape[:1] == (shape[axis],) or is_bare_dimension(scale.attributes())
+                ):
+                    names[axis] = scale.name.rpartition("/")[2]
+        return names

@@ -1,0 +1,110 @@
+"""HDF5 filters: which the chunked engine runs itself, and which an export may restore."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from h5py import h5z
+
+from arraystore.engines.codecs import Blosc, Chain, Codec, Deflate, Fletcher32, Shuffle, Zstd
+
+Filter = Sequence[Any]  # number, flags, parameters
+
+DEFLATE, SHUFFLE, FLETCHER32, SZIP, NBIT, SCALE_OFFSET = 1, 2, 3, 4, 5, 6
+BLOSC, BITSHUFFLE, ZSTD, BLOSC2 = 32001, 32008, 32015, 32026
+_LOSSLESS = {
+    DEFLATE: "gzip", SHUFFLE: "shuffle", FLETCHER32: "fletcher32", SZIP: "szip", NBIT: "n-bit",
+    307: "bzip2", 32000: "LZF", BLOSC: "Blosc", 32004: "LZ4", BITSHUFFLE: "bitshuffle",
+    ZSTD: "zstd", 32018: "FCIDECOMP", BLOSC2: "Blosc2",
+}  # fmt: skip
+_OTHERS = {
+    SCALE_OFFSET: "scale-offset", 305: "LZO", 32013: "ZFP", 32017: "SZ", 32024: "SZ3",
+    32028: "SPERR", 32033: "HTJ2K",
+}  # fmt: skip
+_BLOSC_CODES = {0: "blosclz", 1: "lz4", 2: "lz4hc", 4: "zlib", 5: "zstd"}
+
+
+def pipeline(creation: Any) -> list[Filter]:
+    found = (creation.get_filter(i) for i in range(creation.get_nfilters()))
+    return [[number, flags, list(parameters)] for number, flags, parameters, _ in found]
+
+
+def name(number: int) -> str:
+    known = _LOSSLESS.get(number) or _OTHERS.get(number)
+    return f"filter {number} ({known})" if known else f"filter {number}"
+
+
+def available(number: int) -> bool:
+    """Whether libhdf5 can run a filter. This is also what registers the plugins in each process."""
+    if number > SCALE_OFFSET:
+        import hdf5plugin  # noqa: F401
+    return bool(h5z.filter_avail(number))
+
+
+def _codec(number: int, parameters: Sequence[int], itemsize: int) -> Codec | None:
+    def parameter(place: int, default: int) -> int:
+        return parameters[place] if place < len(parameters) else default
+
+    if number == DEFLATE:
+        return Deflate(parameter(0, 4))
+    if number == SHUFFLE:
+        return Shuffle(max(1, parameter(0, itemsize)))
+    if number == FLETCHER32:
+        return Fletcher32()
+    if number == ZSTD:
+        level = parameter(0, 3)
+        return Zstd(level - (1 << 32) if level >> 31 else level)
+    if number == BLOSC and parameter(6, 0) in _BLOSC_CODES:
+        size = parameter(2, itemsize) or itemsize
+        compressor = _BLOSC_CODES[parameter(6, 0)]
+        return Blosc(compressor, parameter(4, 5), parameter(5, 1), size if size < 256 else 1)
+    return None
+
+
+def chain(filters: Sequence[Filter], itemsize: int) -> Chain | None:
+    return Chain.of([_codec(number, parameters, itemsize) for number, _, parameters in filters])
+
+
+def of_codec(codec: Codec | None) -> list[Filter]:
+    """The pipeline for a compressor that the user chose."""
+    match codec:
+        case Deflate(level):
+            return [[DEFLATE, h5z.FLAG_OPTIONAL, [level]]]
+        case Zstd(level):
+            return [[ZSTD, h5z.FLAG_OPTIONAL, [level % (1 << 32)]]]
+        case Blosc(compressor, level, shuffle):
+            code = next(code for code, known in _BLOSC_CODES.items() if known == compressor)
+            return [[BLOSC, h5z.FLAG_OPTIONAL, [0, 0, 0, 0, level, shuffle, code]]]
+    return []
+
+
+def why_dropped(step: Filter) -> str | None:
+    """Why an export cannot apply a filter again, if it cannot."""
+    number, _, parameters = step
+    exact = number in _LOSSLESS
+    if number == SCALE_OFFSET:  # integers, with as many bits as each chunk needs
+        exact = parameters[:2] == [h5z.SO_INT, 0]
+    elif number == BLOSC2:  # its filter 4 truncates precision
+        exact = parameters[5:6] != [4]
+    if not exact:
+        return "could change values"
+    encodes = available(number) and h5z.get_filter_info(number) & h5z.FILTER_CONFIG_ENCODE_ENABLED
+    return None if encodes else "cannot be written here"
+
+
+def add(creation: Any, step: Filter) -> None:
+    """Add a recorded filter, leaving out the parameters that it works out for each dataset."""
+    number, flags, parameters = step
+    available(number)
+    if number == SZIP:
+        creation.set_szip(
+            parameters[0] & (h5z.SZIP_EC_OPTION_MASK | h5z.SZIP_NN_OPTION_MASK), parameters[1]
+        )
+        return
+    own = {
+        SHUFFLE: slice(0),
+        NBIT: slice(0),
+        SCALE_OFFSET: slice(2),
+        BITSHUFFLE: slice(3, None),
+        BLOSC2: slice(7),
+    }
+    creation.set_filter(number, flags, tuple(parameters[own.get(number, slice(None))]))

@@ -1,0 +1,102 @@
+"""An HDF5 group. Links are followed here, not by libhdf5, so that our rules for other files hold."""
+
+import os
+import threading
+from typing import Any
+
+import h5py
+from h5py import h5, h5g, h5l, h5p
+
+from arraystore.errors import NoSuchMemberError, UnsupportedError, UsageError
+from arraystore.formats.hdf5 import library
+from arraystore.formats.hdf5.dataset import Hdf5Dataset
+from arraystore.formats.hdf5.file import Hdf5File
+from arraystore.formats.hdf5.node import Hdf5Node, Hdf5Type
+from arraystore.formats.nodes import (
+    MOST_LINKS_IN_A_ROW,
+    ExternalLink,
+    GroupNode,
+    Node,
+    SoftLink,
+    join_path,
+)
+
+_following = threading.local()
+
+
+def _tracks_links(group: Any) -> bool:
+    return bool(group.get_create_plist().get_link_creation_order() & h5p.CRT_ORDER_TRACKED)
+
+
+class Hdf5Group(Hdf5Node, GroupNode):
+    def names(self) -> list[str]:
+        found: list[bytes] = []
+        with library.reading(self.label):
+            group = self.open()
+            index = h5.INDEX_CRT_ORDER if _tracks_links(group) else h5.INDEX_NAME
+            group.links.iterate(found.append, idx_type=index, order=h5.ITER_INC)
+        return list(map(library.decoded, found))
+
+    def entry(self, name: str) -> Node | SoftLink | ExternalLink | None:
+        path, raw = join_path(self.name, name), library.encoded(name)
+        with library.reading(f"{path!r} in {self.location}"):
+            group = self.open()
+            if "\0" in name or not group.links.exists(raw):
+                return None
+            kind = group.links.get_info(raw).type
+            if kind == h5l.TYPE_HARD:
+                return _node(self.file, path, h5g.get_objinfo(group, raw))
+            if kind not in (h5l.TYPE_SOFT, h5l.TYPE_EXTERNAL):
+                raise UnsupportedError("it is a user-defined link, which only its maker can follow")
+            target = group.links.get_val(raw)
+        if kind == h5l.TYPE_SOFT:
+            return SoftLink(library.decoded(target))
+        return self._follow(ExternalLink(os.fsdecode(target[0]), library.decoded(target[1])))
+
+    def _follow(self, link: ExternalLink) -> Node | ExternalLink:
+        located, depth = self.file.locate(link.file), getattr(_following, "depth", 0)
+        if located is None or depth >= MOST_LINKS_IN_A_ROW:
+            return link
+        _following.depth = depth + 1
+        try:
+            return Hdf5Group(self.file.sibling(located), "/").find(link.path)
+        except NoSuchMemberError:
+            return link
+        finally:
+            _following.depth = depth
+
+    def link_files(self, link: ExternalLink) -> list[str]:
+        return self.file.candidates(link.file)
+
+    def origin(self) -> dict[str, Any]:
+        origin = super().origin()
+        with library.reading(self.label):
+            if _tracks_links(self.open()):
+                origin["ordered"] = True
+        if self.name == "/" and (block := self.file.user_block()):
+            origin["user_block"] = block
+        return origin
+
+
+def _node(file: Hdf5File, path: str, info: Any) -> Hdf5Node:
+    node = {h5g.GROUP: Hdf5Group, h5g.DATASET: Hdf5Dataset, h5g.TYPE: Hdf5Type}[info.type](
+        file, path
+    )
+    node.identity = file.path, info.objno[0] + (info.objno[1] << 32)
+    return node
+
+
+def open_file(path: str, tree: str | None, use_map: bool) -> Hdf5Group:
+    file = Hdf5File(path, tree, use_map)
+    file.handle()
+    return Hdf5Group(file, "/")
+
+
+def borrow(source: h5py.Group | h5py.Dataset, follow_external: bool) -> Hdf5Node:
+    """A node for an object that the caller opened with h5py."""
+    if not source.id.valid or source.name is None:
+        raise UsageError("the h5py object is closed, or has no name in its file")
+    tree = None if follow_external else os.path.dirname(os.path.realpath(source.file.filename))
+    file = Hdf5File.borrow(source.file, tree)
+    name = source.name if isinstance(source.name, str) else library.decoded(source.name)
+    return _node(file, name, h5g.get_objinfo(source.id))

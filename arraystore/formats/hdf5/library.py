@@ -1,0 +1,78 @@
+"""The few calls into libhdf5 that h5py does not offer, or offers only through lossy conversions.
+
+They reach the very library that h5py loaded, and hold h5py's lock, as its own calls do.
+"""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py._objects import phil
+
+from arraystore.errors import ArrayStoreError, DamagedError
+
+_library = ctypes.PyDLL(h5py.h5p.__file__)  # symbol lookup goes on into its dependencies
+DEFAULT = ctypes.c_int64(0)  # H5P_DEFAULT, and H5S_ALL too
+
+
+def _argument(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return ctypes.c_void_p(value.ctypes.data)
+    return ctypes.c_int64(value.id) if hasattr(value, "id") else value
+
+
+def call(name: str, *arguments: Any, returns: Any = ctypes.c_int) -> int:
+    """Call a function with h5py identifiers, arrays (as pointers) and ctypes values."""
+    with phil:
+        function = _library[name]
+        function.restype = returns
+        result = function(*map(_argument, arguments))
+    if result < 0:
+        raise OSError(f"libhdf5's {name} failed")
+    return int(result)
+
+
+def private_access() -> Any:
+    """File access that takes no lock and shares nothing with the program's own use of h5py.
+
+    libhdf5 merges all opens of one file through one driver, and refuses those whose locking or
+    mode differ. With logging off, the log driver is the default driver under another name.
+    """
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    call("H5Pset_fapl_log", access, None, ctypes.c_ulonglong(0), ctypes.c_size_t(0))
+    call("H5Pset_file_locking", access, False, True)
+    return access
+
+
+def filters_partial_chunks(creation: Any) -> bool:
+    options = ctypes.c_uint()
+    call("H5Pget_chunk_opts", creation, ctypes.byref(options))
+    return not options.value & 2  # H5D_CHUNK_DONT_FILTER_PARTIAL_CHUNKS
+
+
+def address(identifier: Any) -> int:
+    """Where an object's header lies: its identity within a file, and the value of a reference to it."""
+    low, high = h5py.h5g.get_objinfo(identifier).objno
+    return int(low + (high << 32))
+
+
+def encoded(name: str) -> bytes:
+    return name.encode("utf-8", "surrogateescape")
+
+
+def decoded(name: bytes) -> str:
+    return name.decode("utf-8", "surrogateescape")
+
+
+@contextmanager
+def reading(label: str) -> Iterator[None]:
+    """Report libhdf5's failures as damage to the object being read."""
+    try:
+        yield
+    except ArrayStoreError:
+        raise
+    except (OSError, RuntimeError, KeyError, ValueError, TypeError) as error:
+        raise DamagedError(f"cannot read {label}: {error}") from error

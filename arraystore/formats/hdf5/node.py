@@ -1,0 +1,127 @@
+"""What datasets, groups and named types in an HDF5 file have in common: above all, attributes."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from h5py import h5, h5a, h5g, h5p, h5s
+
+from arraystore.errors import ArrayStoreError
+from arraystore.formats import dtypes
+from arraystore.formats.attributes import Attribute
+from arraystore.formats.hdf5 import library, types, values
+from arraystore.formats.hdf5.file import Hdf5File
+from arraystore.formats.nodes import GroupNode, Node, TypeNode
+
+
+def type_origin(kind: Any, file: Hdf5File) -> dict[str, Any]:
+    """A type's exact form, and its path if it is a named one ("" if it has lost its name)."""
+    origin = {"type": types.encode(kind)}
+    if kind.committed():
+        origin["named_type"] = file.handle().paths.get(library.address(kind), "")
+    return origin
+
+
+def _tracks_attributes(identifier: Any) -> bool:
+    return bool(identifier.get_create_plist().get_attr_creation_order() & h5p.CRT_ORDER_TRACKED)
+
+
+class _Attributes(Mapping[str, Attribute]):
+    """Each attribute is read when it is asked for, so one that is unreadable hides no other."""
+
+    def __init__(self, node: "Hdf5Node") -> None:
+        self._node, self._names = node, dict[str, None]()
+        with library.reading(f"the attributes of {node.label}"):
+            self._owner = node.open()
+            if h5a.get_num_attrs(self._owner):
+                index = h5.INDEX_CRT_ORDER if _tracks_attributes(self._owner) else h5.INDEX_NAME
+                h5a.iterate(self._owner, self._note, index_type=index)
+
+    def _note(self, name: bytes, *_: Any) -> None:
+        self._names[library.decoded(name)] = None
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __getitem__(self, name: str) -> Attribute:
+        if name not in self._names:
+            raise KeyError(name)
+        file = self._node.file
+        with library.reading(f"attribute {name!r} of {self._node.label}"):
+            attribute = h5a.open(self._owner, library.encoded(name))
+            kind, space = attribute.get_type(), attribute.get_space()
+            dtype, found = types.dtype_of(kind), None
+            if space.get_simple_extent_type() != h5s.NULL:
+                found = values.read(
+                    lambda memory, image: library.call("H5Aread", attribute, memory, image),
+                    kind, dtype, space.shape, file.handle(),
+                )  # fmt: skip
+            return Attribute(found, dtypes.split_block(dtype)[0], type_origin(kind, file))
+
+
+class Hdf5Node(Node):
+    why_read_only = "HDF5 files are only read in place; convert it to a store first"
+    location: str
+
+    def __init__(self, file: Hdf5File, name: str) -> None:
+        self.file, self.name, self.location = file, name, file.path
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"file": self.file, "name": self.name, "location": self.location}
+
+    def open(self) -> Any:
+        return self.file.open_object(self.name)
+
+    @property
+    def label(self) -> str:
+        return f"{self.name!r} in {self.location}"
+
+    @cached_property
+    def identity(self) -> Hashable:
+        with library.reading(self.label):
+            return self.location, library.address(self.open())
+
+    def attributes(self) -> Mapping[str, Attribute]:
+        return _Attributes(self)
+
+    def origin(self) -> dict[str, Any]:
+        with library.reading(self.label):
+            identifier, origin = self.open(), dict[str, Any]()
+            if _tracks_attributes(identifier):
+                origin["ordered_attributes"] = True
+            if comment := h5g.open(self.file.handle().id, b"/").get_comment(
+                library.encoded(self.name)
+            ):
+                origin["comment"] = library.decoded(comment)
+            return origin
+
+    def root(self) -> GroupNode:
+        from arraystore.formats.hdf5.group import Hdf5Group  # a group is itself a node
+
+        return Hdf5Group(self.file, "/")
+
+    def files(self) -> list[str] | None:
+        return [self.location] if self.file.on_disk else None
+
+
+class Hdf5Type(Hdf5Node, TypeNode):
+    @cached_property
+    def dtype(self) -> Any:  # type: ignore[override]
+        with library.reading(self.label):
+            return types.dtype_of(self.open())
+
+    def origin(self) -> dict[str, Any]:
+        return super().origin() | {"type": types.encode(self.open())}
+
+    def problem(self) -> str | None:
+        try:
+            dtypes.describe(self.dtype)
+        except ArrayStoreError as error:
+            return str(error)
+        return None

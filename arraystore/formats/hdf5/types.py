@@ -1,0 +1,145 @@
+"""HDF5 types: the dtype that stands for each, and the form in which its values pass through memory."""
+
+import base64
+import functools
+import itertools
+import zlib
+from typing import Any
+
+import numpy as np
+from h5py import h5t
+
+from arraystore.errors import UnsupportedError
+from arraystore.formats import dtypes
+
+_POINTER, _SEQUENCE = np.dtype(np.uintp), np.dtype([("length", np.uintp), ("pointer", np.uintp)])
+_COPIED = (h5t.OPAQUE, h5t.BITFIELD, h5t.ENUM, h5t.TIME)
+
+
+def encode(kind: Any) -> str:
+    """A type as text. libhdf5 trusts what it decodes, so a checksum goes with it."""
+    raw = kind.copy().encode()
+    return base64.b64encode(raw + zlib.crc32(raw).to_bytes(4, "little")).decode()
+
+
+@functools.lru_cache(maxsize=256)
+def decode(text: str) -> Any:
+    raw = base64.b64decode(text, validate=True)
+    if len(raw) < 14 or zlib.crc32(raw[:-4]).to_bytes(4, "little") != raw[-4:]:
+        raise ValueError("a recorded HDF5 type fails its checksum")
+    return h5t.decode(raw[:-4])
+
+
+def _members(kind: Any) -> list[Any]:
+    if kind.get_class() == h5t.COMPOUND:
+        return [kind.get_member_type(i) for i in range(kind.get_nmembers())]
+    return [kind.get_super()] if kind.get_class() in (h5t.ARRAY, h5t.VLEN) else []
+
+
+def _is_indirect(kind: Any, depth: int = 0) -> bool:
+    """Whether values of this type point elsewhere. Refuses a type that cannot be carried."""
+    if depth > dtypes.DEEPEST_TYPE:
+        raise UnsupportedError(f"its type is nested more than {dtypes.DEEPEST_TYPE} levels deep")
+    family = kind.get_class()
+    if family == h5t.REFERENCE and kind not in (h5t.STD_REF_OBJ, h5t.STD_REF_DSETREG):
+        raise UnsupportedError(
+            "it holds HDF5 1.12 references (H5T_STD_REF), which h5py cannot read"
+        )
+    inside = [_is_indirect(member, depth + 1) for member in _members(kind)]
+    variable = family == h5t.STRING and kind.is_variable_str()
+    return variable or family in (h5t.VLEN, h5t.REFERENCE) or any(inside)
+
+
+def dtype_of(kind: Any) -> np.dtype:
+    """What h5py reads a type as, or raw bytes where NumPy has nothing for it."""
+    indirect = _is_indirect(kind)
+    try:
+        dtype = kind.dtype
+        dtypes.describe(dtype)
+        if not _overlaps(dtype):
+            return dtype
+    except (TypeError, ValueError):
+        if not indirect:
+            return np.dtype(f"V{kind.get_size()}")
+    inner = [dtype_of(member) for member in _members(kind)]
+    if kind.get_class() == h5t.COMPOUND:
+        names = (
+            kind.get_member_name(i).decode("utf-8", "backslashreplace") for i in itertools.count()
+        )
+        return np.dtype(list(zip(names, inner, strict=False)))
+    if kind.get_class() == h5t.ARRAY:
+        return np.dtype((inner[0], kind.get_array_dims()))
+    return dtypes.ragged(inner[0])
+
+
+def _overlaps(dtype: np.dtype) -> bool:
+    """h5py widens odd floats in place, which can make a record's fields run into each other."""
+    dtype = dtypes.split_block(dtype)[0]
+    members = sorted(dtypes.fields(dtype), key=lambda member: member[2])
+    ends = [offset for _, _, offset in members[1:]] + [dtype.itemsize]
+    return any(
+        at + f.itemsize > end or _overlaps(f)
+        for (_, f, at), end in zip(members, ends, strict=False)
+    )
+
+
+def image_of(dtype: np.dtype) -> np.dtype:
+    """The C form of an element: pointers and addresses where the dtype has objects."""
+
+    def leaf(item: np.dtype) -> np.dtype:
+        forms = {
+            "ragged": _SEQUENCE,
+            "blob": _SEQUENCE,
+            "object": np.dtype("u8"),
+            "region": np.dtype("V12"),
+        }
+        return forms.get(dtypes.holds(item), _POINTER) if item.hasobject else item
+
+    return dtypes.map_leaves(dtype, leaf) if dtype.hasobject else dtype
+
+
+def memory_type(kind: Any, dtype: np.dtype, *, writing: bool) -> Any:
+    """The HDF5 type of `image_of(dtype)`, chosen so that libhdf5 converts as little as it can."""
+    family = kind.get_class()
+    raw = dtype.kind == "V" and not dtype.names and not dtype.subdtype
+    if raw or family == h5t.REFERENCE or (family in _COPIED and kind.get_size() == dtype.itemsize):
+        return kind.copy()
+    if family == h5t.STRING:
+        string = kind.copy()
+        # Converting to a terminated string would drop the last character of a full one.
+        if not kind.is_variable_str() and not (writing and kind.get_strpad() == h5t.STR_NULLTERM):
+            string.set_strpad(h5t.STR_NULLPAD)
+        return string
+    if family == h5t.VLEN:
+        return h5t.vlen_create(
+            memory_type(kind.get_super(), dtypes.base_of(dtype), writing=writing)
+        )
+    if family == h5t.ARRAY and dtype.subdtype:
+        inner = memory_type(kind.get_super(), dtype.subdtype[0], writing=writing)
+        return h5t.array_create(inner, kind.get_array_dims())
+    if family == h5t.COMPOUND and dtype.names:
+        image = image_of(dtype)
+        record = h5t.create(h5t.COMPOUND, image.itemsize)
+        for i, (name, _, offset) in enumerate(dtypes.fields(image)):
+            member = memory_type(kind.get_member_type(i), dtype[name], writing=writing)
+            record.insert(kind.get_member_name(i), offset, member)
+        return record
+    return kind.copy() if family == getattr(h5t, "COMPLEX", None) else h5t.py_create(dtype)
+
+
+def storable(dtype: np.dtype) -> np.dtype:
+    """The dtype that stands in for one which HDF5 lacks: text for `U`, h5py's opaque form for dates."""
+
+    def leaf(item: np.dtype) -> np.dtype:
+        if dtypes.holds(item) == "ragged":
+            return dtypes.ragged(storable(dtypes.base_of(item)))
+        if item.kind in "Mm":
+            return np.dtype(item.str, metadata={"h5py_opaque": True})
+        return dtypes.TEXT if item.kind == "U" else item
+
+    return dtypes.map_leaves(dtype, leaf)
+
+
+def type_for(dtype: np.dtype) -> Any:
+    """The HDF5 type of a storable dtype that did not come from HDF5."""
+    return h5t.py_create(dtype, logical=True)

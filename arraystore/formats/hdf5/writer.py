@@ -1,0 +1,312 @@
+"""Create the objects of a new HDF5 file, as exactly as their recorded origin allows."""
+
+import base64
+import ctypes
+import math
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5a, h5d, h5f, h5g, h5o, h5p, h5s, h5t
+
+from arraystore.engines import files, system
+from arraystore.engines.chunks import ChunkCoder
+from arraystore.engines.files import Buffer, File
+from arraystore.errors import ArrayStoreError, DamagedError, UnsupportedError, storage_error
+from arraystore.formats import dtypes, items
+from arraystore.formats.attributes import Attribute
+from arraystore.formats.hdf5 import filters, library, types, values
+from arraystore.formats.nodes import ExternalLink, SoftLink
+from arraystore.formats.references import Reference
+from arraystore.indexing.selection import Box, Shape, box_shape
+
+_TRACKED = h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED
+_LARGEST_COMPACT = 64_000
+
+
+class Element:
+    """An HDF5 type, with the dtype of the values that go into it."""
+
+    def __init__(self, dtype: np.dtype, origin: dict[str, Any]) -> None:
+        if "type" in origin:
+            try:
+                self.kind = types.decode(origin["type"])
+                self.element = types.dtype_of(self.kind)
+            except (ValueError, TypeError, RuntimeError) as error:
+                raise DamagedError(f"the store's metadata is damaged: {error}") from None
+        else:
+            self.element = types.storable(dtype)
+            self.kind = types.type_for(self.element)
+        self.dtype, self.type_shape = dtypes.split_block(self.element)
+        if "type" in origin and self.dtype != dtype:
+            raise DamagedError(
+                f"the store's metadata is damaged: {dtype} is recorded as {self.dtype}"
+            )
+        self.memory = types.memory_type(self.kind, self.element, writing=True)
+        # A variable-length value takes 16 bytes in the file, and as few as 8 in memory.
+        self.file_size = self.kind.get_size() * (2 if self.dtype.hasobject else 1)
+        self.plain = not self.dtype.hasobject and self.memory == self.kind
+
+    def extent(self, shape: Shape) -> Shape:
+        """The dataspace of values of this shape: all but the axes of an array type."""
+        rank = len(shape) - len(self.type_shape)
+        if rank < 0 or shape[rank:] != self.type_shape:
+            raise DamagedError(
+                f"the store's metadata is damaged: {shape} does not end in {self.type_shape}"
+            )
+        return shape[:rank]
+
+    def check_fits(self, block: np.ndarray) -> None:
+        """Refuse values that a narrow file type, such as a 12-bit integer, would clip or round."""
+        if self.plain or self.dtype.hasobject or self.dtype.kind == "S":
+            return
+        count = math.prod(self.extent(block.shape))
+        buffer = np.zeros(count * max(self.kind.get_size(), self.memory.get_size()), np.uint8)
+        buffer[: block.nbytes] = files.as_bytes(block)
+        h5t.convert(self.memory, self.kind, count, buffer, np.zeros_like(buffer))
+        h5t.convert(self.kind, self.memory, count, buffer, np.zeros_like(buffer))
+        back = buffer[: block.nbytes].view(self.dtype).reshape(block.shape)
+        if items.differing(block, back, any_nan=True).any():
+            raise UnsupportedError("it now holds values that its original HDF5 type cannot")
+
+
+@dataclass
+class Storage:
+    """How a dataset is to lie in the file. Shapes leave out the axes of an array type."""
+
+    chunks: Shape | None
+    maxshape: Sequence[int | None] | None
+    filters: list[filters.Filter]
+
+
+def _space(shape: Shape | None, maxshape: Sequence[int | None] | None = None) -> Any:
+    if not shape:
+        return h5s.create(h5s.NULL if shape is None else h5s.SCALAR)
+    limits = maxshape and tuple(h5s.UNLIMITED if n is None else n for n in maxshape)
+    return h5s.create_simple(shape, limits)
+
+
+def _tracking(creation: Any, origin: dict[str, Any]) -> Any:
+    creation.set_obj_track_times(False)
+    if origin.get("ordered_attributes"):
+        creation.set_attr_creation_order(_TRACKED)
+    if origin.get("ordered"):
+        creation.set_link_creation_order(_TRACKED)
+    return creation
+
+
+def _naming(name: str) -> tuple[bytes, Any]:
+    options = h5p.create(h5p.LINK_CREATE)
+    options.set_char_encoding(h5t.CSET_ASCII if name.isascii() else h5t.CSET_UTF8)
+    return library.encoded(name), options
+
+
+class Writer:
+    """A new file. Objects are named by their paths, and only one thread may use it."""
+
+    def __init__(self, path: str, origin: dict[str, Any]) -> None:
+        self.path, self._user_block = path, origin.get("user_block", b"")
+        creation, access = (
+            _tracking(h5p.create(h5p.FILE_CREATE), origin),
+            h5p.create(h5p.FILE_ACCESS),
+        )
+        # The format of HDF5 1.8 is the oldest that holds attributes of any size.
+        access.set_libver_bounds(h5f.LIBVER_V18, h5f.LIBVER_LATEST)
+        library.call("H5Pset_file_locking", access, False, True)
+        # Without caches a full disk shows at the write. libhdf5 cannot close what it cannot flush.
+        access.set_sieve_buf_size(0)
+        access.set_cache(0, 1, 0, 1.0)
+        with self.writing("the file"):
+            creation.set_userblock(len(self._user_block))
+            self.id = h5f.create(os.fsencode(path), h5f.ACC_TRUNC, creation, access)
+        self._unsent = 0
+        self._types: dict[Any, Any] = {}
+        self._dataset: tuple[str, Any] | None = None
+        self._file = File(path, os.O_RDWR)
+
+    @contextmanager
+    def writing(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except ArrayStoreError as error:
+            if isinstance(error, OSError) and error.errno:
+                raise
+            raise type(error)(f"cannot write {what}: {error}") from None
+        except (OSError, RuntimeError, ValueError, TypeError, KeyError, OverflowError) as error:
+            code = re.search(r"errno = (\d+)", str(error))
+            if code or "libhdf5" in str(error):
+                self._probe_disk()
+            if code:
+                raise storage_error(OSError(int(code[1]), ""), self.path) from error
+            raise UnsupportedError(f"cannot write {what} to HDF5: {error}") from error
+
+    def _probe_disk(self) -> None:
+        """Raise the system's own error if the file cannot grow; libhdf5's may not give the cause."""
+        if file := getattr(self, "_file", None):
+            file.write(file.size(), bytes(1 << 16))
+
+    def _open(self, path: str) -> Any:
+        if self._dataset is None or self._dataset[0] != path:
+            self._dataset = path, h5o.open(self.id, library.encoded(path))
+        return self._dataset[1]
+
+    def named_type(self, key: Any, element: Element, origin: dict[str, Any]) -> Any:
+        """A committed type, made on first use. It may get its link later, to keep creation order."""
+        if key not in self._types:
+            kind = self._types[key] = element.kind.copy()
+            creation = _tracking(kind.get_create_plist(), origin)
+            library.call("H5Tcommit_anon", self.id, kind, creation, library.DEFAULT)
+        return self._types[key]
+
+    def link(self, path: str, target: Any) -> None:
+        """Link to a committed type, to the path of an object, or as a soft or external link says."""
+        name, options = _naming(path)
+        root = h5g.open(self.id, b"/")
+        if isinstance(target, SoftLink):
+            root.links.create_soft(name, library.encoded(target.path), options)
+        elif isinstance(target, ExternalLink):
+            root.links.create_external(
+                name, os.fsencode(target.file), library.encoded(target.path), options
+            )
+        else:
+            h5o.link(self._open(target) if isinstance(target, str) else target, root, name, options)
+
+    def group(self, path: str, origin: dict[str, Any]) -> None:
+        name, options = _naming(path)
+        h5g.create(self.id, name, options, _tracking(h5p.create(h5p.GROUP_CREATE), origin))
+
+    def dataset(
+        self,
+        path: str,
+        shape: Shape | None,
+        element: Element,
+        kind: Any,
+        storage: Storage,
+        fill: np.ndarray,
+        origin: dict[str, Any],
+    ) -> ChunkCoder | None:
+        """Create a dataset. Return the coder of its chunks, if they can be made without libhdf5."""
+        creation = _tracking(h5p.create(h5p.DATASET_CREATE), origin)
+        if storage.chunks:
+            creation.set_chunk(storage.chunks)
+            for step in storage.filters:
+                filters.add(creation, step)
+        elif (
+            origin.get("compact") and math.prod(shape or ()) * element.file_size < _LARGEST_COMPACT
+        ):
+            creation.set_layout(h5d.COMPACT)
+        declared = np.broadcast_to(fill, element.type_shape)
+        if "fill" in origin:
+            data = base64.b64decode(origin["fill"])
+            declared = items.from_bytes(data, element.dtype).reshape(element.type_shape)
+        unusual = items.to_bytes(fill, fill.dtype) != items.to_bytes(
+            items.default(fill.dtype), fill.dtype
+        )
+        if "fill" in origin or unusual:
+            self._write_fill(creation, element, declared)
+        if "fill_time" in origin:
+            creation.set_fill_time(origin["fill_time"])
+        name, options = _naming(path)
+        dataset = h5d.create(
+            self.id, name, kind, _space(shape, storage.maxshape), creation, options
+        )
+        chain = filters.chain(filters.pipeline(dataset.get_create_plist()), kind.get_size())
+        if storage.chunks and element.plain and chain is not None:
+            return ChunkCoder(storage.chunks + element.type_shape, fill, chain)
+        return None
+
+    def _write_fill(self, creation: Any, element: Element, fill: np.ndarray) -> None:
+        def transfer(memory: Any, image: np.ndarray) -> None:
+            library.call("H5Pset_fill_value", creation, memory, image)
+
+        values.write(transfer, element.kind, element.element, fill, self._raw_reference)
+
+    def attribute(
+        self, path: str, name: str, attribute: Attribute, element: Element, kind: Any
+    ) -> None:
+        found = attribute.values
+        space = _space(None if found is None else element.extent(found.shape))
+        if "\0" in name:
+            raise UnsupportedError("its name has a NUL character")
+        made = h5a.create(self._open(path), library.encoded(name), kind, space)
+        if found is not None:
+            values.write(
+                lambda memory, image: library.call("H5Awrite", made, memory, image),
+                element.kind, element.element, found, self._raw_reference,
+            )  # fmt: skip
+
+    def comment(self, path: str, text: str) -> None:
+        h5g.open(self.id, b"/").set_comment(library.encoded(path), library.encoded(text))
+
+    def extend(self, path: str, length: int) -> None:
+        dataset = self._open(path)
+        if length > dataset.shape[0]:
+            dataset.set_extent((length, *dataset.shape[1:]))
+
+    def write_chunks(self, path: str, chunks: list[tuple[list[int], Buffer]]) -> None:
+        """Write encoded chunks, each given with the index of its first element."""
+        dataset = self._open(path)
+        for corner, data in chunks:
+            dataset.write_direct_chunk(tuple(corner[: dataset.rank]), data)
+        self._wrote(sum(len(data) for _, data in chunks))
+
+    def _wrote(self, size: int) -> None:
+        """Keep the disk at work during the export, so that little is left for the final sync."""
+        self._unsent += size
+        if self._unsent >= 4 << 20:
+            self._file.start_writeback()
+            self._unsent = 0
+
+    def write_box(self, path: str, box: Box, element: Element, block: np.ndarray) -> None:
+        dataset = self._open(path)
+        element.check_fits(block)
+        space, shape = dataset.get_space(), box_shape(box[: dataset.rank])
+        if shape:
+            space.select_hyperslab(tuple(s.start for s in box[: dataset.rank]), shape)
+
+        def transfer(memory: Any, image: np.ndarray) -> None:
+            if element.dtype.hasobject:
+                library.call(
+                    "H5Dwrite", dataset, memory, _space(shape), space, library.DEFAULT, image
+                )
+            else:
+                dataset.write(_space(shape), space, image, memory)
+
+        values.write(transfer, element.kind, element.element, block, self._raw_reference)
+        self._wrote(block.nbytes)
+
+    def _raw_reference(self, reference: Reference, is_region: bool) -> int | bytes:
+        if not reference:
+            return bytes(12) if is_region else 0
+        name = library.encoded(reference.path)
+        if not is_region:
+            return library.address(h5o.open(self.id, name))
+        space, raw = h5d.open(self.id, name).get_space(), np.zeros(12, np.uint8)
+        values.select_region(space, reference.region or {"all": True})
+        library.call("H5Rcreate", raw, self.id, ctypes.c_char_p(name), 1, space)
+        return raw.tobytes()
+
+    def close(self) -> None:
+        """Finish the file. It is not yet synced."""
+        with self.writing("the file"):
+            self._dataset = None
+            self._types.clear()
+            h5f.flush(self.id)
+            h5py.File(self.id).close()
+        self._file.write(0, self._user_block)
+
+    def abandon(self) -> None:
+        """Close a file that failed. Its writes go nowhere, since libhdf5 insists on finishing them."""
+        if self.id.valid:
+            sink = system.anonymous_file()
+            os.dup2(sink, self.id.get_vfd_handle())
+            os.close(sink)
+            self._dataset = None
+            self._types.clear()
+            with suppress(OSError, RuntimeError, ValueError):
+                h5py.File(self.id).close()

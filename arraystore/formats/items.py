@@ -1,0 +1,238 @@
+"""Variable-length elements as bytes and back, guided by their dtype alone. Nothing is pickled."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from arraystore.engines.chunks import frame, unframe
+from arraystore.engines.files import as_bytes
+from arraystore.errors import UsageError, WrongTypeError
+from arraystore.formats import dtypes
+from arraystore.formats.references import Reference
+from arraystore.indexing.selection import Shape
+
+
+def objects(items: list[Any], shape: Shape, dtype: np.dtype | type = object) -> np.ndarray:
+    """An object array of exactly these items. Plain `np.array` would look inside them."""
+    return np.fromiter(items, dtype, len(items)).reshape(shape)
+
+
+def pack(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """An array as the engines take it: each variable-length element turned into `bytes`."""
+    if not dtype.hasobject:
+        return values
+    return objects(_packed(values.reshape(-1), dtype), values.shape)
+
+
+def unpack(packed: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The inverse of `pack`. Bytes that make no such element raise `ValueError`."""
+    if not dtype.hasobject:
+        return packed
+    return _unpacked(packed.ravel().tolist(), dtype).reshape(packed.shape)
+
+
+def to_bytes(values: np.ndarray, dtype: np.dtype) -> bytes:
+    """All elements in C order, as one string of bytes."""
+    if dtype.hasobject:
+        return frame(_packed(values.reshape(-1), dtype))
+    return as_bytes(values).tobytes()
+
+
+def from_bytes(data: bytes, dtype: np.dtype) -> np.ndarray:
+    """The inverse of `to_bytes`, as a new 1-D array (with further axes for an array type)."""
+    base, shape = dtypes.split_block(dtype)
+    if base.hasobject:
+        flat = _unpacked(list(unframe(data)), base)
+    else:
+        flat = np.frombuffer(bytearray(data), base)
+    return flat.reshape(-1, *shape) if shape else flat
+
+
+def _packed(flat: np.ndarray, dtype: np.dtype) -> list[bytes]:
+    kind = dtypes.holds(dtype)
+    if kind == "record":
+        members = [(flat[n], dtypes.split_block(f)[0]) for n, f, _ in dtypes.fields(dtype)]
+        return [frame([to_bytes(c[i : i + 1], f) for c, f in members]) for i in range(len(flat))]
+    items = flat.tolist()
+    if kind == "ragged":
+        base, shape = dtypes.split_block(dtypes.base_of(dtype))
+        return [to_bytes(ragged_row(item, base, shape), base) for item in items]
+    if kind in ("object", "region"):
+        return [_packed_reference(item) for item in items]
+    return [item if type(item) is bytes else _packed_string(item) for item in items]
+
+
+def _packed_string(item: Any) -> bytes:
+    if isinstance(item, str):
+        return item.encode("utf-8", "surrogateescape")
+    is_bytes = isinstance(item, np.ndarray) and item.dtype == np.uint8 and item.ndim == 1
+    if is_bytes or isinstance(item, bytes | bytearray | memoryview):
+        return bytes(item)
+    raise WrongTypeError(f"this array holds strings or bytes, not {type(item).__name__}")
+
+
+def _packed_reference(item: Any) -> bytes:
+    if not isinstance(item, Reference):
+        raise WrongTypeError(f"this array holds arraystore.Reference, not {type(item).__name__}")
+    return json.dumps([item.path, item.region]).encode() if item else b""
+
+
+def ragged_row(item: Any, base: np.dtype, shape: Shape) -> np.ndarray:
+    """One ragged element as an array of `base` with shape `(n, *shape)`."""
+    if isinstance(item, bytes) and base == np.uint8:
+        item = np.frombuffer(item, np.uint8)
+    row = as_array(item, base) if base.hasobject else np.asarray(item, base)
+    if not row.size and row.ndim == 1:
+        return row.reshape(0, *shape)
+    if row.ndim == 0 or row.shape[1:] != shape:
+        raise UsageError(f"a ragged element must have shape {('n', *shape)}, not {row.shape}")
+    return row
+
+
+def _unpacked(items: list[bytes], dtype: np.dtype) -> np.ndarray:
+    kind = dtypes.holds(dtype)
+    if kind == "record":
+        records, members = np.zeros(len(items), dtype), dtypes.fields(dtype)
+        for place, item in enumerate(items):
+            parts = unframe(item, len(members)) if item else None
+            for number, (name, field, _) in enumerate(members):
+                value = from_bytes(parts[number], field) if parts else default(field)[None]
+                records[name][place : place + 1] = value
+        return records
+    found: list[Any] = items
+    if kind == "text":
+        found = [item.decode("utf-8", "surrogateescape") for item in items]
+    elif kind == "ragged":
+        base = dtypes.base_of(dtype)
+        nothing = frame([]) if base.hasobject else b""
+        found = [from_bytes(item or nothing, base) for item in items]
+    elif kind in ("object", "region"):
+        found = [_unpacked_reference(item) for item in items]
+    return objects(found, (len(found),), dtype)
+
+
+def _unpacked_reference(item: bytes) -> Reference:
+    try:
+        parts = json.loads(item) if item else ["", None]
+    except RecursionError:
+        parts = None
+    match parts:
+        case [str(path), None | dict() as region]:
+            return Reference(path, region)
+    raise ValueError("it holds a malformed reference")
+
+
+def default(dtype: np.dtype) -> np.ndarray:
+    """The fill value of a type when none is chosen: zero, or the empty element."""
+    base, shape = dtypes.split_block(dtype)
+    if not base.hasobject:
+        return np.zeros(shape, base)
+    return unpack(np.full(shape, b"", object), base)
+
+
+def as_array(value: Any, dtype: np.dtype, depth: int | None = None) -> np.ndarray:
+    """Assigned values as an array of `dtype`, cast as NumPy casts in an assignment.
+
+    A list could be one ragged element or several, so there `depth` says how many levels of
+    nesting are axes; without it, every level but those that one element needs.
+    """
+    if isinstance(value, np.ndarray) and value.dtype == dtype and depth != 0:
+        return value
+    if dtypes.holds(dtype) == "ragged":
+        if depth is None or depth > 0:
+            depth = _nesting(value) - _element_depth(dtype) if depth is None else depth
+        return _nested_objects(value, max(depth, 0), dtype)
+    try:
+        if dtype.names and not isinstance(value, np.ndarray | np.generic):
+            shaped = np.asarray(value, dtype)
+            value = np.zeros(shaped.shape, dtype)  # so that padding is not left to chance
+            value[...] = shaped
+        return np.asarray(value, dtype)
+    except (TypeError, ValueError) as error:
+        kind = WrongTypeError if isinstance(error, TypeError) else UsageError
+        raise kind(f"cannot store these values as {dtypes.show(dtype)}: {error}") from None
+
+
+def _element_depth(dtype: np.dtype) -> int:
+    if dtypes.holds(dtype) != "ragged":
+        return 0
+    base, shape = dtypes.split_block(dtypes.base_of(dtype))
+    return 1 + len(shape) + _element_depth(base)
+
+
+def _nesting(value: Any) -> int:
+    if isinstance(value, np.ndarray):
+        inner = value.ravel()[:64].tolist() if value.dtype == object else []
+        return value.ndim + max(map(_nesting, inner), default=0)
+    if isinstance(value, list | tuple):
+        return 1 + max(map(_nesting, value), default=0)
+    return 0
+
+
+def _nested_objects(value: Any, depth: int, dtype: np.dtype) -> np.ndarray:
+    shape, level = [], [value]
+    for _ in range(depth):
+        lengths = {len(item) if hasattr(item, "__len__") else -1 for item in level} or {0}
+        if len(lengths) > 1 or -1 in lengths:
+            raise UsageError("only the elements of a ragged array may differ in length")
+        shape.append(lengths.pop())
+        level = [inner for item in level for inner in item]
+    return objects(level, tuple(shape), dtype)
+
+
+def map_references(
+    values: np.ndarray, dtype: np.dtype, change: Callable[[Reference], Reference]
+) -> np.ndarray:
+    """A copy of `values` with `change` applied to every reference in it."""
+    dtype = dtypes.split_block(dtype)[0]
+    if not dtypes.has_references(dtype):
+        return values
+    if dtype.names:
+        records = values.copy()
+        for name, field, _ in dtypes.fields(dtype):
+            records[name] = map_references(values[name], field, change)
+        return records
+    flat = values.ravel().tolist()
+    if dtypes.holds(dtype) == "ragged":
+        changed = [map_references(row, dtypes.base_of(dtype), change) for row in flat]
+        return objects(changed, values.shape, dtype)
+    return objects([change(item) if item else item for item in flat], values.shape, dtype)
+
+
+def mean_size(values: np.ndarray, dtype: np.dtype) -> float:
+    """The stored bytes of an average element."""
+    if not dtype.hasobject:
+        return dtype.itemsize
+    return 4 + sum(map(len, _packed(values.reshape(-1), dtype))) / max(1, values.size)
+
+
+def is_utf8(packed: np.ndarray) -> bool:
+    try:
+        b"\n".join(packed.ravel().tolist()).decode()
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def differing(a: np.ndarray, b: np.ndarray, *, any_nan: bool = False) -> np.ndarray:
+    """Where two arrays of one shape and like fixed-size types differ, bit for bit but for padding.
+
+    With `any_nan`, all NaNs count as the same.
+    """
+    if a.dtype.names:
+        found = np.zeros(a.shape, bool)
+        for name in a.dtype.names:
+            inner = differing(a[name], b[name], any_nan=any_nan)
+            found |= inner.any(axis=tuple(range(a.ndim, inner.ndim)))
+        return found
+    if a.dtype.kind in "fc" and (any_nan or a.dtype.char in "gG"):  # long doubles have padding
+        return (a != b) & ~(np.isnan(a) & np.isnan(b))
+    size = a.dtype.itemsize
+    width = next(n for n in (8, 4, 2, 1) if size % n == 0)
+    left, right = (as_bytes(x).view(f"u{width}") for x in (a, b.astype(a.dtype, copy=False)))
+    unequal = left != right
+    return (unequal if size == width else unequal.reshape(-1, size // width).any(1)).reshape(
+        a.shape
+    )

@@ -1,0 +1,143 @@
+"""Several arrays read as one."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from arraystore.formats.attributes import Attribute
+from arraystore.formats.nodes import ArrayNode
+from arraystore.formats.views import derived_origin
+from arraystore.indexing.selection import Box, Key, Selection, Shape, blank
+
+
+class Joined(ArrayNode):
+    """Parts of like type and shape, end to end along one axis. Their lengths are fixed when joined."""
+
+    why_read_only = "not all of its parts were opened with mode 'r+'"
+
+    def __init__(
+        self,
+        parts: Sequence[ArrayNode],
+        axis: int = 0,
+        attributes: Mapping[str, Attribute] | None = None,
+    ) -> None:
+        self.parts, self.axis, self._attributes = list(parts), axis, dict(attributes or {})
+        first = parts[0]
+        self.edges = np.cumsum([0, *(part.shape[axis] for part in parts)])
+        self._shape = (*first.shape[:axis], int(self.edges[-1]), *first.shape[axis + 1 :])
+        self.dtype, self.name = first.dtype, first.name
+        self.chunks = next((part.chunks for part in parts if part.chunks), None)
+        self.route = ", ".join(sorted({part.route for part in parts}))
+        self.writable = all(part.writable for part in parts)
+        self.local = any(part.local for part in parts)
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def fill(self) -> np.ndarray:
+        return self.parts[0].fill
+
+    @property
+    def label(self) -> str:
+        return f"{self.parts[0].label} and the {len(self.parts) - 1} parts joined to it"
+
+    def _split(self, selection: Selection) -> list[tuple[ArrayNode, Selection, Key]]:
+        """For each part that is touched: its own selection, and where that goes in the block."""
+        if 0 in selection.shape:
+            return []
+        order, key, count = selection
+        place = order.index(self.axis)
+        found = []
+        if place < count:
+            owners = np.searchsorted(self.edges, key[place], "right") - 1
+            by_owner = np.argsort(owners, kind="stable")
+            cuts = [0, *(np.flatnonzero(np.diff(owners[by_owner])) + 1).tolist(), len(owners)]
+            for start, stop in itertools.pairwise(cuts):
+                mine = by_owner[start:stop]
+                number = owners[mine[0]]
+                points = [coordinate[mine] for coordinate in key[:count]]
+                points[place] -= self.edges[number]
+                inner = Selection(order, (*points, *key[count:]), count)
+                found.append((self.parts[number], inner, (mine,)))
+            return found
+        wanted = range(key[place].start, key[place].stop, key[place].step)
+        first, last = np.searchsorted(self.edges, [wanted[0], wanted[-1]], "right") - 1
+        for number in range(first, last + 1):
+            low, high = self.edges[number : number + 2].tolist()
+            skip, end = (len(range(wanted.start, edge, wanted.step)) for edge in (low, high))
+            if own := wanted[skip:end]:
+                part = slice(own[0] - low, own[-1] - low + 1, own.step)
+                inner = Selection(order, (*key[:place], part, *key[place + 1 :]), count)
+                outer = (*[slice(None)] * (place - count + bool(count)), slice(skip, end))
+                found.append((self.parts[number], inner, outer))
+        return found
+
+    def read(self, selection: Selection) -> np.ndarray:
+        split = self._split(selection)
+        if len(split) == 1:
+            return split[0][0].read(split[0][1]).astype(self.dtype, copy=False)
+        block = blank(selection.shape, self.dtype)
+        for part, inner, outer in split:
+            block[outer] = part.read(inner)
+        return block
+
+    def write(self, selection: Selection, block: np.ndarray) -> None:
+        for part, inner, outer in self._split(selection):
+            part.write(inner, block[outer].astype(part.dtype, copy=False))
+
+    def locked(self) -> AbstractContextManager[None]:
+        return self.parts[0].locked()
+
+    def narrowed(self, box: Box) -> tuple[ArrayNode, Box]:
+        split = self._split(Selection.of_box(box))
+        if not split:
+            return self, box
+        start = split[0][1].key[self.axis].start
+        span = slice(start, start + box[self.axis].stop - box[self.axis].start, 1)
+        # Parts that have grown since they were joined would shift those after them.
+        first = int(np.searchsorted(self.edges, box[self.axis].start, "right")) - 1
+        last = int(np.searchsorted(self.edges, box[self.axis].stop, "left"))
+        narrow = Joined(self.parts[first:last], self.axis)
+        narrow.edges, narrow.dtype = self.edges[first : last + 1] - self.edges[first], self.dtype
+        return narrow, (*box[: self.axis], span, *box[self.axis + 1 :])
+
+    def chunk_edges(self) -> np.ndarray | None:
+        if self.chunks is None or self.axis:
+            return super().chunk_edges()
+        found = []
+        for part, (start, stop) in zip(self.parts, itertools.pairwise(self.edges), strict=True):
+            edges = part.chunk_edges()
+            edges = np.arange(0, stop - start, self.chunks[0]) if edges is None else edges
+            found.append(start + edges[edges < stop - start])
+        return np.concatenate(found)
+
+    def attributes(self) -> Mapping[str, Attribute]:
+        return self._attributes
+
+    def dimension_names(self) -> list[str | None] | None:
+        return self.parts[0].dimension_names()
+
+    def origin(self) -> dict[str, Any]:
+        alike = all(part.dtype == self.dtype for part in self.parts)
+        origin = derived_origin(self.parts[0].origin(), same_rank=True)
+        return origin if alike else {k: v for k, v in origin.items() if k in ("chunks", "filters")}
+
+    def files(self) -> list[str] | None:
+        found = [part.files() for part in self.parts]
+        return None if None in found else [path for paths in found for path in paths or ()]
+
+    def recipe(self) -> Any:
+        return [self.edges.tolist(), [part.recipe() for part in self.parts]]
+
+    def problem(self) -> str | None:
+        found = [f"{part.label}: {problem}" for part in self.parts if (problem := part.problem())]
+        return "; ".join(found) or None
+
+    def check(self) -> None:
+        for part in self.parts:
+            part.check()

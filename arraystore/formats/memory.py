@@ -1,0 +1,158 @@
+"""Nodes for what is not a file: NumPy arrays, other sliceable arrays, and dicts of nodes."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from arraystore.errors import UsageError, WrongTypeError
+from arraystore.formats import dtypes, items
+from arraystore.formats.attributes import Attribute
+from arraystore.formats.nodes import ArrayNode, Entry, GroupNode, Node, split_path
+from arraystore.indexing.selection import Box, Selection, Shape, blank, gather_boxes, run_shape
+from arraystore.units import KIB
+
+
+def is_dask(value: Any) -> bool:
+    module = sys.modules.get("dask.array")
+    return module is not None and isinstance(value, module.Array)
+
+
+def in_memory(value: Any) -> np.ndarray:
+    """Any array-like as an array. A list of strings, bytes or uneven rows gives a ragged one."""
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise UsageError(
+            "a masked array would lose its mask; pass its filled() values and its mask"
+        )
+    if hasattr(value, "detach"):  # a PyTorch tensor
+        value = value.detach().cpu()
+    if isinstance(value, list | tuple) and value:
+        if isinstance(value[0], str | bytes):
+            return items.objects(list(value), (len(value),))
+        try:
+            return np.asarray(value)
+        except ValueError:
+            return items.objects(list(value), (len(value),))
+    values = np.asarray(value, object if type(value) in (str, bytes) else None)
+    return values.astype(object) if values.dtype.kind == "T" else values
+
+
+class MemoryArray(ArrayNode):
+    """Anything with `shape`, `dtype` and slicing."""
+
+    def __init__(self, data: Any, dtype: np.dtype | None = None) -> None:
+        lazy = all(hasattr(data, name) for name in ("shape", "dtype", "__getitem__"))
+        lazy = lazy and isinstance(data.dtype, np.dtype) and not isinstance(data, np.generic)
+        lazy = lazy and not isinstance(data, np.ndarray) and not hasattr(data, "iloc")
+        self.data = data if lazy else in_memory(data)
+        if any(length != length for length in self.data.shape):
+            raise UsageError("the Dask array's length is unknown; call compute_chunk_sizes() on it")
+        self._shape = tuple(map(int, self.data.shape))
+        chunks = getattr(data, "chunksize" if is_dask(data) else "chunks", None)
+        if chunks and isinstance(chunks, tuple) and all(type(n) is int for n in chunks):
+            self.chunks = tuple(max(1, n) for n in chunks)
+        if dtype is None:
+            unmarked = self.data.dtype.kind == "O" and not self.data.dtype.metadata
+            first = tuple(slice(0, n) for n in run_shape(self._shape, 1, KIB))
+            sample = self._read(first) if lazy and unmarked else self.data
+            dtype = dtypes.inferred(sample) if unmarked or not lazy else dtypes.given(sample.dtype)
+        self.dtype = dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    def attributes(self) -> Mapping[str, Attribute]:
+        found = getattr(self.data, "attrs", {})
+        return {str(name): Attribute.of(found[name]) for name in found}
+
+    def _read(self, box: Box) -> np.ndarray:
+        return in_memory(self.data[(*box, ...)])
+
+    def read(self, selection: Selection) -> np.ndarray:
+        block = blank(selection.shape, self.dtype)
+        if isinstance(self.data, np.ndarray):
+            block[...] = selection.get(self.data)
+        elif block.size:
+            grid = self.chunks or run_shape(self.shape, self.dtype.itemsize, 64 * KIB)
+            block[...] = gather_boxes(selection, grid, self.dtype, self._read)
+        return block
+
+    def read_box(self, box: Box) -> np.ndarray:
+        """Jobs only look at a box, so a NumPy array is not copied for them."""
+        if isinstance(self.data, np.ndarray) and self.data.dtype == self.dtype:
+            return self.data[(*box, ...)]
+        return super().read_box(box)
+
+    def narrowed(self, box: Box) -> tuple[ArrayNode, Box]:
+        part = MemoryArray(self.read_box(box), self.dtype)
+        return part, tuple(slice(0, n, 1) for n in part.shape)
+
+
+class MemoryGroup(GroupNode):
+    """A group made of other nodes."""
+
+    def __init__(self, attributes: Mapping[str, Attribute] | None = None) -> None:
+        self.members: dict[str, Entry] = {}
+        self._attributes = dict(attributes or {})
+
+    @classmethod
+    def of(cls, nodes: Mapping[str, Node]) -> "MemoryGroup":
+        """A tree with each node at its path."""
+        group = cls()
+        for path, node in nodes.items():
+            group.put(path, node)
+        return group
+
+    @property
+    def label(self) -> str:
+        return "the group"
+
+    def put(self, path: str, node: Entry) -> None:
+        if not isinstance(path, str):
+            raise WrongTypeError(f"the name of an array must be a string, not {path!r}")
+        names = split_path(path)
+        if not names or "\0" in path:
+            raise UsageError(f"{path!r} cannot be the name of an array")
+        group: Entry = self
+        for name in names[:-1]:
+            if isinstance(group, MemoryGroup):
+                group = group.members.setdefault(name, MemoryGroup())
+        if not isinstance(group, MemoryGroup) or names[-1] in group.members:
+            raise UsageError(f"the name {path!r} clashes with another name given")
+        group.members[names[-1]] = node
+
+    def names(self) -> list[str]:
+        return list(self.members)
+
+    def entry(self, name: str) -> Entry | None:
+        return self.members.get(name)
+
+    def attributes(self) -> Mapping[str, Attribute]:
+        return self._attributes
+
+    def files(self) -> list[str]:
+        return []
+
+
+class Growing(ArrayNode):
+    """An array whose rows are still to come, so that only their type and shape are known."""
+
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: np.dtype,
+        item_bytes: float,
+        attributes: Mapping[str, Attribute] | None = None,
+    ) -> None:
+        self._shape, self.dtype, self.item_bytes = shape, dtype, item_bytes
+        self._attributes = dict(attributes or {})
+
+    @property
+    def shape(self) -> Shape:
+        """Its length is 0 unless it can be foreseen."""
+        return self._shape
+
+    def attributes(self) -> Mapping[str, Attribute]:
+        return self._attributes

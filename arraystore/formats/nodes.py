@@ -1,0 +1,244 @@
+"""What every format provides: arrays, groups, named types and links.
+
+Nodes pickle by reference. A subclass overrides what its format can do; the rest is refused here.
+"""
+
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from arraystore.errors import NoSuchMemberError, ReadOnlyError, UnsupportedError
+from arraystore.formats import items
+from arraystore.formats.attributes import Attribute
+from arraystore.formats.references import Reference
+from arraystore.indexing.keys import checked_index, checked_indices
+from arraystore.indexing.selection import Box, Selection, Shape
+
+DEEPEST_NESTING = 200
+MOST_LINKS_IN_A_ROW = 16  # as in libhdf5
+
+
+class SoftLink(NamedTuple):
+    path: str
+
+
+class ExternalLink(NamedTuple):
+    """A link into another HDF5 file that could not be followed."""
+
+    file: str
+    path: str
+
+
+class Node:
+    """Something that has a name and attributes."""
+
+    name = "/"  # its path from the root of its file or store
+    location: str | None = None  # its file or directory
+    writable = False
+    why_read_only = "it is not stored in a form that can be changed"
+
+    @property
+    def label(self) -> str:
+        """How messages name it."""
+        return self.location or "an array in memory"
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for two nodes exactly when they are the same object, as hard links are."""
+        return id(self)
+
+    def attributes(self) -> Mapping[str, Attribute]:
+        return {}
+
+    def change_attributes(self, changes: Mapping[str, Attribute | None]) -> None:
+        """Set attributes, and delete those given as None."""
+        raise self.read_only()
+
+    def origin(self) -> dict[str, Any]:
+        """What an export needs in order to restore the HDF5 object, as JSON."""
+        return {}
+
+    def root(self) -> "GroupNode | None":
+        """The group from which its references and absolute links count."""
+        return None
+
+    def files(self) -> list[str] | None:
+        """Every file that its own contents depend on, or None if they are not all in files."""
+        return None
+
+    def recipe(self) -> Any:
+        """What tells it from other nodes that depend on the same files, in a form with a full repr."""
+        return self.name
+
+    def problem(self) -> str | None:
+        """Why it cannot be read, found without reading its data."""
+        return None
+
+    def referent(self, reference: Reference) -> "Node | None":
+        """What a reference that was read from this node points to, if that exists."""
+        root = self.root()
+        try:
+            return root.find(root.current_path(reference.path)) if root and reference else None
+        except NoSuchMemberError:
+            return None
+
+    def read_only(self) -> ReadOnlyError:
+        return ReadOnlyError(f"cannot change {self.label}: {self.why_read_only}")
+
+
+Entry = Node | SoftLink | ExternalLink
+
+
+class TypeNode(Node):
+    """A named HDF5 type."""
+
+    dtype: np.dtype
+
+
+class ArrayNode(Node):
+    """An array. `read` is all that a format must offer; `take` and `row` are its short cuts."""
+
+    dtype: np.dtype
+    chunks: Shape | None = None  # the unit of decoding; None where any range is as cheap
+    null = False  # HDF5's null dataspace, which `shape` shows as (0,)
+    route = "memory"  # the path that reads take, for `info`
+    local = False  # whether only this process can read it
+
+    @property
+    def shape(self) -> Shape:
+        raise NotImplementedError
+
+    @property
+    def fill(self) -> np.ndarray:
+        """What elements that were never written read as, as a 0-d array."""
+        return items.default(self.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self, selection: Selection) -> np.ndarray:
+        """The selected block, as a new contiguous array."""
+        raise NotImplementedError
+
+    def read_box(self, box: Box) -> np.ndarray:
+        return self.read(Selection.of_box(box))
+
+    def take(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        """Whole rows, from a 1-D `intp` array whose bounds have not been checked."""
+        shape = self.shape
+        block = self.read(Selection.of_rows(checked_indices(rows, shape[0]), shape))
+        if out is None:
+            return block
+        out[...] = block
+        return out
+
+    def row(self, index: int) -> np.ndarray:
+        """One row, which is 0-d if the array is 1-D."""
+        shape = self.shape
+        index = checked_index(index, shape[0])
+        return self.read_box((slice(index, index + 1), *(slice(0, n) for n in shape[1:])))[0, ...]
+
+    def write(self, selection: Selection, block: np.ndarray) -> None:
+        raise self.read_only()
+
+    def append(self, rows: np.ndarray) -> None:
+        raise self._fixed_length()
+
+    def resize(self, length: int) -> None:
+        raise self._fixed_length()
+
+    def _fixed_length(self) -> Exception:
+        if not self.writable:
+            return self.read_only()
+        return UnsupportedError(
+            f"only a whole array in a store can change length, not {self.label}"
+        )
+
+    def locked(self) -> AbstractContextManager[None]:
+        raise self.read_only()
+
+    def memmap(self) -> np.ndarray:
+        raise UnsupportedError(
+            f"{self.label} cannot be mapped, since its elements do not lie plainly in one file; "
+            "slice it instead, or convert it with format='memmap'"
+        )
+
+    def stored(self) -> tuple[Shape, np.ndarray] | None:
+        """None if dense; else a grid, and the coordinates of its cells that may not be all fill."""
+        return None
+
+    def stored_bytes(self) -> int | None:
+        return None
+
+    def dimension_names(self) -> list[str | None] | None:
+        return None
+
+    def chunk_edges(self) -> np.ndarray | None:
+        """The first row of each run of rows that is decoded together."""
+        return None if self.chunks is None else np.arange(0, self.shape[0], self.chunks[0])
+
+    def narrowed(self, box: Box) -> tuple["ArrayNode", Box]:
+        """The smallest node that serves `box`, to send to another process, and the box within it."""
+        return self, box
+
+    def check(self) -> None:
+        """Raise for damage that reading every element would not show."""
+
+
+class GroupNode(Node):
+    """A group. `names` and `entry` are all that a format must offer."""
+
+    def names(self) -> list[str]:
+        raise NotImplementedError
+
+    def entry(self, name: str) -> Entry | None:
+        """What `name` stands for in this group, or None."""
+        raise NotImplementedError
+
+    def link_files(self, link: ExternalLink) -> list[str]:
+        """The files whose appearing or changing could make a dangling link resolve."""
+        return []
+
+    def current_path(self, path: str) -> str:
+        """Where the object that a reference names is now."""
+        return path
+
+    def find(self, path: str, budget: Iterator[int] | None = None) -> Node:
+        """Follow a path, through any soft links on the way."""
+        budget = iter(range(MOST_LINKS_IN_A_ROW)) if budget is None else budget
+        node: Node = (self.root() or self) if path.startswith("/") else self
+        for name in split_path(path):
+            found = node.entry(name) if isinstance(node, GroupNode) else None
+            if isinstance(found, SoftLink) and isinstance(node, GroupNode):
+                if next(budget, None) is None:
+                    raise NoSuchMemberError(f"{path!r} in {self.label} is a loop of soft links")
+                found = node.find(found.path, budget)
+            if isinstance(found, ExternalLink):
+                raise NoSuchMemberError(
+                    f"{name!r} in {node.label} links to {found.path!r} in {found.file}, "
+                    "which was not found"
+                )
+            if not isinstance(found, Node):
+                raise NoSuchMemberError(f"{node.label} has no member {name!r}")
+            node = found
+        return node
+
+    def add(self, name: str, array: Any = None) -> Node:
+        """Create a group, or an array from its `Blueprint`."""
+        raise self.read_only()
+
+    def remove(self, name: str) -> None:
+        raise self.read_only()
+
+
+def split_path(path: str) -> list[str]:
+    """The names in a path. As in HDF5, "." is the group itself and ".." is an ordinary name."""
+    return [name for name in path.split("/") if name not in ("", ".")]
+
+
+def join_path(group: str, name: str) -> str:
+    return f"{group.rstrip('/')}/{name}"

@@ -1,0 +1,183 @@
+"""NumPy's `.npy` format: its header, and a plain file as an array."""
+
+import ast
+import math
+import os
+import struct
+import warnings
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+import numpy as np
+
+from arraystore.engines import locks, system
+from arraystore.engines.cache import Cache
+from arraystore.engines.files import File
+from arraystore.engines.mapped import Region
+from arraystore.errors import DamagedError, StaleError, UnsupportedError, naming
+from arraystore.formats import dtypes
+from arraystore.formats.nodes import ArrayNode
+from arraystore.formats.views import View
+from arraystore.indexing.maps import IndexMap, Stride
+from arraystore.indexing.selection import Selection, Shape
+from arraystore.units import KIB
+
+MAGIC = b"\x93NUMPY"
+PAGE = 4096
+LARGEST_HEADER = 256 * KIB
+READ_ONLY = "it was opened with mode 'r'; open it with mode 'r+'"
+
+
+class Header(NamedTuple):
+    shape: Shape
+    dtype: np.dtype
+    fortran: bool
+    size: int  # where the data begins
+
+
+def _descr(dtype: np.dtype) -> object:
+    plain = np.lib.format.drop_metadata(dtype)  # type: ignore[attr-defined]
+    try:
+        descr = plain.descr if plain.names else plain.str
+    except ValueError:  # the format cannot describe fields that overlap or are out of order
+        descr = None
+    return descr if descr and len(repr(descr)) < LARGEST_HEADER // 8 else f"|V{dtype.itemsize}"
+
+
+def header_bytes(shape: Shape, dtype: np.dtype) -> bytes:
+    """A header padded to whole pages, whose size does not depend on the number of rows."""
+    text = f"{{'descr': {_descr(dtype)!r}, 'fortran_order': False, 'shape': {shape!r}, }}"
+    room = len(text.encode()) - len(str(shape[0] if shape else "")) + 20 + 13
+    size = -(-room // PAGE) * PAGE
+    if text.isascii():
+        prefix = MAGIC + b"\x01\x00" + struct.pack("<H", size - 10)
+    else:
+        prefix = MAGIC + b"\x03\x00" + struct.pack("<I", size - 12)
+    return (prefix + text.encode()).ljust(size - 1) + b"\n"
+
+
+def read_header(file: File) -> Header:
+    start = file.read(0, 12)
+    if start[:6] != MAGIC or start[6] not in (1, 2, 3):
+        raise DamagedError(f"{file.path} does not begin with a .npy header of version 1, 2 or 3")
+    skip = 10 if start[6] == 1 else 12
+    length = int.from_bytes(start[8:skip], "little")
+    if length > LARGEST_HEADER:
+        raise DamagedError(
+            f"{file.path} has a header of {length} bytes; the limit is {LARGEST_HEADER}"
+        )
+    raw = file.read(skip, length)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about escapes and spellings in a damaged header
+            # `literal_eval` only parses: it runs nothing.
+            fields = ast.literal_eval(raw.decode("utf-8" if start[6] == 3 else "latin-1").strip())
+            dtype = np.lib.format.descr_to_dtype(fields["descr"])
+        shape, fortran = fields["shape"], fields["fortran_order"]
+        valid = type(shape) is tuple and all(type(n) is int and n >= 0 for n in shape)
+        if not valid or type(fortran) is not bool or dtype.subdtype or not dtype.itemsize:
+            raise ValueError("its shape, order or type makes no sense")
+        if len(shape) > 32 or math.prod(filter(None, shape)) * dtype.itemsize >= 1 << 63:
+            raise ValueError("its shape is too large")
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        SyntaxError,
+        RecursionError,
+        MemoryError,
+        OverflowError,
+    ) as error:
+        raise DamagedError(f"{file.path} has a damaged .npy header: {error}") from None
+    return Header(shape, dtype, fortran, skip + length)
+
+
+def map_region(region: Region, writable: bool) -> np.ndarray:
+    """A region as an `np.memmap`. For writing its space is reserved, or a full disk would crash."""
+    if region.end == region.offset:
+        return np.empty(region.shape, region.dtype)
+    file = region.file
+    with naming(file.path):
+        if writable:
+            system.reserve(file.fd, region.offset, region.end - region.offset)
+        with open(file.fd, "r+b" if writable else "rb", closefd=False) as stream:
+            stream.raw.name = file.path  # type: ignore[attr-defined]
+            mode = "r+" if writable else "r"
+            return np.memmap(stream, region.dtype, mode, region.offset, region.shape)  # type: ignore[call-overload]
+
+
+class NpyArray(ArrayNode):
+    """A `.npy` file, with its axes reversed if it is in Fortran order."""
+
+    why_read_only = READ_ONLY
+    location: str
+
+    def __init__(self, path: str, *, writable: bool, use_map: bool) -> None:
+        file = File(path)
+        self.location, self.writable, self.use_map = path, writable, use_map
+        self.header, self._inode = read_header(file), file.status.st_ino
+        self.dtype = self.header.dtype
+        if self.dtype.hasobject:
+            raise UnsupportedError(f"{path} holds pickled objects, which arraystore never loads")
+        dtypes.describe(self.dtype)
+        self.route = "mapped" if use_map else "pread"
+        self._open = Cache()
+        self._region()
+
+    @property
+    def shape(self) -> Shape:
+        return self.header.shape[::-1] if self.header.fortran else self.header.shape
+
+    def _region(self, writing: bool = False) -> Region:
+        region: Region | None = self._open.get(writing)
+        if region is not None and not region.file.changed():
+            return region
+        if region is not None and region.file.still_named():
+            file = region.file
+            file.status = os.fstat(file.fd)
+        else:
+            region, file = None, File(self.location, os.O_RDWR if writing else os.O_RDONLY)
+        self._open.pop(writing, None)
+        if file.status.st_ino != self._inode or read_header(file) != self.header:
+            raise StaleError(f"{self.location} was replaced after it was opened; open it again")
+        if region is None:
+            region = Region(file, self.header.size, self.shape, self.dtype, use_map=self.use_map)
+        if file.status.st_size < region.end:
+            raise file.cut_short(region.end)
+        return self._open.keep(writing, region)
+
+    def read(self, selection: Selection) -> np.ndarray:
+        return self._region().read(selection)
+
+    def take(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        return self._region().take(rows, out)
+
+    def row(self, index: int) -> np.ndarray:
+        return self._region().row(index)
+
+    def write(self, selection: Selection, block: np.ndarray) -> None:
+        self._region(writing=True).write(selection, block)
+
+    def change_attributes(self, changes: object) -> None:
+        raise UnsupportedError(f"{self.location} is a .npy file, which cannot hold attributes")
+
+    def locked(self) -> AbstractContextManager[None]:
+        return locks.locked(self.location, create=False)
+
+    def memmap(self) -> np.ndarray:
+        return map_region(self._region(self.writable), self.writable)
+
+    def files(self) -> list[str]:
+        return [self.location]
+
+    def stored_bytes(self) -> int:
+        return self._region().file.size()
+
+
+def open_npy(path: str, *, writable: bool, use_map: bool) -> ArrayNode:
+    node = NpyArray(path, writable=writable, use_map=use_map)
+    if not node.header.fortran:
+        return node
+    shape = node.header.shape
+    axes = tuple(Stride(axis, range(shape[axis])) for axis in reversed(range(len(shape))))
+    return View(node, IndexMap(shape, axes))

@@ -1,0 +1,141 @@
+"""A lazy view of another array."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from arraystore.errors import UnsupportedError
+from arraystore.formats import parts
+from arraystore.formats.attributes import Attribute
+from arraystore.formats.nodes import ArrayNode, GroupNode
+from arraystore.indexing.maps import IndexMap, Stride, Transfer
+from arraystore.indexing.selection import Selection, Shape
+
+
+def read_map(node: ArrayNode, index: IndexMap) -> np.ndarray:
+    if 0 in index.shape:
+        return np.empty(index.shape, node.dtype)
+    transfer = Transfer(index)
+    return transfer.to_result(node.read(transfer.selection))
+
+
+def write_map(node: ArrayNode, index: IndexMap, values: np.ndarray) -> None:
+    if 0 not in index.shape:
+        transfer = Transfer(index)
+        node.write(transfer.selection, transfer.to_block(values))
+
+
+def derived_origin(origin: dict[str, Any], same_rank: bool) -> dict[str, Any]:
+    """What still holds of an array's HDF5 origin once its shape is no longer the same."""
+    kept = ["ordered_attributes"]
+    if "type_shape" not in origin:
+        kept += ["type", "fill", *(["chunks", "filters"] if same_rank else [])]
+    return {key: origin[key] for key in kept if key in origin}
+
+
+class View(ArrayNode):
+    """Reads and writes its base through an index map. The base is never itself a view."""
+
+    def __init__(self, base: ArrayNode, index: IndexMap) -> None:
+        if isinstance(base, View):
+            base, index = base.base, base.index.then(index)
+        self.base: ArrayNode = base
+        self.index: IndexMap = index
+        self.dtype, self.name, self.location = base.dtype, base.name, base.location
+        self.route, self.local = base.route, base.local
+        self.writable, self.why_read_only = base.writable, base.why_read_only
+        self._base_rows = base.shape[:1]
+        if base.chunks is not None:
+            chunks = [1] * len(index.shape)
+            for coordinate, extent in zip(index.coordinates, base.chunks, strict=True):
+                if isinstance(coordinate, Stride):
+                    chunks[coordinate.axis] = max(1, extent // abs(coordinate.values.step))
+            self.chunks = tuple(chunks)
+
+    @property
+    def shape(self) -> Shape:
+        return self.index.shape
+
+    @property
+    def fill(self) -> np.ndarray:
+        return self.base.fill
+
+    @property
+    def label(self) -> str:
+        return f"a view of {self.base.label}"
+
+    def _in_base(self, selection: Selection) -> IndexMap:
+        if self.base.shape[:1] < self._base_rows:
+            raise UnsupportedError(f"{self.base.label} has shrunk since this view of it was made")
+        return self.index.then(IndexMap.of_selection(selection))
+
+    def read(self, selection: Selection) -> np.ndarray:
+        return read_map(self.base, self._in_base(selection))
+
+    def write(self, selection: Selection, block: np.ndarray) -> None:
+        write_map(self.base, self._in_base(selection), block)
+
+    def locked(self) -> AbstractContextManager[None]:
+        return self.base.locked()
+
+    def memmap(self) -> np.ndarray:
+        key: list[Any] = []
+        axes = []
+        for c in self.index.coordinates:
+            if isinstance(c, np.ndarray):
+                raise UnsupportedError("a view made with index arrays or masks cannot be mapped")
+            if isinstance(c, Stride):
+                axes.append(c.axis)
+                stop = c.values.stop
+                key.append(slice(c.values.start, stop if stop >= 0 else None, c.values.step))
+            else:
+                key.append(c)
+        if 0 in self.shape:
+            return np.empty(self.shape, self.dtype)
+        mapped = self.base.memmap()[(*key, ...)].transpose(np.argsort(axes).tolist())
+        mapped = np.expand_dims(mapped, [a for a in range(len(self.shape)) if a not in axes])
+        return mapped if mapped.shape == self.shape else np.broadcast_to(mapped, self.shape)
+
+    def _rows(self) -> range | None:
+        """The base's rows, if they are this view's rows too, evenly spaced."""
+        first = self.index.coordinates[0] if self.index.coordinates else None
+        return first.values if isinstance(first, Stride) and first.axis == 0 else None
+
+    def chunk_edges(self) -> np.ndarray | None:
+        edges, first = self.base.chunk_edges(), self.index.coordinates[:1]
+        if edges is None or not first:
+            return None
+        rows = self.index.spelled_out(first[0])
+        if rows.size != self.shape[0] or len(rows) != rows.size:
+            return super().chunk_edges()
+        return np.flatnonzero(np.diff(np.searchsorted(edges, rows.ravel(), "right"), prepend=-1))
+
+    def attributes(self) -> Mapping[str, Attribute]:
+        found = dict(self.base.attributes())
+        for name in ("DIMENSION_LIST", "REFERENCE_LIST", "DIMENSION_LABELS"):  # of the base's axes
+            found.pop(name, None)
+        return parts.selected(found, self._rows())
+
+    def change_attributes(self, changes: Mapping[str, Attribute | None]) -> None:
+        self.base.change_attributes(changes)
+
+    def origin(self) -> dict[str, Any]:
+        return derived_origin(self.base.origin(), len(self.shape) == len(self.base.shape))
+
+    def root(self) -> GroupNode | None:
+        return self.base.root()
+
+    def files(self) -> list[str] | None:
+        return self.base.files()
+
+    def problem(self) -> str | None:
+        return self.base.problem()
+
+    def check(self) -> None:
+        self.base.check()
+
+    def recipe(self) -> Any:
+        spelled = [c.tolist() if isinstance(c, np.ndarray) else c for c in self.index.coordinates]
+        return [self.base.recipe(), self.shape, spelled]

@@ -1,0 +1,1 @@
+"""Zarr hierarchies: our own stores in both layouts, and those that others wrote."""

@@ -1,0 +1,317 @@
+"""An array in a Zarr hierarchy: picks the engine, and follows other processes' changes."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from arraystore.engines import locks
+from arraystore.engines.cache import Cache
+from arraystore.engines.chunked import Chunked
+from arraystore.engines.files import File
+from arraystore.engines.mapped import Region
+from arraystore.errors import DamagedError, NoSuchFileError, UnsupportedError, UsageError
+from arraystore.formats import items, npy
+from arraystore.formats.nodes import ArrayNode, GroupNode
+from arraystore.formats.zarr import datatypes, documents, layout, memmap
+from arraystore.formats.zarr.documents import Document, Json
+from arraystore.formats.zarr.fallback import Fallback
+from arraystore.formats.zarr.layout import Layout
+from arraystore.formats.zarr.node import StoredNode
+from arraystore.formats.zarr.shards import Shards
+from arraystore.indexing import spans
+from arraystore.indexing.selection import Selection, Shape, box_shape, boxes, whole_box
+
+
+class _Version:
+    """One version of the metadata, with the files that were opened under it."""
+
+    def __init__(self, document: Document, metadata: Json) -> None:
+        self.metadata, self.open = metadata, Cache()
+        with documents.interpreting(document.path):
+            self.layout = layout.parse(metadata)
+            self.mappable = self.layout is not None and memmap.claims_mapping(self.layout)
+        if self.layout is None:
+            self.fallback = Fallback(document)
+            self.shape, self.dtype = self.fallback.shape, self.fallback.dtype
+        else:
+            self.shards = Shards(document, self.layout, self.open)
+            self.engine = Chunked(self.layout.shape, self.layout.coder, self.shards)
+            self.shape, self.dtype = self.layout.shape, self.layout.dtype
+
+
+class ZarrArray(StoredNode, ArrayNode):
+    def __init__(self, document: Document, name: str, top: GroupNode | None) -> None:
+        super().__init__(document, name, top)
+        self._version: _Version | None = None
+        version = self._now()
+        self.dtype = version.dtype
+        self.null = bool(documents.private(version.metadata).get("null"))
+        self.route = "mapped" if document.store.use_map else "pread"
+        if version.layout is None:
+            self.chunks, self.route = version.fallback.chunks, "zarr-python"
+        elif not version.mappable:
+            self.chunks, self.route = version.layout.coder.shape, "chunked"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_version": None}
+
+    def _now(self) -> _Version:
+        metadata, version = self.document.current(), self._version
+        if version is None or version.metadata is not metadata:
+            version = self._version = _Version(self.document, metadata)
+        return version
+
+    def _region(self, version: _Version, writing: bool = False) -> Region | None:
+        """The rows of a memmap array, or None if the chunked engine has to read them."""
+        if not version.mappable:
+            return None
+        region: Region | None = version.open.get("rows+" if writing else "rows")
+        if region is not None:
+            with suppress(OSError):
+                status = os.fstat(region.file.fd)
+                if status.st_size >= region.end and status.st_nlink == region.file.status.st_nlink:
+                    return region
+        assert version.layout is not None
+        store = self.document.store
+        try:
+            file = File(
+                version.shards.path(0), os.O_RDWR if writing else os.O_RDONLY, within=store.root
+            )
+        except NoSuchFileError:
+            return None  # the chunked engine says what that means
+        self.document.confirm()
+        region = memmap.region_of(file, version.layout, store.use_map)
+        return region and version.open.keep("rows+" if writing else "rows", region)
+
+    @property
+    def shape(self) -> Shape:
+        return self._now().shape
+
+    @property
+    def fill(self) -> np.ndarray:
+        version = self._now()
+        return (
+            version.fallback.fill
+            if version.layout is None
+            else self._unpack(version.layout.coder.fill)
+        )
+
+    def _unpack(self, packed: np.ndarray) -> np.ndarray:
+        try:
+            return items.unpack(packed, self.dtype)
+        except ValueError as error:
+            raise DamagedError(f"an element of {self.location} is damaged: {error}") from None
+
+    def read(self, selection: Selection) -> np.ndarray:
+        version = self._now()
+        if region := self._region(version):
+            return region.read(selection)
+        if version.layout is None:
+            return version.fallback.read(selection)
+        return self._unpack(version.engine.read(selection))
+
+    def take(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        region = self._region(self._now())
+        return region.take(rows, out) if region else super().take(rows, out)
+
+    def row(self, index: int) -> np.ndarray:
+        region = self._region(self._now())
+        return region.row(index) if region else super().row(index)
+
+    def _writable_region(self) -> tuple[_Version, Region | None]:
+        """The current version, after repairing what a killed change of length left behind."""
+        version = self._now()
+        first_write = "rows+" not in version.open
+        region = self._region(version, writing=True)
+        if region and version.layout and first_write and not memmap.is_tidy(region, version.layout):
+            with self._resizing() as (version, plan, region):
+                if region and not memmap.is_tidy(region, plan):
+                    memmap.set_length(self.document, region, plan, plan.shape[0])
+        return version, region
+
+    def write(self, selection: Selection, block: np.ndarray) -> None:
+        version, region = self._writable_region()
+        if region:
+            region.write(selection, block)
+        elif version.layout is None:
+            version.fallback.write(selection, block)
+        else:
+            touched = self._write_chunks(version, version.layout, selection, block)
+            if (
+                version.layout.own
+                and spans.union(version.layout.written, touched) != version.layout.written
+            ):
+                with self.document.edit() as edited:
+                    _record_written(edited, touched)
+
+    def _write_chunks(
+        self, version: _Version, plan: Layout, selection: Selection, block: np.ndarray
+    ) -> spans.Spans:
+        """Write through the chunked engine, and return the shards touched."""
+        packed = items.pack(block, self.dtype)
+        if version.metadata.get("data_type") == datatypes.TEXT and not items.is_utf8(packed):
+            self._declare_binary(plan)
+        shards = Shards(self.document, plan, version.open)
+        Chunked(plan.shape, plan.coder, shards).write(selection, packed, shards, plan.shards)
+        return spans.of_numbers(list(shards.touched))
+
+    def _declare_binary(self, plan: Layout) -> None:
+        """Other readers reject `vlen-utf8` that is not UTF-8. `vlen-bytes` has the same framing."""
+        if "dtype" not in plan.own:
+            raise UsageError(f"{self.location} holds UTF-8 text, and these bytes are not UTF-8")
+        with self.document.edit() as edited:
+            steps = (
+                edited["codecs"][0]["configuration"]["codecs"] if plan.index else edited["codecs"]
+            )
+            steps[0]["name"], edited["data_type"] = "vlen-bytes", datatypes.BYTES
+            edited["fill_value"] = datatypes.fill_to_json(plan.coder.fill, datatypes.BYTES)
+
+    @contextmanager
+    def _resizing(self) -> Iterator[tuple[_Version, Layout, Region | None]]:
+        with self.document.locked():
+            version = self._now()
+            if version.layout is None:
+                raise UnsupportedError(f"convert {self.location} before changing its length")
+            yield version, version.layout, self._region(version, writing=True)
+
+    def append(self, rows: np.ndarray) -> None:
+        with self._resizing() as (version, plan, region):
+            start, length = plan.shape[0], plan.shape[0] + len(rows)
+            selection = Selection.of_box((slice(start, length), *whole_box(plan.shape[1:])))
+            if region:
+                memmap.set_length(
+                    self.document, region, plan, length, lambda r: _stream(r, start, rows)
+                )
+            else:
+                grown = replace(plan, shape=(length, *plan.shape[1:]))
+                self._commit_length(length, self._write_chunks(version, grown, selection, rows))
+
+    def resize(self, length: int) -> None:
+        with self._resizing() as (version, plan, region):
+            if math.prod(filter(None, (length, *plan.shape[1:]))) * self.dtype.itemsize >= 1 << 62:
+                raise UsageError(f"{length} rows are more than any file system can hold")
+            if region:
+                memmap.set_length(self.document, region, plan, length)
+                return
+            if length < plan.shape[0]:
+                self._commit_length(length, [])
+            # What lies past the end, left by a shrink or a killed append, must read as fill.
+            self._clear_past_end(self._now())
+            self._commit_length(length, [])
+
+    def _commit_length(self, length: int, touched: spans.Spans) -> None:
+        plan = self._now().layout
+        assert plan is not None
+        with self.document.edit() as edited:
+            edited["shape"][0] = length
+            if plan.own:
+                _record_written(
+                    edited, touched, -(-length // plan.shards[0]) * plan.shard_strides[0]
+                )
+
+    def _clear_past_end(self, version: _Version) -> None:
+        plan, shards = version.layout, version.shards
+        assert plan is not None
+        length, height, step = plan.shape[0], plan.coder.shape[0], plan.shard_strides[0]
+        for ordinal in shards.ordinals():
+            shard = (
+                ordinal // step,
+                *map(int, np.unravel_index(ordinal % step, plan.grid[1:] or 1)),
+            )
+            shard = shard[: len(plan.shape)]
+            if shard[0] >= plan.grid[0]:
+                shards.remove(ordinal)
+            elif (shard[0] + 1) * plan.shards[0] > length:
+                chunks = plan.coder.places(plan.shards) + np.multiply(shard, plan.per_shard)
+                with shards.exclusive(shard):
+                    found = shards.open(ordinal)
+                    assert found is not None
+                    chunks = chunks[
+                        ((chunks[:, 0] + 1) * height > length) & (found.entries[:, 1] >= 0)
+                    ]
+                    stored = [version.engine.cut_chunk(chunk, length) for chunk in chunks]
+                    if stored:
+                        Shards(self.document, plan, version.open).replace(shard, chunks, stored)
+
+    @contextmanager
+    def _held(self) -> Iterator[None]:
+        with locks.locked(f"{self.location}/.lock-user"):
+            self.document.confirm()
+            yield
+
+    def locked(self) -> AbstractContextManager[None]:
+        return self._held()
+
+    def memmap(self) -> np.ndarray:
+        region = self._writable_region()[1] if self.writable else self._region(self._now())
+        return npy.map_region(region, self.writable) if region else super().memmap()
+
+    def npy_file(self) -> str | None:
+        region = self._region(self._now())
+        return region.file.path if region else None
+
+    def stored(self) -> tuple[Shape, np.ndarray] | None:
+        version = self._now()
+        plan = version.layout
+        if plan is None or not plan.shape or 0 in plan.shape:
+            return None
+        if region := self._region(version):
+            height = plan.coder.shape[0]
+            rows = [[low // height, -(-high // height)] for low, high in region.stored_rows()]
+            cells, ordinals = plan.coder.shape, spans.union(rows)
+            if plan.own.get("fill"):  # a hole reads as zero, which is then not the fill value
+                return None
+        else:
+            cells = plan.shards
+            ordinals = spans.union(plan.written, spans.of_numbers(version.shards.ordinals()))
+        grid = tuple(-(-n // c) for n, c in zip(plan.shape, cells, strict=True))
+        ordinals = spans.below(ordinals, math.prod(grid))
+        if spans.count(ordinals) == math.prod(grid):
+            return None
+        if spans.count(ordinals) > 1 << 26:
+            raise DamagedError(f"{self.document.path} is damaged: it lists too many shards")
+        return cells, np.stack(np.unravel_index(spans.members(ordinals), grid), axis=1)
+
+    def files(self) -> list[str]:
+        found = [
+            f"{folder}/{name}" for folder, _, names in os.walk(self.location) for name in names
+        ]
+        return sorted(path for path in found if "/.lock" not in path[len(self.location) :])
+
+    def stored_bytes(self) -> int:
+        return sum(min(s.st_size, s.st_blocks * 512) for s in map(os.lstat, self.files()))
+
+    def dimension_names(self) -> list[str | None] | None:
+        names = self.document.current().get("dimension_names")
+        if names is None and (spelled := self.attributes().get("_ARRAY_DIMENSIONS")):
+            names = spelled.values  # xarray's convention for Zarr v2
+        if not isinstance(names, list):
+            return None
+        return [name if isinstance(name, str) else None for name in names[: len(self.shape)]]
+
+    def check(self) -> None:
+        version = self._now()
+        if version.layout and (region := self._region(version)):
+            memmap.check(region, version.layout)
+
+
+def _record_written(document: Json, touched: spans.Spans, limit: int = 1 << 63) -> None:
+    own = documents.ensure_private(document)
+    own["written"] = spans.below(spans.union(own.get("written", []), touched), limit)
+
+
+def _stream(region: Region, start: int, rows: np.ndarray) -> None:
+    """Write appended rows, sending each stretch to the disk while the next one is copied."""
+    step = max(1, (4 << 20) // region.row_bytes)
+    for box in boxes(rows.shape, (step, *rows.shape[1:])):
+        first, count = start + box[0].start, box_shape(box)[0]
+        region.write(Selection.of_box((slice(first, first + count), *box[1:])), rows[box])
+        if len(rows) > step:
+            region.file.start_writeback(
+                region.offset + first * region.row_bytes, count * region.row_bytes
+            )

@@ -1,0 +1,159 @@
+"""Attributes in a Zarr document: plain JSON for every tool, with exact records in our own field.
+
+If another tool changes or deletes the plain value, that is what counts, and the record is ignored.
+"""
+
+import base64
+import hashlib
+import json
+import os
+import struct
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from arraystore.engines.files import File
+from arraystore.formats import dtypes, items
+from arraystore.formats.attributes import Attribute
+from arraystore.formats.zarr import documents
+from arraystore.formats.zarr.documents import GROUP_ATTRIBUTE, Document, Json
+
+# HDF5's and netCDF's bookkeeping for dimensions, which `dimension_names` replaces.
+_BOOKKEEPING = {"DIMENSION_LIST", "REFERENCE_LIST", "_Netcdf4Dimid", "_Netcdf4Coordinates"}
+_SCALE_MARKS = {"CLASS", "NAME"}
+# netCDF stores these as arrays of one, and xarray wants scalars.
+_CF_NUMBERS = {"_FillValue", "missing_value", "scale_factor", "add_offset"}
+_HIDDEN = object()
+
+
+class StoredAttributes(Mapping[str, Attribute]):
+    """A node's attributes at one moment, each decoded when it is asked for."""
+
+    def __init__(self, source: Document) -> None:
+        self._source, document = source, source.current()
+        self._plain = dict(document["attributes"])
+        v2_path = f"{source.directory}/.zattrs"
+        if document["zarr_format"] == 2 and os.path.lexists(v2_path):
+            raw = documents.read_raw(File(v2_path, within=source.store.root))
+            self._plain = documents.parse(raw, v2_path)
+        self._plain.pop(GROUP_ATTRIBUTE, None)
+        with documents.interpreting(source.path):
+            records = documents.private(document).get("attributes", {})
+            self._records = {
+                name: record
+                for name, record in records.items()
+                if record.get("hidden") or name in self._plain
+            }
+        self._names = {**self._records, **self._plain}
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __getitem__(self, name: str) -> Attribute:
+        record = self._records.get(name, {})
+        if not record or (name in self._plain and _mark(self._plain[name]) != record.get("shown")):
+            return Attribute(self._plain[name])
+        with documents.interpreting(self._source.path):
+            if "json" in record:
+                return Attribute(json.loads(self._source.blob(record["json"])))
+            dtype, values = dtypes.described(record["dtype"]), None
+            if record["shape"] is not None:
+                data = self._source.blob(record["data"])
+                values = items.from_bytes(data, dtype).reshape(record["shape"])
+            return Attribute(values, dtype, dict(record.get("hdf5", {})))
+
+
+def _mark(plain: Any) -> str:
+    """A digest of a plain value that survives another tool's respelling of 1.0 as 1."""
+    uniform = json.loads(json.dumps(plain), parse_int=float)
+    return hashlib.sha256(json.dumps(uniform, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _shown(name: str, attribute: Attribute, document: Json, is_scale: bool) -> Any:
+    """The plain value that other tools see, or `_HIDDEN`."""
+    if name == GROUP_ATTRIBUTE or name != name.encode("utf-8", "replace").decode():
+        return _HIDDEN
+    if attribute.dtype is None:
+        return attribute.values
+    if name in _BOOKKEEPING or (is_scale and name in _SCALE_MARKS):
+        return _HIDDEN
+    values = attribute.values
+    if name not in _CF_NUMBERS or document["node_type"] != "array":
+        return attribute.plain()
+    if values is None or values.size != 1 or values.dtype.kind not in "biuf":
+        return _HIDDEN if name == "_FillValue" else attribute.plain()
+    number, kind = values.item(), str(document["data_type"])
+    if name == "_FillValue" and kind.startswith("float"):
+        return base64.b64encode(struct.pack("<d", number)).decode()  # as xarray spells it
+    if name == "_FillValue" and not kind.startswith(("int", "uint", "bool")):
+        return _HIDDEN
+    return Attribute(values.reshape(()), values.dtype).plain() if np.isfinite(number) else _HIDDEN
+
+
+def apply(document: Json, changes: Mapping[str, Attribute | None], directory: str) -> None:
+    """Set or delete attributes in a document that is being edited."""
+    plain = document["attributes"]
+    records = dict(documents.private(document).get("attributes", {}))
+    records |= {name: {} for name in plain if name not in records and name != GROUP_ATTRIBUTE}
+    scale = changes.get("CLASS")
+    is_scale = scale is not None and scale.plain() == "DIMENSION_SCALE"
+    for name, attribute in changes.items():
+        shown = _HIDDEN
+        if attribute is None:
+            records.pop(name, None)
+        else:
+            records[name], shown = _record(name, attribute, document, directory, is_scale)
+        if shown is not _HIDDEN:
+            plain[name] = shown
+        elif name != GROUP_ATTRIBUTE:
+            plain.pop(name, None)
+    if any(records.values()):
+        documents.ensure_private(document)["attributes"] = records
+    else:
+        documents.private(document).pop("attributes", None)
+
+
+def _record(
+    name: str, attribute: Attribute, document: Json, directory: str, is_scale: bool
+) -> tuple[Json, Any]:
+    values, dtype = attribute.values, attribute.dtype
+    record: Json = {}
+    if dtype is None:
+        data = json.dumps(values).encode()
+    else:
+        data = b"" if values is None else items.to_bytes(values, dtype)
+        shape = None if values is None else list(values.shape)
+        record = {"dtype": dtypes.describe(dtype), "shape": shape}
+        if attribute.origin:
+            record["hdf5"] = attribute.origin
+    large = len(data) > documents.LARGEST_INLINE
+    shown = _HIDDEN if large else _shown(name, attribute, document, is_scale)
+    if record or shown is _HIDDEN:
+        record["json" if dtype is None else "data"] = documents.keep_blob(data, directory)
+        record |= {"hidden": True} if shown is _HIDDEN else {"shown": _mark(shown)}
+    return record, shown
+
+
+def change(source: Document, changes: Mapping[str, Attribute | None]) -> None:
+    """Set or delete attributes of a live node."""
+    with source.edit() as document, documents.interpreting(source.path):
+        before = _side_files(document)
+        apply(document, changes, source.directory)
+        unused = before - _side_files(document)
+    for name in unused & {entry[6:] for entry in os.listdir(source.directory)} if unused else ():
+        with suppress(FileNotFoundError):
+            os.unlink(f"{source.directory}/.blob-{name}")
+
+
+def _side_files(document: Json) -> set[str]:
+    records = documents.private(document).get("attributes", {}).values()
+    blobs = [record.get("data") or record.get("json") for record in records]
+    return {blob["file"] for blob in blobs if isinstance(blob, dict)}

@@ -1,0 +1,107 @@
+"""Arrays whose codecs, types or grids the chunked engine does not know go through zarr-python."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from arraystore.engines import files, locks
+from arraystore.errors import DamagedError, UnsupportedError
+from arraystore.formats import dtypes, items
+from arraystore.formats.zarr.documents import Document
+from arraystore.indexing.selection import Box, Selection, blank, chunk_box, gather_boxes, pieces
+
+# These build Python objects from stored bytes, by unpickling them or otherwise.
+_UNSAFE_CODECS = {"pickle", "json2", "msgpack2"}
+
+
+def _codec_names(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield str(value.get("id", value.get("name"))).removeprefix("numcodecs.")
+    for inner in (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    ):
+        yield from _codec_names(inner)
+
+
+class Fallback:
+    """One version of an array's metadata, opened by zarr-python."""
+
+    def __init__(self, document: Document) -> None:
+        import zarr
+
+        self.document, metadata = document, document.current()
+        settings = [metadata.get(key) for key in ("codecs", "filters", "compressor")]
+        if unsafe := _UNSAFE_CODECS.intersection(_codec_names(settings)):
+            raise UnsupportedError(
+                f"{document.path} uses the {unsafe.pop()} codec, and arraystore never loads "
+                "serialised Python objects"
+            )
+        for folder, folders, names in os.walk(document.directory):
+            for path in (f"{folder}/{name}" for name in folders + names):
+                if os.path.islink(path):
+                    files.confined(path, document.store.root)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                store = zarr.storage.LocalStore(
+                    document.directory, read_only=not document.store.writable
+                )
+                # Built from the metadata that was checked above, which is not read a second time.
+                plain = {
+                    k: v
+                    for k, v in metadata.items()
+                    if k != "node_type" or metadata["zarr_format"] == 3
+                }
+                self.array: Any = zarr.Array.from_dict(zarr.storage.StorePath(store), plain)
+            self.shape = tuple(self.array.shape)
+            self.dtype = (
+                dtypes.BLOB if self.array.dtype == object else dtypes.given(self.array.dtype)
+            )
+            if "vlen-utf8" in _codec_names(settings):
+                self.dtype = dtypes.TEXT
+        except Exception as error:
+            raise UnsupportedError(
+                f"{document.path} is damaged, or needs something that zarr-python lacks: {error}"
+            ) from None
+        try:
+            self.chunks = tuple(self.array.chunks)
+            self.shards = tuple(self.array.shards or self.chunks)
+        except NotImplementedError:  # chunks of differing sizes
+            self.chunks = self.shards = tuple(max(sizes) for sizes in self.array.write_chunk_sizes)
+        value = self.array.fill_value
+        usable = value is not None and not (self.dtype.hasobject and value == 0)
+        self.fill = items.as_array(value, self.dtype) if usable else items.default(self.dtype)
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, RuntimeError, EOFError, TypeError, IndexError) as error:
+            raise DamagedError(f"{self.document.directory} is damaged: {error}") from error
+        self.document.confirm()
+
+    def _read_box(self, box: Box) -> np.ndarray:
+        block = blank(Selection.of_box(box).shape, self.dtype)
+        with self._reporting():
+            block[...] = self.array[box]
+        return block
+
+    def read(self, selection: Selection) -> np.ndarray:
+        if 0 in selection.shape:
+            return np.empty(selection.shape, self.dtype)
+        return gather_boxes(selection, self.chunks, self.dtype, self._read_box)
+
+    def write(self, selection: Selection, block: np.ndarray) -> None:
+        """zarr-python rewrites whole files without a lock, so its writers take turns."""
+        with locks.locked(f"{self.document.directory}/.lock"):
+            self.document.confirm()
+            for shard, inner, outer in pieces(selection, self.shards):
+                box = chunk_box(shard, self.shards, self.shape)
+                values = self._read_box(box)
+                inner.put(values, block[outer])
+                with self._reporting():
+                    self.array[box] = values

@@ -1,0 +1,316 @@
+"""A group in a Zarr hierarchy, with the links and named types that Zarr itself lacks.
+
+An object with several hard links lies in one directory, and its other links are entries in their
+groups' metadata. If that directory's name is deleted, the object moves to another of its links,
+and the root group records the move for the links and references that still give the old path.
+"""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from arraystore.engines import files, system
+from arraystore.errors import (
+    DamagedError,
+    ExistsError,
+    NoSuchMemberError,
+    UnsupportedError,
+    UsageError,
+    naming,
+)
+from arraystore.formats import dtypes
+from arraystore.formats.nodes import (
+    DEEPEST_NESTING,
+    ExternalLink,
+    GroupNode,
+    Node,
+    SoftLink,
+    TypeNode,
+    join_path,
+    split_path,
+)
+from arraystore.formats.zarr import documents, names
+from arraystore.formats.zarr.array import ZarrArray
+from arraystore.formats.zarr.blueprint import Blueprint
+from arraystore.formats.zarr.documents import Document, Json, Store
+from arraystore.formats.zarr.node import StoredNode
+
+
+def group_document(own: Json) -> Json:
+    attributes = {documents.GROUP_ATTRIBUTE: documents.new_private() | own}
+    return {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+
+
+def write_group(directory: str, document: Json) -> list[str]:
+    """Write the metadata of a group that is not yet published. Return what must be synced."""
+    path = f"{directory}/zarr.json"
+    files.create(path, documents.serialise(document, path))
+    return [path, directory]
+
+
+def open_node(store: Store, directory: str, name: str, top: GroupNode | None) -> Node:
+    document = Document(store, directory)
+    metadata = document.current()
+    if metadata["node_type"] == "array":
+        return ZarrArray(document, name, top)
+    own = documents.private(metadata)
+    if own.get("top"):  # a store inside another keeps its own root for links and references
+        name, top = "/", None
+    return (ZarrType if "dtype" in own else ZarrGroup)(document, name, top)
+
+
+def open_directory(store: Store) -> Node:
+    """Open what lies at `store.root`. Part of a store of ours is opened through that store's root."""
+    node = open_node(store, store.root, "/", None)
+    assert isinstance(node, StoredNode)
+    own, parent = documents.private(node.document.current()), os.path.dirname(store.root)
+    if "id" not in own or own.get("top") or not os.path.exists(f"{parent}/zarr.json"):
+        return node
+    group = open_directory(store._replace(root=parent))
+    if not isinstance(group, ZarrGroup):
+        return node
+    inner = os.path.basename(store.root)
+    name = next((n for n, d in group._now().directories.items() if d == inner), inner)
+    return group._child(name) or node
+
+
+class ZarrType(StoredNode, TypeNode):
+    def __init__(self, document: Document, name: str, top: GroupNode | None) -> None:
+        super().__init__(document, name, top)
+        with documents.interpreting(document.path):
+            self.dtype = dtypes.described(documents.private(document.current())["dtype"])
+
+
+class _Tables:
+    """What one version of a group's metadata says about its members."""
+
+    def __init__(self, metadata: Json) -> None:
+        own = documents.private(metadata)
+        self.metadata = metadata
+        self.directories: dict[str, str] = dict(own.get("directories", {}))
+        self.links: dict[str, dict[str, str]] = dict(own.get("links", {}))
+        self.members: dict[str, None] = dict.fromkeys(own.get("members", ()))
+        self.moved = [(str(old), str(new)) for old, new in own.get("moved", ())]
+        self.ordered = bool(own.get("hdf5", {}).get("ordered"))
+        kinds = ({"soft"}, {"hard"}, {"file", "path"})
+        valid = all(map(names.is_member_directory, self.directories.values()))
+        valid &= all(set(link) in kinds for link in self.links.values())
+        texts = [*self.members, *(text for link in self.links.values() for text in link.values())]
+        if not valid or not all(isinstance(text, str) for text in texts):
+            raise ValueError("its table of members is malformed")
+        self.renamed = {names.DIMENSIONS, *(d for n, d in self.directories.items() if d != n)}
+
+
+class ZarrGroup(StoredNode, GroupNode):
+    _tables: _Tables | None = None
+    _taken: tuple[int, set[str]] = (0, set())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in ("_tables", "_taken")}
+
+    def root(self) -> GroupNode:
+        return self._top or self
+
+    def _now(self) -> _Tables:
+        metadata, tables = self.document.confirm(), self._tables
+        if tables is None or tables.metadata is not metadata:
+            with documents.interpreting(self.document.path):
+                tables = self._tables = _Tables(metadata)
+        return tables
+
+    def _directory(self, name: str) -> str | None:
+        """The directory of a member that is not a link."""
+        tables = self._now()
+        inner = tables.directories.get(name)
+        if inner is None:
+            impossible = name in ("", ".", "..") or "/" in name or "\0" in name
+            if impossible or name in tables.renamed or _is_transient(name):
+                return None
+            inner = name
+        path = f"{self.location}/{inner}"
+        if documents.metadata_file(path) is None:
+            return None
+        if "/" in inner or os.path.islink(path):
+            return files.confined(path, self.document.store.root)
+        return path
+
+    def names(self) -> list[str]:
+        with naming(self.location):
+            listed = os.listdir(self.location)
+        tables = self._now()
+        # Members that we recorded are listed even if their directory is gone, so that loss shows.
+        known = {*tables.members, *tables.links}
+        known.update(
+            n for n in [*listed, *tables.directories] if n not in known and self._directory(n)
+        )
+        if tables.ordered:
+            return [*tables.members, *sorted(known.difference(tables.members))]
+        return sorted(known)
+
+    def entry(self, name: str) -> Node | SoftLink | ExternalLink | None:
+        if node := self._child(name):
+            return node
+        tables = self._now()
+        link = tables.links.get(name)
+        if link is None:
+            if name in tables.members:
+                raise DamagedError(
+                    f"{self.location}/{tables.directories.get(name, name)}/zarr.json is missing, so "
+                    f"{name!r} was lost; if that was meant, delete it from its group in mode 'r+'"
+                )
+            return None
+        if "hard" not in link:
+            return (
+                SoftLink(link["soft"])
+                if "soft" in link
+                else ExternalLink(link["file"], link["path"])
+            )
+        root = self.root()
+        if isinstance(root, ZarrGroup) and documents.private(root.document.current()).get("top"):
+            if target := self._stored_at(self.current_path(link["hard"])):
+                return target
+        raise DamagedError(
+            f"{name!r} in {self.location} is a hard link to {link['hard']!r}, which is missing"
+        )
+
+    def _child(self, name: str) -> Node | None:
+        directory = self._directory(name)
+        if directory is None:
+            return None
+        node = open_node(self.document.store, directory, join_path(self.name, name), self.root())
+        self.document.confirm()
+        return node
+
+    def _stored_at(self, path: str) -> Node | None:
+        node: Node | None = self.root()
+        for name in split_path(path):
+            node = node._child(name) if isinstance(node, ZarrGroup) else None
+        return node
+
+    def current_path(self, path: str) -> str:
+        root = self.root()
+        assert isinstance(root, ZarrGroup)
+        moves = root._now().moved
+        for number, (old, new) in enumerate(moves, 1):
+            # A move is recorded before it is made, so the last one may not have happened.
+            if files.is_within(path, old) and (number < len(moves) or self._stored_at(new)):
+                path = new + path[len(old) :]
+        return path
+
+    def _directory_for(self, name: str) -> str:
+        stamp, taken = self._taken
+        if stamp != os.stat(self.location).st_mtime_ns:
+            taken = set(map(names.folded, os.listdir(self.location)))
+        self._taken = 0, taken
+        return names.directory_for(name, taken)
+
+    def add(self, name: str, array: Blueprint | None = None) -> Node:
+        if not self.writable:
+            raise self.read_only()
+        if "\0" in name:
+            raise UsageError(f"the name {name!r} has a NUL character, which HDF5 cannot hold")
+        if len(split_path(self.name)) >= DEEPEST_NESTING:
+            raise UnsupportedError(f"groups may be nested at most {DEEPEST_NESTING} deep")
+        with naming(self.location), self.document.locked():
+            tables = self._now()
+            if name in tables.links or name in tables.members or self._directory(name):
+                raise ExistsError(f"{self.location} has a member {name!r} already")
+            inner = tables.directories.get(name) or self._directory_for(name)
+            if inner != name and name not in tables.directories:
+                with self.document.edit() as edited:
+                    documents.ensure_private(edited).setdefault("directories", {})[name] = inner
+                retry = True  # saving ended the lock
+            else:
+                retry = False
+                self._build(name, inner, array)
+        return self.add(name, array) if retry else self.find(name)
+
+    def _build(self, name: str, inner: str, array: Blueprint | None) -> None:
+        staging = f"{self.location}/.arraystore-new"
+        shutil.rmtree(staging, ignore_errors=True)
+        os.mkdir(staging)
+        try:
+            built = (
+                array.create(staging, name) if array else write_group(staging, group_document({}))
+            )
+            files.sync_paths(built)
+            self.document.confirm()
+            system.rename_new(staging, f"{self.location}/{inner}")
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+        files.sync_paths([self.location])
+        self._taken = os.stat(self.location).st_mtime_ns, self._taken[1]
+        if self._now().ordered:
+            with self.document.edit() as edited:
+                documents.private(edited)["members"] = [
+                    *(n for n in self.names() if n != name),
+                    name,
+                ]
+
+    def remove(self, name: str) -> None:
+        if not self.writable:
+            raise self.read_only()
+        if name not in self.names():
+            raise NoSuchMemberError(f"{self.location} has no member {name!r}")
+        with naming(self.location):
+            if self._directory(name):
+                self._rescue_linked(join_path(self.name, name))
+            directory = self._directory(name)
+            self._unlist(name)
+            if directory and os.path.islink(link := f"{self.location}/{name}"):
+                os.unlink(link)
+            elif directory:
+                doomed = f"{self.location}/.arraystore-old-{os.urandom(6).hex()}"
+                os.rename(directory, doomed)
+                files.sync_paths([self.location])
+                shutil.rmtree(doomed)
+
+    def _unlist(self, name: str) -> None:
+        """Drop a name from the tables. A directory of that name stays a member until it goes."""
+        with self.document.edit() as edited:
+            own = documents.private(edited)
+            own.get("links", {}).pop(name, None)
+            with suppress(ValueError):
+                own.get("members", []).remove(name)
+
+    def _hard_links(self, outside: str) -> Iterator[tuple["ZarrGroup", str, str]]:
+        """Each hard link at or under this group but not under `outside`: group, name and target."""
+        for name, link in self._now().links.items():
+            if "hard" in link and not self._directory(name):
+                yield self, name, self.current_path(link["hard"])
+        for name in self.names():
+            child = self._child(name)
+            if isinstance(child, ZarrGroup) and child.name != outside:
+                yield from child._hard_links(outside)
+
+    def _rescue_linked(self, doomed: str) -> None:
+        """Move whatever lies at or under `doomed` and has another hard link to that link's place."""
+        root = self.root()
+        assert isinstance(root, ZarrGroup)
+        while documents.private(root.document.current()).get("hard_links"):
+            inside = [link for link in root._hard_links(doomed) if files.is_within(link[2], doomed)]
+            if not inside:
+                return
+            group, name, target = min(inside, key=lambda link: len(link[2]))
+            node, inner = self._stored_at(target), group._directory_for(name)
+            if not isinstance(node, StoredNode):
+                raise DamagedError(f"{target!r} in {root.location} is missing")
+            with root.document.edit() as edited:
+                moved = documents.private(edited).setdefault("moved", [])
+                if moved and self._stored_at(moved[-1][0]) and not self._stored_at(moved[-1][1]):
+                    moved.pop()  # a killed process recorded it and never made it
+                moved.append([target, join_path(group.name, name)])
+            with group.document.edit() as edited:
+                documents.private(edited).setdefault("directories", {})[name] = inner
+            parent_path, _, own_name = target.rpartition("/")
+            parent = self._stored_at(parent_path)
+            assert isinstance(parent, ZarrGroup)
+            parent._unlist(own_name)
+            system.rename_new(node.location, f"{group.location}/{inner}")
+            files.sync_paths([group.location, parent.location])
+
+
+def _is_transient(name: str) -> bool:
+    return name.startswith(".") and ".arraystore-" in name

@@ -1,0 +1,195 @@
+"""What an array's metadata says about its files, for Zarr v2 and v3. Every number is checked here."""
+
+import base64
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from arraystore.engines import codecs
+from arraystore.engines.chunks import ChunkCoder
+from arraystore.engines.codecs import Chain, Codec
+from arraystore.formats import dtypes
+from arraystore.formats.zarr import datatypes
+from arraystore.formats.zarr.documents import Json, private
+from arraystore.indexing.selection import Shape, grid_shape, strides
+from arraystore.indexing.spans import Spans
+from arraystore.units import GIB, show_size
+
+MOST_AXES = 32
+LARGEST_CHUNK = 4 * GIB
+MOST_CHUNKS_IN_A_SHARD = 1 << 24
+_BLOSC_SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
+
+
+@dataclass
+class Layout:
+    """An array that the chunked engine can read. Shapes leave out a trailing axis of bytes."""
+
+    shape: Shape
+    dtype: np.dtype
+    coder: ChunkCoder
+    shards: Shape  # the elements in one file; the chunk shape if there is no sharding
+    key_parts: tuple[str, str, str]  # prefix, separator, suffix
+    index: str | None = None  # "start", "end", or None without sharding
+    index_checksum: bool = False
+    own: Json = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.per_shard = grid_shape(self.shards, self.coder.shape)
+        self.slots = math.prod(self.per_shard)
+        self.index_bytes = 16 * self.slots + 4 * self.index_checksum if self.index else 0
+        self.grid = grid_shape(self.shape, self.shards)
+        self.shard_strides = strides([max(1, n) for n in self.grid])
+        # The files that must exist, by their place in C order. Any other absent file is all fill.
+        self.written: Spans = [[int(a), int(b)] for a, b in self.own.get("written", [])]
+
+    def ordinal(self, shard: Shape) -> int:
+        return sum(i * step for i, step in zip(shard, self.shard_strides, strict=True))
+
+    def key(self, ordinal: int) -> str:
+        prefix, separator, suffix = self.key_parts
+        numbers = [prefix] if prefix else []
+        for step in self.shard_strides:
+            number, ordinal = divmod(ordinal, step)
+            numbers.append(str(number))
+        return (separator.join(numbers) or "0") + suffix
+
+
+def _lengths(values: Any, least: int, rank: int | None = None) -> Shape:
+    if not isinstance(values, list) or any(type(n) is not int or n < least for n in values):
+        raise ValueError(f"{str(values)[:80]} is not a list of whole numbers of at least {least}")
+    if len(values) > MOST_AXES + 1 or rank not in (None, len(values)):
+        raise ValueError(f"the shape {str(values)[:80]} has the wrong number of axes")
+    if math.prod(filter(None, values)) >= 1 << 62:
+        raise ValueError(f"the shape {values} has too many elements")
+    return tuple(values)
+
+
+def _named(entry: Any) -> tuple[str, Json]:
+    return (
+        (entry, {}) if isinstance(entry, str) else (entry["name"], entry.get("configuration", {}))
+    )
+
+
+def _codec(name: str, settings: Json, itemsize: int) -> Codec | None:
+    match name.removeprefix("numcodecs."):
+        case "zstd":
+            return codecs.Zstd(int(settings.get("level", 0)), bool(settings.get("checksum")))
+        case "gzip" | "zlib" as wrapper:
+            return codecs.Deflate(max(1, min(12, int(settings.get("level", 4)))), wrapper)
+        case "crc32c" if settings.get("location", "end") == "end":
+            return codecs.Crc32c()
+        case "blosc" if settings.get("cname") in ("lz4", "lz4hc", "blosclz", "zstd", "zlib"):
+            shuffle = settings.get("shuffle", 1)
+            shuffle = int(_BLOSC_SHUFFLES.get(shuffle, shuffle))
+            size = int(settings.get("typesize") or itemsize)
+            return codecs.Blosc(settings["cname"], int(settings.get("clevel", 5)), shuffle, size)
+    return None
+
+
+def parse(document: Json) -> Layout | None:
+    """The layout, or None if only zarr-python understands it. Nonsense raises a built-in error."""
+    layout = _parse_v3(document) if document["zarr_format"] == 3 else _parse_v2(document)
+    if layout is None:
+        return None
+    if any(shard % chunk for shard, chunk in zip(layout.shards, layout.coder.shape, strict=True)):
+        raise ValueError("its shards are not made of whole chunks")
+    if layout.coder.nbytes > LARGEST_CHUNK or layout.slots > MOST_CHUNKS_IN_A_SHARD:
+        raise ValueError(
+            f"it declares {layout.slots} chunks of {show_size(layout.coder.nbytes)} in a file; the "
+            f"limits are {MOST_CHUNKS_IN_A_SHARD} chunks and {show_size(LARGEST_CHUNK)}"
+        )
+    if math.prod(filter(None, layout.shape)) * layout.dtype.itemsize >= 1 << 63:
+        raise ValueError("it declares more bytes than any file can hold")
+    return layout
+
+
+def _parse_v2(document: Json) -> Layout | None:
+    shape = _lengths(document["shape"], 0)
+    chunks = _lengths(document["chunks"], 1, len(shape))
+    name, filters = document["dtype"], [entry["id"] for entry in document.get("filters") or ()]
+    if name == "|O" and filters in (["vlen-utf8"], ["vlen-bytes"]):
+        dtype = dtypes.TEXT if filters == ["vlen-utf8"] else dtypes.BLOB
+    elif filters or not isinstance(name, str) or name[1:2] in "OV":
+        return None
+    else:
+        dtype = dtypes.described(name)
+    settings = document.get("compressor")
+    chain = Chain.of([_codec(settings["id"], settings, dtype.itemsize)] if settings else [])
+    separator = document.get("dimension_separator") or "."
+    if (
+        chain is None
+        or (document["order"] != "C" and len(shape) > 1)
+        or separator not in ("/", ".")
+    ):
+        return None
+    coder = ChunkCoder(chunks, datatypes.fill_from_json(document["fill_value"], dtype), chain)
+    return Layout(shape, dtype, coder, chunks, ("", separator, ""))
+
+
+_KNOWN_FIELDS = {
+    *("zarr_format", "node_type", "shape", "data_type", "chunk_grid", "chunk_key_encoding"),
+    *("fill_value", "codecs", "attributes", "dimension_names", "storage_transformers"),
+}
+
+
+def _parse_v3(document: Json) -> Layout | None:
+    shape = _lengths(document["shape"], 0)
+    extensions = [value for key, value in document.items() if key not in _KNOWN_FIELDS]
+    optional = all(isinstance(e, dict) and e.get("must_understand") is False for e in extensions)
+    grid, grid_settings = _named(document["chunk_grid"])
+    encoding, key_settings = _named(document["chunk_key_encoding"])
+    separator = key_settings.get("separator", "/" if encoding == "default" else ".")
+    if separator not in ("/", "."):
+        raise ValueError(f"{separator!r} cannot separate the parts of a chunk's key")
+    if not optional or grid != "regular" or encoding not in ("default", "v2"):
+        return None
+    shards = chunks = _lengths(grid_settings["chunk_shape"], 1, len(shape))
+    steps = [_named(entry) for entry in document["codecs"]]
+    index, checksum = None, False
+    if [name for name, _ in steps] == ["sharding_indexed"]:
+        settings = steps[0][1]
+        chunks = _lengths(settings["chunk_shape"], 1, len(shape))
+        index_steps = [_named(entry) for entry in settings["index_codecs"]]
+        index, checksum = settings.get("index_location", "end"), len(index_steps) == 2
+        usual = [("bytes", {"endian": "little"}), ("crc32c", {})]
+        if index_steps not in (usual, usual[:1]) or index not in ("start", "end"):
+            return None
+        steps = [_named(entry) for entry in settings["codecs"]]
+    serialiser, settings = steps[0]
+    dtype = datatypes.dtype_of(document["data_type"], settings.get("endian", "little"))
+    if dtype is None or document.get("storage_transformers"):
+        return None
+    chain = Chain.of([_codec(name, settings, dtype.itemsize) for name, settings in steps[1:]])
+    serialisers = ("vlen-utf8", "vlen-bytes") if dtype.hasobject else ("bytes",)
+    if chain is None or serialiser not in serialisers:
+        return None
+    fill, own, suffix = (
+        datatypes.fill_from_json(document["fill_value"], dtype),
+        private(document),
+        "",
+    )
+    if "dtype" in own:
+        exact = dtypes.described(own["dtype"])
+        if datatypes.name_of(exact) is None:
+            width = (exact.itemsize,)
+            if dtype != np.uint8 or not shape[-1:] == shards[-1:] == chunks[-1:] == width:
+                raise ValueError("its last axis does not hold the bytes of its type")
+            shape, shards, chunks, suffix = shape[:-1], shards[:-1], chunks[:-1], separator + "0"
+        elif exact != dtype and not (exact.hasobject and dtype.hasobject):
+            raise ValueError(f"its types {exact} and {dtype} disagree")
+        dtype = exact
+        fill = _exact_fill(own, dtype, fill)
+    key_parts = ("c" if encoding == "default" else "", separator, suffix)
+    return Layout(
+        shape, dtype, ChunkCoder(chunks, fill, chain), shards, key_parts, index, checksum, own
+    )
+
+
+def _exact_fill(own: Json, dtype: np.dtype, declared: np.ndarray) -> np.ndarray:
+    if "fill" not in own:
+        return declared if declared.dtype == dtype or dtype.hasobject else np.zeros((), dtype)
+    data = base64.b64decode(own["fill"], validate=True)
+    return np.array(data, object) if dtype.hasobject else np.frombuffer(data, dtype).reshape(())

@@ -1,0 +1,139 @@
+"""The memmap layout: one file that is both a `.npy` file and a Zarr shard.
+
+    | .npy header | rows in C order | padding to a whole chunk | shard index |
+
+Our reader needs only `zarr.json`, which is the commit point, and the header's place. To grow:
+  1. if the rows would reach the index, write a new index past the end of the file;
+  2. write the rows, and sync;
+  3. replace `zarr.json`;
+  4. bring the header up to date.
+The file never shrinks, so no mapping of it can fault. After a crash between the steps other Zarr
+readers may fail and `np.load` may miss the last rows, until the next write repairs the file.
+"""
+
+import math
+import os
+from collections.abc import Callable
+
+import numpy as np
+
+from arraystore.engines.files import File, as_bytes
+from arraystore.engines.mapped import Region
+from arraystore.errors import DamagedError
+from arraystore.formats import npy
+from arraystore.formats.zarr.documents import Document, Json, private
+from arraystore.formats.zarr.layout import Layout
+from arraystore.formats.zarr.shards import ABSENT, Shard, encode_index
+from arraystore.units import MIB
+
+_USUAL_SLOTS = 4096
+
+
+def grid_for(rows: int, row_bytes: int) -> tuple[int, int]:
+    """The rows in an inner chunk and in the shard, for a file with room for `rows`."""
+    size = min(64 * MIB, max(MIB, rows * row_bytes // _USUAL_SLOTS))
+    height = max(1, min(size // row_bytes, rows or size))
+    return height, max(1, -(-rows // height)) * height
+
+
+def set_grid(document: Json, height: int, capacity: int) -> None:
+    document["chunk_grid"]["configuration"]["chunk_shape"][0] = capacity
+    document["codecs"][0]["configuration"]["chunk_shape"][0] = height
+
+
+def write_index(file: File, offset: int, chunk_bytes: int, slots: int, at: int) -> int:
+    """Write at `at` the index of every chunk that fits before it. Return the file's new size."""
+    entries = np.full((slots, 2), ABSENT, np.int64)
+    count = min(slots, (at - offset) // chunk_bytes)
+    entries[:count, 0], entries[:count, 1] = offset + np.arange(count) * chunk_bytes, chunk_bytes
+    return file.write_all(at, [encode_index(entries)])
+
+
+def claims_mapping(layout: Layout) -> bool:
+    """Whether the metadata is still as we left it. If not, another Zarr writer has been at work."""
+    own, shape = layout.own, layout.shape
+    return (
+        own.get("layout") == "memmap"
+        and shape[:1] == (own["rows"],)
+        and layout.index == "end"
+        and not layout.coder.chain.steps
+        and not layout.dtype.hasobject
+        and layout.shards[0] >= shape[0]
+        and layout.shards[1:] == layout.coder.shape[1:] == shape[1:]
+        and type(own["offset"]) is type(own["size"]) is int
+    )
+
+
+def region_of(file: File, layout: Layout, use_map: bool) -> Region | None:
+    """The rows of an open data file, or None if it has been rewritten as an ordinary shard."""
+    header = npy.header_bytes(layout.shape, layout.dtype)
+    # The number of rows is left out: it lags behind `zarr.json` while the array grows.
+    fixed = header[: header.rindex(b"'shape': (")]
+    if layout.own["offset"] != len(header) or os.pread(file.fd, len(fixed), 0) != fixed:
+        return None
+    region = Region(file, len(header), layout.shape, layout.dtype, use_map=use_map)
+    if file.size() < region.end:
+        raise file.cut_short(region.end)
+    return region
+
+
+def is_tidy(region: Region, layout: Layout) -> bool:
+    """Whether the last change of length ran to its end."""
+    header = npy.header_bytes(layout.shape, layout.dtype)
+    return region.file.size() == layout.own["size"] and region.file.read(0, len(header)) == header
+
+
+def check(region: Region, layout: Layout) -> None:
+    """Check what other readers rely on, unless an unfinished change of length explains it."""
+    file = region.file
+    file.status = os.fstat(file.fd)
+    if file.status.st_size < layout.own["size"]:
+        raise file.cut_short(layout.own["size"])
+    if npy.read_header(file).shape[1:] != layout.shape[1:]:
+        raise DamagedError(f"{file.path} is damaged: its .npy header has the wrong shape")
+    if file.status.st_size == layout.own["size"]:
+        try:
+            Shard(file, layout)
+        except DamagedError:
+            if not file.changed():
+                raise
+
+
+def set_length(
+    document: Document,
+    region: Region,
+    layout: Layout,
+    length: int,
+    write_rows: Callable[[Region], None] | None = None,
+) -> None:
+    """Change the number of rows. New ones are fill unless `write_rows` writes them.
+
+    The caller holds the metadata's lock.
+    """
+    file, offset, row_bytes = region.file, region.offset, region.row_bytes
+    grown = Region(file, offset, (length, *layout.shape[1:]), layout.dtype, use_map=False)
+    height, capacity = layout.coder.shape[0], layout.shards[0]
+    if length > capacity:
+        height, capacity = grid_for(2 * length, row_bytes)
+    padded_end = offset + math.ceil(length / height) * height * row_bytes
+    old_size = size = file.size()
+    old_index = min(layout.own["size"] - layout.index_bytes, size)
+    if capacity != layout.shards[0] or padded_end > old_index or size != layout.own["size"]:
+        at = max(padded_end, size)
+        size = write_index(file, offset, height * row_bytes, capacity // height, at)
+        # What was the index is now padding, which another writer's resize would uncover.
+        grown.fill(max(old_index, grown.end), old_size, b"\0")
+    if write_rows is not None:
+        write_rows(grown)
+    else:
+        fill = as_bytes(layout.coder.fill)
+        # Bytes that the file never had are zero already.
+        grown.fill(
+            region.end, grown.end if fill.any() else min(grown.end, old_size), fill.tobytes()
+        )
+    file.sync()
+    with document.edit() as edited:
+        edited["shape"][0] = length
+        private(edited).update(rows=length, size=size)
+        set_grid(edited, height, capacity)
+    file.write(0, npy.header_bytes(grown.shape, layout.dtype))

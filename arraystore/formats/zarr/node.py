@@ -1,0 +1,45 @@
+"""What arrays and groups of a Zarr hierarchy have in common."""
+
+import os
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from arraystore.formats import npy
+from arraystore.formats.attributes import Attribute
+from arraystore.formats.nodes import GroupNode, Node
+from arraystore.formats.zarr import attributes, documents
+from arraystore.formats.zarr.documents import Document
+
+
+class StoredNode(Node):
+    why_read_only = npy.READ_ONLY
+    location: str
+
+    def __init__(self, document: Document, name: str, top: GroupNode | None) -> None:
+        self.document, self.name, self._top = document, name, top
+        self.location, self.writable = document.directory, document.store.writable
+
+    @property
+    def identity(self) -> Hashable:
+        return self.location
+
+    def root(self) -> GroupNode | None:
+        return self._top
+
+    def attributes(self) -> Mapping[str, Attribute]:
+        return attributes.StoredAttributes(self.document)
+
+    def change_attributes(self, changes: Mapping[str, Attribute | None]) -> None:
+        if not self.writable:
+            raise self.read_only()
+        attributes.change(self.document, changes)
+
+    def origin(self) -> dict[str, Any]:
+        with documents.interpreting(self.document.path):
+            found = dict(documents.private(self.document.current()).get("hdf5", {}))
+        if "user_block" in found:
+            found["user_block"] = self.document.blob(found["user_block"])
+        return found
+
+    def files(self) -> list[str]:
+        return [self.document.path, *filter(os.path.exists, [f"{self.location}/.zattrs"])]

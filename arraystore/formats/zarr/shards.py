@@ -1,0 +1,272 @@
+"""The files of a Zarr array, as a source and a store of chunks.
+
+A writer holds a lock on the shard, and changes it in one of two ways.
+
+To rewrite: build the new file beside the old one, sync it, rename it over the old one.
+
+To patch, which needs an index at the start and costs only the chunks that change:
+  1. append the new chunks and a copy of the new index to the file, and sync;
+  2. overwrite the index at the start, and sync;
+  3. cut the copy off again.
+Chunk bytes are never overwritten. A reader that finds the first index torn, by a race or a crash
+in step 2, uses the copy. When dead chunks outweigh live ones the shard is rewritten.
+
+Readers take no lock, and cache an index for as long as its file has not changed.
+"""
+
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import numpy as np
+
+from arraystore.engines import files, locks, readahead
+from arraystore.engines.cache import Cache
+from arraystore.engines.codecs import LARGEST_RAGGED_CHUNK, Crc32c
+from arraystore.engines.files import Buffer, File
+from arraystore.errors import DamagedError, NoSuchFileError, naming
+from arraystore.formats.zarr.documents import Document
+from arraystore.formats.zarr.layout import Layout
+from arraystore.indexing import spans
+from arraystore.indexing.selection import Shape, strides
+from arraystore.units import KIB, MIB
+
+LOCK_FILES = 8
+ABSENT = -1  # both numbers of an index entry, read as signed
+
+
+def encode_index(entries: np.ndarray, checksum: bool = True) -> bytes:
+    raw = entries.astype("<i8").tobytes()
+    return Crc32c().encode(raw) if checksum else raw
+
+
+def shard_parts(layout: Layout, slots: Sequence[int], stored: Sequence[Buffer]) -> list[Buffer]:
+    """The contents of a file that holds these chunks."""
+    if layout.index is None:
+        return list(stored)
+    sizes = np.fromiter(map(len, stored), np.int64, len(stored))
+    entries = np.full((layout.slots, 2), ABSENT, np.int64)
+    first = layout.index_bytes if layout.index == "start" else 0
+    entries[slots, 0], entries[slots, 1] = first + np.cumsum(sizes) - sizes, sizes
+    index = encode_index(entries, layout.index_checksum)
+    return [index, *stored] if layout.index == "start" else [*stored, index]
+
+
+def slots_of(layout: Layout, chunks: np.ndarray) -> np.ndarray:
+    """The place of each chunk in its shard's index."""
+    return (
+        chunks
+        % np.array(layout.per_shard, np.int64)
+        @ np.array(strides(layout.per_shard), np.int64)
+    )
+
+
+class Shard:
+    """An open file with its index: the offset and size of each chunk."""
+
+    def __init__(self, file: File, layout: Layout) -> None:
+        self.file, self.torn = file, False
+        self.entries = self._read_index(layout)
+        offsets, sizes = self.entries.T
+        present = (self.entries != ABSENT).any(axis=1)
+        end = file.status.st_size - (layout.index_bytes if layout.index == "end" else 0)
+        coder = layout.coder
+        largest = LARGEST_RAGGED_CHUNK + MIB if coder.ragged else 2 * coder.nbytes + 64 * KIB
+        if (
+            present & ((offsets < 0) | (sizes < 0) | (sizes > end) | (offsets > end - sizes))
+        ).any():
+            raise DamagedError(f"{file.path} is damaged or cut short: its index points outside it")
+        if sizes.max() > largest:
+            raise DamagedError(f"{file.path} is damaged: it holds a chunk of {sizes.max()} bytes")
+        # A patch always leaves the file longer than it found it, except when it starts from a file
+        # that ends with a copy of the index. So only a settled file's size proves it unchanged.
+        last = max(int((offsets + sizes).max()), layout.index_bytes)
+        self.settled = layout.index != "start" or not layout.own or last == file.status.st_size
+
+    def _read_index(self, layout: Layout) -> np.ndarray:
+        file, size = self.file, layout.index_bytes
+        if layout.index is None:
+            return np.array([[0, file.status.st_size]])
+        if file.status.st_size < size:
+            raise file.cut_short(size)
+        if layout.index == "end":
+            entries = _decode_index(file.read(file.status.st_size - size, size), layout)
+        else:
+            entries = self._read_first_index(layout)
+            file.status = os.fstat(file.fd)
+        if entries is None:
+            raise DamagedError(f"{file.path} is damaged or cut short: its index fails its checksum")
+        return entries
+
+    def _read_first_index(self, layout: Layout) -> np.ndarray | None:
+        file, size = self.file, layout.index_bytes
+        first = file.read(0, size)
+        for pause in (0, 0.001, 0.01):  # a writer may have been caught in the middle of step 2
+            while (entries := _decode_index(first, layout)) is None:
+                with naming(file.path):
+                    spare = os.pread(file.fd, size, file.size() - size)
+                first, before = file.read(0, size), first
+                if first == before:
+                    break
+            else:
+                return entries
+            if len(spare) == size and (entries := _decode_index(spare, layout)) is not None:
+                self.torn = True
+                return entries
+            time.sleep(pause)
+        return None
+
+
+def _decode_index(raw: bytes, layout: Layout) -> np.ndarray | None:
+    try:
+        data = Crc32c().decode(raw, None, None) if layout.index_checksum else raw
+    except ValueError:
+        return None
+    return np.frombuffer(data, "<i8").reshape(-1, 2)
+
+
+class Shards:
+    """The files of one array, as one version of its metadata describes them."""
+
+    def __init__(self, document: Document, layout: Layout, cache: Cache) -> None:
+        self.document, self.layout, self._cache = document, layout, cache
+        self.touched: set[int] = set()  # the shards written through this object
+        self._per_shard = np.array(layout.per_shard, np.int64)
+        self._slot_strides = np.array(strides(layout.per_shard), np.int64)
+        self._shard_strides = np.array(layout.shard_strides, np.int64)
+
+    def path(self, ordinal: int) -> str:
+        path = f"{self.document.directory}/{self.layout.key(ordinal)}"
+        if self.layout.key_parts[1] == "/":
+            files.confined(os.path.dirname(path), self.document.store.root)
+        return path
+
+    def open(self, ordinal: int) -> Shard | None:
+        """The shard as it is now, or None if it has no file and needs none."""
+        shard = self._cache.get(ordinal)
+        if shard is not None and shard.settled and not shard.file.changed():
+            return shard
+        file = self._open_file(ordinal, os.O_RDONLY)
+        if file is None:
+            return None
+        return self._cache.keep(ordinal, Shard(file, self.layout), 16 * self.layout.slots)
+
+    def _open_file(self, ordinal: int, flags: int) -> File | None:
+        store, file = self.document.store, None
+        with suppress(NoSuchFileError):
+            file = File(self.path(ordinal), flags, within=store.root)
+        self.document.confirm()
+        if file is None and not store.fill_missing and spans.contains(self.layout.written, ordinal):
+            raise NoSuchFileError(
+                f"{self.path(ordinal)} is missing, so data was lost. If another Zarr writer removed "
+                "it because it held only the fill value, open the store with missing='fill'"
+            )
+        return file
+
+    def fetch(self, chunks: np.ndarray) -> list[bytes | None]:
+        shard, inner = np.divmod(chunks, self._per_shard)
+        ordinals, slots = shard @ self._shard_strides, inner @ self._slot_strides
+        cuts = [0, *(np.flatnonzero(ordinals[1:] != ordinals[:-1]) + 1).tolist(), len(chunks)]
+        stored: list[bytes | None] = []
+        cold = None
+        for start, stop, ordinal in zip(cuts, cuts[1:], ordinals[cuts[:-1]].tolist(), strict=False):
+            found = self.open(ordinal)
+            if found is None:
+                stored += [None] * (stop - start)
+                continue
+            offsets, sizes = found.entries.take(slots[start:stop], 0).T.tolist()
+            if cold is None and stop - start > 2:
+                cold = readahead.is_cold(found.file.fd, max(0, offsets[-1]))
+            if ABSENT in sizes:
+                read = found.file.read
+                stored += [
+                    None if n < 0 else read(at, n) for at, n in zip(offsets, sizes, strict=True)
+                ]
+                continue
+            if cold and offsets[-1] - offsets[0] > 2 * sum(sizes):
+                readahead.announce(found.file.fd, offsets, sizes)
+            stored += found.file.read_ranges(offsets, sizes)
+        return stored
+
+    def describe(self, chunk: Sequence[int]) -> str:
+        ordinal = int(np.array(chunk, np.int64) // self._per_shard @ self._shard_strides)
+        return f"chunk {tuple(chunk)} in {self.path(ordinal)}"
+
+    def ordinals(self) -> list[int]:
+        """The shards that have a file, inside the array's bounds or past its last row."""
+        directory, found = self.document.directory, []
+        rank = len(self.layout.shape)
+        for folder, _, names in os.walk(directory):
+            for name in names:
+                key = os.path.relpath(f"{folder}/{name}", directory)
+                numbers = tuple(map(int, re.findall(r"\d{1,18}", key)))[:rank]
+                if len(numbers) == rank and self.layout.key(self.layout.ordinal(numbers)) == key:
+                    found.append(self.layout.ordinal(numbers))
+        return sorted(found)
+
+    @contextmanager
+    def exclusive(self, shard: Shape) -> Iterator[None]:
+        stripe = self.layout.ordinal(shard) % LOCK_FILES
+        with locks.locked(f"{self.document.directory}/.lock-{stripe}"):
+            self.document.confirm()
+            yield
+
+    def replace(self, shard: Shape, chunks: np.ndarray, stored: Sequence[Buffer | None]) -> None:
+        layout, ordinal = self.layout, self.layout.ordinal(shard)
+        self.touched.add(ordinal)
+        changes = dict(zip(slots_of(layout, chunks).tolist(), stored, strict=True))
+        old = self.open(ordinal)
+        if old is not None and layout.own and layout.index == "start" and None not in stored:
+            replaced = old.entries[list(changes), 1].clip(0).sum()
+            kept = int(old.entries[:, 1].clip(0).sum() - replaced) + layout.index_bytes
+            if old.file.status.st_size - kept <= kept:
+                self._patch(ordinal, old, changes)
+                return
+        self._rewrite(ordinal, old, changes)
+
+    def _patch(self, ordinal: int, old: Shard, changes: dict[int, Buffer]) -> None:
+        file = self._open_file(ordinal, os.O_RDWR)
+        if file is None or not os.path.samestat(file.status, old.file.status):
+            raise DamagedError(f"{old.file.path} was replaced by another writer during this write")
+        if old.torn:
+            file.write(0, encode_index(old.entries))
+            file.sync()
+        start, entries = file.status.st_size, old.entries.copy()
+        sizes = np.fromiter(map(len, changes.values()), np.int64, len(changes))
+        entries[list(changes)] = np.stack([start + np.cumsum(sizes) - sizes, sizes], axis=1)
+        index = encode_index(entries)
+        try:
+            end = file.write_all(start, [*changes.values(), index]) - len(index)
+            file.sync()
+        except OSError:
+            with suppress(OSError):
+                file.truncate(start)
+            raise
+        file.write(0, index)
+        file.sync()
+        file.truncate(end)
+
+    def _rewrite(self, ordinal: int, old: Shard | None, changes: dict[int, Buffer | None]) -> None:
+        contents = dict(changes)
+        if old is not None:
+            kept = [s for s in np.flatnonzero(old.entries[:, 1] >= 0).tolist() if s not in changes]
+            contents.update(
+                zip(kept, old.file.read_ranges(*old.entries[kept].T.tolist()), strict=True)
+            )
+        slots = sorted(slot for slot, chunk in contents.items() if chunk is not None)
+        path = self.path(ordinal)
+        if self.layout.index is None and not slots:
+            self.remove(ordinal)
+            return
+        with naming(path):
+            if self.layout.key_parts[1] == "/":
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+            parts = shard_parts(self.layout, slots, [contents[slot] for slot in slots])
+            files.replace(path, parts, self.document.confirm, exclusive=True)
+        self._cache.pop(ordinal, None)
+
+    def remove(self, ordinal: int) -> None:
+        with naming(self.path(ordinal)), suppress(FileNotFoundError):
+            os.unlink(self.path(ordinal))

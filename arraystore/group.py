@@ -1,0 +1,179 @@
+"""The group that users hold: a mapping of arrays and groups over any format."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from arraystore.array import Array
+from arraystore.attrs import Attrs
+from arraystore.errors import (
+    ExistsError,
+    NoSuchMemberError,
+    UnsupportedError,
+    UsageError,
+    WrongTypeError,
+)
+from arraystore.formats import chunking, dtypes, items
+from arraystore.formats.nodes import ArrayNode, GroupNode, Node, TypeNode, split_path
+from arraystore.formats.references import Reference
+from arraystore.units import whole
+
+# What a new array's variable-length items are taken to weigh, for choosing its chunks.
+_USUAL_ITEM_BYTES = {"text": 64, "string": 64, "object": 64, "region": 64}
+
+
+class Group(Mapping[str, Any]):
+    """Arrays and groups by name or path, as in h5py. It pickles by reference."""
+
+    def __init__(self, node: GroupNode) -> None:
+        self._node = node
+
+    @property
+    def attrs(self) -> Attrs:
+        return Attrs(self._node)
+
+    def __getitem__(self, key: str | Reference) -> Any:
+        if isinstance(key, Reference):
+            target = self._node.referent(key)
+            if target is None:
+                raise NoSuchMemberError(f"{key} leads to nothing in {self._node.label}")
+            return wrap(target)
+        if not isinstance(key, str) or not key:
+            raise NoSuchMemberError(f"{self._node.label} has no member {key!r}")
+        try:
+            return wrap(self._node.find(key))
+        except UnsupportedError as error:
+            raise UnsupportedError(f"cannot open {key!r} in {self._node.label}: {error}") from None
+
+    def __contains__(self, key: object) -> bool:
+        """Whether there is such a member. As in h5py, a dangling link is one."""
+        if not isinstance(key, str) or not key:
+            return False
+        try:
+            parent, name = self._parent(key, create=False)
+            return parent.entry(name) is not None
+        except NoSuchMemberError:
+            return False
+        except UnsupportedError:
+            return True
+        except UsageError:
+            return not split_path(key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._node.names())
+
+    def __len__(self) -> int:
+        return len(self._node.names())
+
+    def __bool__(self) -> bool:
+        return True
+
+    def items(self) -> list[tuple[str, Any]]:  # type: ignore[override]
+        """Names and members. As in h5py, a dangling link gives None."""
+        return [(name, self.get(name)) for name in self]
+
+    def values(self) -> list[Any]:  # type: ignore[override]
+        return [self.get(name) for name in self]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Group) and self._node.identity == other._node.identity
+
+    def __hash__(self) -> int:
+        return hash(self._node.identity)
+
+    def __delitem__(self, path: str) -> None:
+        """Delete a name. An object lives on if it has other hard links."""
+        parent, name = self._parent(path, create=False)
+        parent.remove(name)
+
+    def _parent(self, path: str, *, create: bool) -> tuple[GroupNode, str]:
+        if not isinstance(path, str):
+            raise WrongTypeError(f"a member's name must be a string, not {path!r}")
+        if not split_path(path):
+            raise UsageError(f"{path!r} does not name a member")
+        *above, last = split_path(path)
+        group = self._node.find("/") if path.startswith("/") else self._node
+        for name in above:
+            if create and isinstance(group, GroupNode) and group.entry(name) is None:
+                with suppress(ExistsError):  # another process may be quicker
+                    group.add(name)
+            group = group.find(name) if isinstance(group, GroupNode) else group
+        if not isinstance(group, GroupNode):
+            raise (UsageError if create else NoSuchMemberError)(f"{group.label} is not a group")
+        return group, last
+
+    def create_group(self, name: str) -> "Group":
+        """Make an empty group, and any groups above it that are missing."""
+        parent, last = self._parent(name, create=True)
+        return wrap(parent.add(last))
+
+    def create_array(
+        self,
+        name: str,
+        shape: int | Sequence[int],
+        dtype: Any,
+        *,
+        format: str | None = None,
+        chunks: str | Sequence[int] | None = None,
+        compression: str | None = None,
+        fill_value: Any = None,
+    ) -> Array:
+        """Make an array that holds `fill_value`, or zero. It takes disk space as it is written.
+
+        `dtype` may be `str`, `bytes` or `h5py.vlen_dtype(...)` for elements of any length.
+        In the memmap format a fill value other than zero has to be written out at once.
+        """
+        if not self._node.writable:
+            raise self._node.read_only()
+        element, extra = dtypes.split_block(dtypes.given(dtype))
+        given = shape if isinstance(shape, Sequence | np.ndarray) else [shape]
+        lengths = (*(whole(n, "each length of a shape", 0) for n in given), *extra)
+        fill = (
+            items.default(element) if fill_value is None else items.as_array(fill_value, element, 0)
+        )
+        if fill.ndim:
+            raise UsageError(f"fill_value must be one element, not an array of shape {fill.shape}")
+        blueprint = chunking.blueprint_for(
+            lengths,
+            element,
+            fill,
+            format=chunking.check_options(format, chunks, compression),
+            chunks=chunks,
+            compression=compression,
+            itemsize=_USUAL_ITEM_BYTES.get(dtypes.holds(element), 4096)
+            if element.hasobject
+            else None,
+        )
+        blueprint.check()
+        parent, last = self._parent(name, create=True)
+        return wrap(parent.add(last, blueprint))
+
+    def __repr__(self) -> str:
+        return f"<arraystore.Group of {len(self)} members, {self._node.label}>"
+
+
+class NamedType:
+    """An HDF5 type that is stored under a name."""
+
+    def __init__(self, node: TypeNode) -> None:
+        self._node = node
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._node.dtype
+
+    @property
+    def attrs(self) -> Attrs:
+        return Attrs(self._node)
+
+    def __repr__(self) -> str:
+        return f"<named type {dtypes.show(self.dtype)}, {self._node.label}>"
+
+
+def wrap(node: Node) -> Any:
+    """The object that users hold for a node."""
+    if isinstance(node, ArrayNode):
+        return Array(node)
+    return Group(node) if isinstance(node, GroupNode) else NamedType(node)  # type: ignore[arg-type]
