@@ -1,0 +1,93 @@
+"""Choose the blocks in which an array is copied: pure arithmetic on shapes."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from arraystore.formats import items
+from arraystore.formats.memory import Growing
+from arraystore.formats.nodes import ArrayNode
+from arraystore.indexing.selection import Box, Shape, boxes, chunk_box, grid_shape, run_shape
+from arraystore.units import KIB, MIB
+
+USUAL_BLOCK = 8 * MIB
+_SHORTEST_RUN = 64 * KIB  # of a plain file, that is worth a system call
+_OBJECT_OVERHEAD = 120
+
+
+def item_bytes(node: ArrayNode) -> float:
+    """The stored size of an element: for variable lengths, the mean of samples across the array."""
+    if isinstance(node, Growing):
+        return node.item_bytes
+    if not node.dtype.hasobject or 0 in node.shape:
+        return node.dtype.itemsize
+    sample = run_shape(node.shape, 1, 8)
+    grid = grid_shape(node.shape, sample)
+    places = np.unique(np.linspace(0, math.prod(grid) - 1, 8, dtype=np.int64))
+    found = (
+        node.read_box(chunk_box(np.unravel_index(p, grid), sample, node.shape)) for p in places
+    )
+    return float(np.mean([items.mean_size(values, node.dtype) for values in found]))
+
+
+def item_memory(dtype: np.dtype, stored: float) -> int:
+    return math.ceil(stored) + _OBJECT_OVERHEAD if dtype.hasobject else dtype.itemsize
+
+
+def clipped(extents: Shape, shape: Shape) -> Shape:
+    return tuple(max(1, min(n, length)) for n, length in zip(extents, shape, strict=True))
+
+
+def grown(least: Shape, shape: Shape, itemsize: int, size: int) -> Shape:
+    """A multiple of `least` of up to `size` bytes, filling the last axes first."""
+    counts = run_shape(grid_shape(shape, least), math.prod(clipped(least, shape)) * itemsize, size)
+    return tuple(count * n for count, n in zip(counts, least, strict=True))
+
+
+def block_for(
+    shape: Shape, itemsize: int, source: Shape | None, unit: Shape | None, largest: int
+) -> Shape | None:
+    """A block that is made of whole `unit`s and decodes each `source` chunk about once.
+
+    None for either means a plain file. The result is None if the two cross so badly that such a
+    block would be larger than `largest`.
+    """
+    runs = run_shape(shape, itemsize, min(_SHORTEST_RUN, largest))
+    ones = (1,) * len(shape)
+    for slack in (4, 1):
+        least = []
+        for length, run, chunk, step in zip(shape, runs, source or ones, unit or ones, strict=True):
+            common = math.lcm(chunk, step)
+            if step >= slack * chunk or common > 2 * slack * max(chunk, step):
+                common = -(-slack * chunk // step) * step  # chunks on its edges are decoded twice
+            if source is None or unit is None:
+                common *= -(-run // common)
+            least.append(min(common, -(-max(1, length) // step) * step))
+        size = math.prod(clipped(tuple(least), shape))
+        alone = max(
+            math.prod(clipped(extents, shape)) for extents in (source or ones, unit or ones)
+        )
+        if size * itemsize <= largest or size <= alone:
+            return grown(tuple(least), shape, itemsize, min(USUAL_BLOCK, largest))
+    return None
+
+
+def occupied(
+    shape: Shape, block: Shape, stored: tuple[Shape, np.ndarray] | None
+) -> list[Shape] | None:
+    """The blocks that overlap a stored cell of a sparse array, or None for all blocks."""
+    if stored is None:
+        return None
+    cell, places = np.array(stored[0]), stored[1]
+    first = places * cell // block
+    last = (np.minimum((places + 1) * cell, shape) - 1) // block
+    found: set[Shape] = set()
+    for corners in np.unique(np.stack([first, last], axis=2), axis=0).tolist():
+        found.update(itertools.product(*(range(low, high + 1) for low, high in corners)))
+    return sorted(found)
+
+
+def each_box(shape: Shape, block: Shape, places: list[Shape] | None) -> Iterator[Box]:
+    return boxes(shape, block) if places is None else (chunk_box(p, block, shape) for p in places)

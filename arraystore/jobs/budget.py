@@ -1,0 +1,66 @@
+"""How many workers and how much memory a job may use."""
+
+import sys
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any
+
+from arraystore.engines import system
+from arraystore.errors import UsageError
+from arraystore.units import GIB, MIB, parse_size, show_size, whole
+
+# A block, its encoded form and a decoder's buffers are in memory together.
+COPIES = 3
+
+
+def is_dask_client(executor: object) -> bool:
+    module = sys.modules.get("distributed")
+    return module is not None and isinstance(executor, module.Client)
+
+
+def default_memory() -> int:
+    return min(system.usable_memory() // 4, 2 * GIB)
+
+
+@dataclass(frozen=True)
+class Budget:
+    executor: Any
+    workers: int
+    memory: int
+
+    @classmethod
+    def of(cls, executor: Any, workers: int | None, memory: int | str | None) -> "Budget":
+        remote = is_dask_client(executor)
+        if not (
+            remote or isinstance(executor, Executor) or executor in (None, "threads", "processes")
+        ):
+            raise UsageError(
+                "executor must be 'threads', 'processes', a concurrent.futures.Executor or a Dask "
+                f"Client, not {executor!r}"
+            )
+        if workers is None:
+            size = (
+                sum(executor.nthreads().values())
+                if remote
+                else getattr(executor, "_max_workers", 0)
+            )
+            workers = size or system.usable_cpus()
+        workers = whole(workers, "workers")
+        if memory is not None:
+            return cls(executor, workers, parse_size(memory, "memory"))
+        spare = (
+            workers * 256 * MIB if remote else min(workers * 256 * MIB, system.usable_memory() // 4)
+        )
+        return cls(executor, workers, max(default_memory(), spare))
+
+    @property
+    def largest_block(self) -> int:
+        """The size of block with which every worker can be busy, and have another waiting."""
+        return max(1, self.memory // (2 * self.workers * COPIES))
+
+    def require(self, needed: int, what: str) -> None:
+        if needed > self.memory:
+            raise UsageError(
+                f"{what} needs {show_size(needed)}, but the memory budget is "
+                f"{show_size(self.memory)}; raise it to at least memory='{-(-needed // MIB)}MiB'"
+            )

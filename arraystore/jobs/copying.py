@@ -1,0 +1,154 @@
+"""Carry out a plan: turn it into tasks, run them, and complete the output."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from arraystore.formats import dtypes
+from arraystore.formats.memory import MemoryArray
+from arraystore.formats.nodes import ArrayNode
+from arraystore.indexing.selection import Box, Shape, whole_box
+from arraystore.jobs import blocks, from_dask
+from arraystore.jobs.budget import COPIES
+from arraystore.jobs.plan import ArrayPlan, Plan, dask_array
+from arraystore.jobs.run import Runner
+from arraystore.jobs.sinks.base import Target
+from arraystore.jobs.streams import Stream
+from arraystore.jobs.tasks import Done, Task
+
+_MOST_COPIES_IN_A_TASK = 500
+
+
+class Copy(NamedTuple):
+    """One block of the array that has the place `number` in the plan."""
+
+    number: int
+    source: ArrayNode
+    source_box: Box
+    target: Target
+    box: Box
+    relocate: Callable[[np.ndarray], np.ndarray] | None = None
+
+
+def copy_blocks(copies: Sequence[Copy]) -> Done:
+    paths, notes, payloads = list[str](), [], []
+    for copy in copies:
+        values = copy.source.read_box(copy.source_box)
+        done = copy.target.put(copy.box, copy.relocate(values) if copy.relocate else values)
+        paths += done.paths
+        if done.note:
+            notes.append([copy.number, done.note])
+        if done.payload:
+            payloads.append((copy.number, done.payload))
+    return Done(paths, note=notes, payload=payloads or None)
+
+
+def accept(plan: Plan, done: Done) -> None:
+    """Hand the sink what `copy_blocks` returned."""
+    for number, note in done.note or ():
+        plan.sink.accept(plan.arrays[number].item, Done(note=note))
+    for number, payload in done.payload or ():
+        plan.sink.accept(plan.arrays[number].item, Done(payload=payload))
+
+
+def _copies(plan: Plan, number: int, array: ArrayPlan) -> Iterator[Copy]:
+    source, relocate = array.tiles or array.source, None
+    if dtypes.has_references(source.dtype):
+
+        def relocate(values: np.ndarray) -> np.ndarray:
+            return plan.tree.relocated(array.item.node, values, source.dtype)
+
+    return (
+        Copy(number, *source.narrowed(box), array.target, box, relocate) for box in array.boxes()
+    )
+
+
+def _tasks(plan: Plan, skipped: set[int]) -> Iterator[Task]:
+    """A task for each block, except that many small arrays share one."""
+    batch: list[Copy] = []
+    size = cost = 0
+
+    def task() -> Task:
+        first, last = ([c.number, *(s.start for s in c.box)] for c in (batch[0], batch[-1]))
+        local = any(copy.source.local or copy.relocate for copy in batch)
+        return Task(f"copy {first} {last}", copy_blocks, (batch,), size, cost, local)
+
+    room = COPIES * min(blocks.USUAL_BLOCK, plan.budget.largest_block)
+    for number, array in enumerate(plan.arrays):
+        for copy in _copies(plan, number, array) if number not in skipped else ():
+            if batch and (cost + array.cost > room or len(batch) == _MOST_COPIES_IN_A_TASK):
+                yield task()
+                batch, size, cost = [], 0, 0
+            batch.append(copy)
+            size, cost = size + array.size_of(copy.box), cost + array.cost
+    if batch:
+        yield task()
+
+
+def _stream_tasks(plan: Plan, stream: Stream) -> Iterator[Task]:
+    paths = {id(node): path for path, node in stream.fields.items()}
+    numbers = {paths[id(array.source)]: number for number, array in enumerate(plan.arrays)}
+    heights = {path: plan.arrays[number].block[0] for path, number in numbers.items()}
+    for path, start, values in stream.blocks(heights):
+        array, own = plan.arrays[numbers[path]], whole_box(values.shape)
+        box = (slice(start, start + len(values), 1), *own[1:])
+        if values.size:
+            copy = Copy(
+                numbers[path], MemoryArray(values, array.source.dtype), own, array.target, box
+            )
+            yield Task(
+                f"copy {path} {start}", copy_blocks, ([copy],), array.size_of(box), array.cost, True
+            )
+
+
+def run_copy(
+    plan: Plan,
+    runner: Runner,
+    path: str,
+    scratch: str,
+    mark: str | None,
+    stream: Stream | None = None,
+) -> list[str]:
+    """Build the output at `path`. Return the files that have yet to be synced."""
+    sink = plan.sink
+    try:
+        sink.start(plan.tree, path)
+        filled: dict = {a.item: (a.shape, a.places and list(a.boxes())) for a in plan.arrays}
+        if stream is not None:
+            runner.run(
+                "writing", _stream_tasks(plan, stream), None, lambda _, done: accept(plan, done)
+            )
+            shapes: Iterator[Shape] = ((stream.length, *array.shape[1:]) for array in plan.arrays)
+            filled = {a.item: (shape, None) for a, shape in zip(plan.arrays, shapes, strict=True)}
+        else:
+            _copy_arrays(plan, runner, scratch)
+        plan.tree.report_lost_references()
+        return sink.finish(plan.tree, filled, mark)
+    except BaseException:
+        sink.abandon()
+        raise
+
+
+def _copy_arrays(plan: Plan, runner: Runner, scratch: str) -> None:
+    lazy = {n: array for n, array in enumerate(plan.arrays) if dask_array(array.source) is not None}
+    if lazy and plan.sink.writes_in_workers:
+        from_dask.store(
+            [(dask_array(a.source), a.target, a.block) for a in lazy.values()], runner.budget
+        )
+    elif lazy:
+        nodes = from_dask.materialise(
+            [array.source for array in lazy.values()], scratch, runner.budget
+        )
+        for array, node in zip(lazy.values(), nodes, strict=True):
+            array.source = node
+        lazy = {}
+    crossed = [(number, a, a.tiles) for number, a in enumerate(plan.arrays) if a.tiles]
+    for number, _, tiles in crossed:
+        tiles.path = f"{scratch}/copy-{number}.tiles"
+    if crossed:
+        tasks = itertools.chain.from_iterable(t.tasks(f"copy-{n}", a.source) for n, a, t in crossed)
+        runner.run("rechunking", tasks, sum(array.size for _, array, _ in crossed))
+    total = sum(array.size for number, array in enumerate(plan.arrays) if number not in lazy)
+    runner.run("copying", _tasks(plan, set(lazy)), total, lambda _, done: accept(plan, done))

@@ -1,0 +1,142 @@
+"""Start tasks on threads, processes, any executor or a Dask cluster."""
+
+import functools
+import os
+import pickle
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor, wait
+from typing import Any
+
+from arraystore.engines import files, threads
+from arraystore.errors import UsageError, WorkerLostError
+from arraystore.jobs.budget import Budget, is_dask_client
+from arraystore.jobs.tasks import Done, Task
+
+SECONDS_WITHOUT_WORKERS = 120
+
+
+def _run_here(task: Task) -> Done:
+    with threads.helped_by(None):  # the job has a task on every core already
+        return task.function(*task.arguments)
+
+
+def _run_elsewhere(pickled: bytes, sync: bool, resumable: bool) -> Done:
+    try:
+        done = _run_here(pickle.loads(pickled))
+        if sync:  # only the host that wrote a file can flush it
+            files.sync_paths([*done.paths, *(done.scratch if resumable else ())])
+        return done
+    except Exception as error:
+        raise portable(error) from error.__cause__
+
+
+def portable(error: BaseException) -> BaseException:
+    """An error that can cross to another process: itself if it can, or else its description."""
+    import cloudpickle
+
+    text = "".join(traceback.format_exception(error))
+    try:
+        pickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        return WorkerLostError(f"a worker failed:\n{text}")
+    return error
+
+
+def _prepare_process(parent: int) -> None:
+    """Leave Ctrl-C to the job's own process, and do not outlive it."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+class Pool:
+    """One job's use of an executor. What it starts it also stops; a user's own is left running."""
+
+    def __init__(self, budget: Budget, resumable: bool) -> None:
+        self._budget, self._resumable = budget, resumable
+        self._threads = ThreadPoolExecutor(budget.workers, "arraystore-job")
+        self._last_seen: float | None = None
+        self._remote: Any = None
+
+    def _remote_executor(self) -> Any:
+        executor = self._budget.executor
+        if self._remote is None and executor == "processes":
+            import loky
+
+            single = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL")}
+            self._remote = loky.ProcessPoolExecutor(
+                self._budget.workers,
+                initializer=_prepare_process,
+                initargs=(os.getpid(),),
+                env={name: os.environ.get(name, value) for name, value in single.items()},
+            )
+        elif self._remote is None:
+            self._remote = (
+                executor.get_executor(pure=False) if is_dask_client(executor) else executor
+            )
+        return self._remote
+
+    def submit(self, task: Task) -> "Future[Done]":
+        executor = self._budget.executor
+        if task.local or executor in (None, "threads"):
+            return self._threads.submit(_run_here, task)
+        if isinstance(executor, ThreadPoolExecutor):
+            return executor.submit(_run_here, task)
+        import cloudpickle
+
+        try:
+            pickled = cloudpickle.dumps(task)
+        except (TypeError, pickle.PicklingError) as error:
+            raise UsageError(
+                f"cannot send the work to other processes ({error}); use executor='threads', or "
+                "keep open files and locks out of the function"
+            ) from error
+        start = self._remote_executor().submit
+        sync = executor != "processes"
+        return self.guarded(
+            functools.partial(start, _run_elsewhere, pickled, sync, self._resumable)
+        )
+
+    @staticmethod
+    def guarded(call: Callable[[], Any]) -> Any:
+        """Report each executor's own way of saying that a worker died as one error."""
+        try:
+            return call()
+        except Exception as error:
+            if isinstance(error, BrokenExecutor) or type(error).__name__ == "KilledWorker":
+                raise WorkerLostError(
+                    f"a worker process died, perhaps for lack of memory; nothing was published: {error}"
+                ) from error
+            raise
+
+    def check_alive(self) -> None:
+        """Dask waits for ever once all its workers are gone. A cluster yet to get any may."""
+        client, now = self._budget.executor, time.monotonic()
+        if not is_dask_client(client):
+            return
+        if client.status != "running":
+            raise WorkerLostError("the Dask client has lost its scheduler")
+        if client.nthreads():
+            self._last_seen = now
+        elif self._last_seen is not None and now - self._last_seen > SECONDS_WITHOUT_WORKERS:
+            raise WorkerLostError(
+                f"the Dask cluster has had no workers for {SECONDS_WITHOUT_WORKERS} s"
+            )
+
+    def close(self, unfinished: "list[Future[Done]]", patient: bool) -> None:
+        """Stop. If `patient`, wait for running tasks, so that none writes after the clean-up."""
+        running = [future for future in unfinished if not future.cancel()]
+        if self._remote is not None and self._budget.executor == "processes":
+            self._remote.shutdown(wait=True, kill_workers=bool(running))
+        if patient:
+            wait(running, timeout=60)
+        self._threads.shutdown(wait=patient, cancel_futures=True)

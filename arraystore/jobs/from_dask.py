@@ -1,0 +1,80 @@
+"""Dask arrays as sources. All of a job's go into one graph, so shared work is done once."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from arraystore.engines import files
+from arraystore.formats import chunking, items
+from arraystore.formats.memory import MemoryArray
+from arraystore.formats.nodes import ArrayNode
+from arraystore.indexing.selection import Shape
+from arraystore.jobs import blocks, scratch
+from arraystore.jobs.budget import Budget
+from arraystore.jobs.executors import Pool
+from arraystore.jobs.sinks.base import Target
+from arraystore.jobs.sinks.store import StoreTarget
+
+
+class _Writer:
+    """What `dask.array.store` assigns to."""
+
+    def __init__(self, target: Target, dtype: np.dtype, durable: bool) -> None:
+        self._target, self._dtype, self._durable = target, dtype, durable
+        self._token = os.urandom(16)
+
+    def __dask_tokenize__(self) -> bytes:
+        return self._token
+
+    def __setitem__(self, box: Any, values: Any) -> None:
+        box = tuple(slice(s.start, s.stop, 1) for s in box) if isinstance(box, tuple) else ()
+        values = np.asarray(values)
+        if not self._dtype.hasobject:  # a graph may declare one type and compute a narrower one
+            values = values.astype(self._dtype, casting="safe", copy=False)
+        done = self._target.put(box, values)
+        if self._durable:
+            files.sync_paths(done.paths)
+
+
+def store(jobs: Sequence[tuple[Any, Target, Shape]], budget: Budget, durable: bool = True) -> None:
+    """Compute arrays into targets, in the given blocks. Without an executor, Dask's own is used."""
+    import dask.array
+
+    jobs = [job for job in jobs if job[0].size]
+    arrays = [array.rechunk(blocks.clipped(block, array.shape)) for array, _, block in jobs]
+    writers = [_Writer(target, array.dtype, durable) for array, target, _ in jobs]
+    options: dict[str, Any] = {} if budget.executor is None else {"scheduler": budget.executor}
+    if isinstance(budget.executor, str):
+        options["num_workers"] = budget.workers
+    if jobs:
+        Pool.guarded(lambda: dask.array.store(arrays, writers, lock=False, **options))
+
+
+def materialise(nodes: Sequence[ArrayNode], directory: str, budget: Budget) -> list[ArrayNode]:
+    """Compute Dask arrays into uncompressed scratch arrays."""
+    jobs = []
+    for number, node in enumerate(nodes):
+        assert isinstance(node, MemoryArray)
+        size = blocks.item_bytes(node)
+        plan = chunking.blueprint_for(
+            node.shape, node.dtype, items.default(node.dtype), format="memmap", itemsize=size
+        )
+        target = StoreTarget(plan, f"{directory}/dask-{number}")
+        os.makedirs(target.directory, exist_ok=True)
+        least = target.unit or (1,) * len(node.shape)
+        block = blocks.block_for(
+            node.shape, round(size), node.chunks, target.unit, budget.largest_block
+        )
+        jobs.append(
+            (
+                node.data,
+                target,
+                block or blocks.grown(least, node.shape, round(size), blocks.USUAL_BLOCK),
+            )
+        )
+    store(jobs, budget, durable=False)
+    for node, (_, target, _) in zip(nodes, jobs, strict=True):
+        target.finish(node.shape, None, [""] * len(node.shape), {}, False)
+    return [scratch.open_array(target.directory) for _, target, _ in jobs]

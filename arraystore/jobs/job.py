@@ -1,0 +1,64 @@
+"""What `convert`, `export` and `transform` share: claim the destination, build, publish."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from arraystore.engines import files
+from arraystore.errors import StaleError, naming
+from arraystore.jobs import destination
+from arraystore.jobs.budget import Budget
+from arraystore.jobs.journal import Journal
+from arraystore.jobs.run import Runner
+from arraystore.jobs.staging import Staging
+
+# Builds the output in a work directory. Returns its path, and the files yet to be synced.
+Build = Callable[[Runner, str], tuple[str, list[str]]]
+
+
+def digest(*facts: Any) -> str:
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:40]
+
+
+class Inputs:
+    """The files that a job reads, as they were when it began. None if it reads anything else."""
+
+    def __init__(self, paths: list[str] | None) -> None:
+        self.paths, self._signatures = paths, files.signatures(paths or ())
+
+    def fingerprint(self, *options: Any) -> str | None:
+        return None if self.paths is None else digest(self._signatures, options)
+
+    def check_unchanged(self) -> None:
+        now = files.signatures(self.paths or ())
+        for path, before, after in zip(self.paths or (), self._signatures, now, strict=True):
+            # The last number, the inode's change time, moves for a mere chmod too.
+            if (before and before[:3]) != (after and after[:3]):
+                raise StaleError(
+                    f"{path} changed while it was being read, so nothing was published"
+                )
+
+
+@dataclass
+class Job:
+    dest: str
+    overwrite: bool
+    budget: Budget
+    progress: bool
+
+    def carry_out(
+        self, staging: Staging, inputs: Inputs, fingerprint: str | None, disk: int, build: Build
+    ) -> None:
+        """`fingerprint` names the job for resuming. `disk` is the space that it is sure to need."""
+        with naming(self.dest):
+            staging.adopt(fingerprint)
+            journal = Journal(staging.work, resumable=fingerprint is not None)
+            if not journal.finished:
+                destination.check_room(self.dest, disk)
+        with Runner(self.budget, journal, self.progress) as runner:
+            built, unsynced = build(runner, staging.work)
+        with naming(self.dest):
+            journal.sync(unsynced)
+            inputs.check_unchanged()
+        destination.publish(staging, built, self.overwrite)

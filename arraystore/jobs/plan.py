@@ -1,0 +1,126 @@
+"""Plan the copying of a tree into a sink: blocks, memory, disk and files. Nothing is written."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from arraystore.formats.memory import Growing, MemoryArray, is_dask
+from arraystore.formats.nodes import ArrayNode
+from arraystore.indexing.selection import Box, Shape, box_shape, grid_shape
+from arraystore.jobs import blocks
+from arraystore.jobs.budget import COPIES, Budget
+from arraystore.jobs.sinks.base import Hints, Sink, Target
+from arraystore.jobs.tiles import Tiles
+from arraystore.jobs.tree import Item, Tree
+
+_ENDLESS = 1 << 40
+
+
+def dask_array(node: ArrayNode) -> Any:
+    return node.data if isinstance(node, MemoryArray) and is_dask(node.data) else None
+
+
+@dataclass
+class ArrayPlan:
+    item: Item
+    source: ArrayNode
+    target: Target
+    shape: Shape
+    block: Shape
+    places: list[Shape] | None  # the blocks to copy, if not all
+    tiles: Tiles | None
+    item_bytes: float
+    cost: int
+
+    def boxes(self) -> Iterator[Box]:
+        return blocks.each_box(self.shape, self.block, self.places)
+
+    def size_of(self, box: Box) -> int:
+        return round(math.prod(box_shape(box)) * self.item_bytes)
+
+    @property
+    def size(self) -> int:
+        if self.places is None:
+            return round(math.prod(self.shape) * self.item_bytes)
+        return sum(map(self.size_of, self.boxes()))
+
+    @property
+    def task_count(self) -> int:
+        return (
+            math.prod(grid_shape(self.shape, self.block))
+            if self.places is None
+            else len(self.places)
+        )
+
+
+class Needs(NamedTuple):
+    """What a job will use."""
+
+    arrays: int
+    tasks: int
+    files: int
+    memory: int
+    disk_certain: int  # bytes that are not compressed, and scratch copies
+    disk_at_most: int
+
+
+def plan_array(item: Item, sink: Sink, budget: Budget, block_rows: int | None = None) -> ArrayPlan:
+    node, largest = item.array, budget.largest_block
+    shape, stored, item_bytes = node.shape, node.stored(), blocks.item_bytes(node)
+    growing = isinstance(node, Growing) and not shape[0]
+    target = sink.target(item, Hints(item_bytes, largest, growing, stored is not None, block_rows))
+    itemsize, unit = blocks.item_memory(node.dtype, item_bytes), target.unit
+    bounds = (_ENDLESS, *shape[1:]) if growing else shape
+    block, tiles = blocks.block_for(bounds, itemsize, node.chunks, unit, largest), None
+    if block is None or growing:
+        least = unit or (1,) * len(shape)
+        if growing:  # batches bring whole rows
+            least = (
+                least[0],
+                *(-(-max(1, n) // u) * u for n, u in zip(shape[1:], least[1:], strict=True)),
+            )
+        block = blocks.grown(least, bounds, itemsize, min(blocks.USUAL_BLOCK, largest))
+        if stored is None and not (growing or node.dtype.hasobject or dask_array(node) is not None):
+            tiles = Tiles(node, block, largest)
+    sizes = [
+        math.prod(blocks.clipped(extents, bounds)) * itemsize
+        for extents in (block, node.chunks or block)
+    ]
+    cost = max(COPIES * max(sizes), tiles.cost if tiles else 0)
+    if 0 not in bounds:
+        what = "one chunk of the source" if sizes[1] > sizes[0] else "one block"
+        budget.require(cost, f"cannot copy {node.label}: {what}")
+    places = blocks.occupied(shape, block, stored if target.keeps_holes else None)
+    return ArrayPlan(item, node, target, shape, block, places, tiles, item_bytes, cost)
+
+
+class Plan:
+    def __init__(
+        self, tree: Tree, sink: Sink, budget: Budget, block_rows: int | None = None
+    ) -> None:
+        self.tree, self.sink, self.budget = tree, sink, budget
+        sink.check(tree)
+        self.arrays = [plan_array(item, sink, budget, block_rows) for item in tree.arrays]
+
+    def recipe(self) -> Any:
+        """What must be the same for one run's tasks to count in another."""
+        return [
+            (a.item.path, a.shape, a.block, a.tiles and a.tiles.given, a.target.recipe())
+            for a in self.arrays
+        ]
+
+    def needs(self) -> Needs:
+        scratch = sum(array.size for array in self.arrays if array.tiles)
+        plain = sum(a.size for a in self.arrays if not a.target.compressed and a.places is None)
+        counts = [array.target.file_count(array.shape) for array in self.arrays]
+        sparse = [
+            min(n, 1 + a.task_count) if a.places is not None else n
+            for a, n in zip(self.arrays, counts, strict=True)
+        ]
+        files = sum(sparse) + len(self.tree.items) - len(self.arrays) if any(counts) else 1
+        tasks = sum(array.task_count for array in self.arrays)
+        cost = max((array.cost for array in self.arrays), default=0)
+        memory = min(self.budget.memory, cost * min(tasks, 4 * self.budget.workers))
+        most = scratch + sum(array.size for array in self.arrays) * 101 // 100 + 8192 * files
+        return Needs(len(self.arrays), tasks, files, memory, scratch + plain, most)

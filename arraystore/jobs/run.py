@@ -1,0 +1,75 @@
+"""Run tasks within the budget, and record in the journal those whose output is on the disk."""
+
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from types import TracebackType
+
+from arraystore.jobs import progress
+from arraystore.jobs.budget import Budget
+from arraystore.jobs.executors import Pool
+from arraystore.jobs.journal import Journal
+from arraystore.jobs.tasks import Done, Task
+
+Accept = Callable[[Task, Done], object]
+
+
+class Runner:
+    """Holds a job's workers from one stage to the next."""
+
+    def __init__(self, budget: Budget, journal: Journal | None = None, show: bool = False) -> None:
+        self.budget, self.journal, self._show = budget, journal, show
+        self._pool = Pool(budget, resumable=journal is not None and journal.resumable)
+        self._running: dict[Future[Done], Task] = {}
+
+    def __enter__(self) -> "Runner":
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        self._pool.close(list(self._running), patient=error is None or isinstance(error, Exception))
+
+    def run(
+        self, title: str, tasks: Iterable[Task], total: int | None, accept: Accept | None = None
+    ) -> None:
+        """Run one stage. `accept` sees every result, even of a task that an earlier run finished."""
+        with progress.bar(self._show, title, total) as advance:
+
+            def finished(task: Task, done: Done) -> None:
+                if accept:
+                    accept(task, done)
+                advance(task.size)
+
+            for task in tasks:
+                if self.journal is not None and task.key in self.journal.finished:
+                    finished(task, Done(note=self.journal.finished[task.key]))
+                    continue
+                while self._running and not self._has_room(task):
+                    self._collect(finished)
+                # The arguments may be large, and the executor keeps them for as long as it must.
+                self._running[self._pool.submit(task)] = task._replace(arguments=())
+            while self._running:
+                self._collect(finished)
+
+    def _has_room(self, task: Task) -> bool:
+        held = sum(other.cost for other in self._running.values())
+        return (
+            len(self._running) < 4 * self.budget.workers and held + task.cost <= self.budget.memory
+        )
+
+    def _collect(self, finished: Accept) -> None:
+        checked = time.monotonic()
+        while not (ready := wait(self._running, 0.25, FIRST_COMPLETED).done):
+            if self.journal is not None:
+                self.journal.checkpoint()
+            if time.monotonic() - checked > 2:
+                self._pool.check_alive()
+                checked = time.monotonic()
+        for future in [future for future in self._running if future in ready]:
+            task, done = self._running.pop(future), self._pool.guarded(future.result)
+            finished(task, done)
+            if self.journal is not None:
+                self.journal.add(task, done)
+        if self.journal is not None:
+            self.journal.checkpoint()

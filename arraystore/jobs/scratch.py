@@ -1,0 +1,47 @@
+"""Arrays that a job keeps in its work directory between two of its stages."""
+
+import os
+
+import numpy as np
+
+from arraystore.formats import chunking, items
+from arraystore.formats.nodes import ArrayNode
+from arraystore.formats.zarr.documents import Store
+from arraystore.formats.zarr.group import open_node
+from arraystore.indexing.selection import Selection, Shape, whole_box
+from arraystore.jobs.sinks.store import StoreTarget
+
+
+def open_array(directory: str) -> ArrayNode:
+    node = open_node(Store(directory), directory, "/", None)
+    assert isinstance(node, ArrayNode)
+    return node
+
+
+def save(directory: str, values: np.ndarray, dtype: np.dtype) -> list[str]:
+    """Write an uncompressed array, and return its files."""
+    os.makedirs(directory, exist_ok=True)
+    size = items.mean_size(values.reshape(-1)[:256], dtype) if dtype.hasobject else None
+    plan = chunking.blueprint_for(
+        values.shape, dtype, items.default(dtype), format="memmap", itemsize=size
+    )
+    paths = (
+        plan.put(directory, whole_box(values.shape), values, send=False)[0] if values.size else []
+    )
+    return paths + StoreTarget(plan, directory).finish(
+        values.shape, None, [""] * values.ndim, {}, False
+    )
+
+
+class Saved(ArrayNode):
+    """What `save` wrote. It is opened only when it is read, as a job may have millions."""
+
+    def __init__(self, directory: str, shape: Shape, dtype: np.dtype) -> None:
+        self._directory, self._shape, self.dtype = directory, shape, dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    def read(self, selection: Selection) -> np.ndarray:
+        return open_array(self._directory).read(selection)

@@ -1,0 +1,87 @@
+"""What the pipeline needs from a kind of destination."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from arraystore.errors import NoSuchMemberError
+from arraystore.formats.chunking import Chunks
+from arraystore.indexing.selection import Box, Shape
+from arraystore.jobs.tasks import Done
+from arraystore.jobs.tree import Item, Tree
+
+
+class Hints(NamedTuple):
+    """What the planner knows about an array, for choosing how to store it."""
+
+    item_bytes: float
+    largest_block: int
+    growing: bool = False  # its length is unknown
+    sparse: bool = False  # parts of it were never written
+    block_rows: int | None = None  # writers will come with this many rows each
+
+
+class Target:
+    """One array of the output. It goes to workers, which call `put`."""
+
+    unit: Shape | None = None  # blocks must be made of these; None for a plain file
+    keeps_holes = False  # whether what is never put reads as the fill value
+    compressed = False
+
+    def put(self, box: Box, values: np.ndarray) -> Done:
+        raise NotImplementedError
+
+    def file_count(self, shape: Shape) -> int:
+        return 0
+
+    def recipe(self) -> Any:
+        """All that decides the bytes which `put` writes."""
+        return self.unit
+
+
+class Sink:
+    """The whole output. `target` only plans; nothing is written before `start`."""
+
+    writes_in_workers = True
+    options: Any = None  # what the user chose, as part of a job's fingerprint
+
+    def target(self, item: Item, hints: Hints) -> Target:
+        raise NotImplementedError
+
+    def check(self, tree: Tree) -> None:
+        """Refuse what this destination cannot hold. This is called first."""
+
+    def start(self, tree: Tree, path: str) -> None:
+        raise NotImplementedError
+
+    def accept(self, item: Item, done: Done) -> None:
+        """Take the result of a `put`."""
+
+    def finish(
+        self, tree: Tree, filled: Mapping[Item, tuple[Shape, list[Box] | None]], mark: str | None
+    ) -> list[str]:
+        """Complete the output, given each array's shape and, if not all of it, the boxes put.
+
+        Return the files that have yet to be synced.
+        """
+        raise NotImplementedError
+
+    def abandon(self) -> None:
+        """Let go of the output after a failure."""
+
+
+def chunks_by_item(chunks: Chunks, tree: Tree) -> dict[Item, Chunks]:
+    """The user's choice of chunks for each array. A shape applies to the arrays of its rank."""
+    arrays = {item.path[1:]: item for item in tree.arrays}
+    if isinstance(chunks, Mapping):
+        for name in chunks:
+            if name.strip("/") not in arrays:
+                raise NoSuchMemberError(
+                    f"chunks names {name!r}, which is not an array of the source"
+                )
+        return {arrays[name.strip("/")]: choice for name, choice in chunks.items()}
+    chosen = list(arrays.values())
+    if isinstance(chunks, tuple | list):  # if it fits none, each says so in turn
+        chosen = [item for item in chosen if len(item.array.shape) == len(chunks)] or chosen
+    return dict.fromkeys(chosen, chunks)

@@ -1,0 +1,231 @@
+"""Output into an HDF5 file: workers encode chunks, and the job's own thread writes them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from arraystore.engines.chunks import ChunkCoder
+from arraystore.engines.codecs import Chain
+from arraystore.errors import warn
+from arraystore.formats import chunking, dtypes, items
+from arraystore.formats.chunking import Chunks
+from arraystore.formats.hdf5 import filters
+from arraystore.formats.hdf5.writer import Element, Storage, Writer
+from arraystore.formats.nodes import ArrayNode, GroupNode, TypeNode, join_path
+from arraystore.indexing import spans
+from arraystore.indexing.selection import Box, Shape, boxes, grid_shape, strides
+from arraystore.jobs.sinks.base import Hints, Sink, Target, chunks_by_item
+from arraystore.jobs.tasks import Done
+from arraystore.jobs.tree import Item, Tree
+
+
+class Hdf5Target(Target):
+    """`put` returns either encoded chunks with their corners, or boxes of values."""
+
+    def __init__(
+        self, node: ArrayNode, unit: Shape | None, compressed: bool, allocated: spans.Spans | None
+    ) -> None:
+        self.unit, self.compressed, self.keeps_holes = unit, compressed, allocated is not None
+        self.coder: ChunkCoder | None = None  # set if libhdf5 is not needed for encoding
+        self._allocated, self._dtype = allocated, node.dtype
+        self._blank = ChunkCoder((), items.pack(node.fill, node.dtype), Chain())
+        self._strides = strides(grid_shape(node.shape, unit)) if unit else ()
+
+    def _is_hole(self, corner: list[int], values: np.ndarray) -> bool:
+        """Whether a chunk that was unallocated, or might have been, still holds only fill."""
+        if self._allocated is None:
+            return False
+        places = zip(corner, self.unit or (), self._strides, strict=False)
+        if spans.contains(self._allocated, sum(at // n * step for at, n, step in places)):
+            return False
+        return self._blank.is_fill(items.pack(values, self._dtype))
+
+    def put(self, box: Box, values: np.ndarray) -> Done:
+        if self.coder is None and self._allocated is None:
+            return Done(payload=(box, [], [(box, values)]))
+        corners, parts = [], []
+        for inner in boxes(values.shape, self.unit or values.shape):
+            corner, part = (
+                [b.start + i.start for b, i in zip(box, inner, strict=True)],
+                values[(*inner, ...)],
+            )
+            if self._is_hole(corner, part):
+                continue
+            if self.coder is None:
+                parts.append(
+                    (
+                        tuple(
+                            slice(at, at + n, 1) for at, n in zip(corner, part.shape, strict=True)
+                        ),
+                        part,
+                    )
+                )
+            else:
+                corners.append((corner, self.coder.encode(part)))
+        return Done(payload=(box, corners, parts))
+
+
+class Hdf5Sink(Sink):
+    writes_in_workers = False
+
+    def __init__(self, chunks: Chunks, compression: str | None) -> None:
+        self._chunks, self._compression = chunks, compression
+        chunking.check_options("zarr", chunks, compression)
+        self._planned: dict[Item, tuple[Hdf5Target, Element, Storage]] = {}
+        self._growing: set[Item] = set()
+        self._writer: Writer | None = None
+
+    def check(self, tree: Tree) -> None:
+        self._chosen = chunks_by_item(self._chunks, tree)
+
+    def target(self, item: Item, hints: Hints) -> Target:
+        node, origin = item.array, item.origin
+        element = Element(node.dtype, origin)
+        storage = self._storage(item, element, hints)
+        allocated = None
+        # Where libhdf5 is told never to fill, only what was a hole before may become one.
+        if "allocated" in origin or (hints.sparse and origin.get("fill_time") != 1):
+            same_grid = list(storage.chunks or ()) == origin.get("chunks")
+            allocated = origin.get("allocated", []) if same_grid else []
+        unit = storage.chunks and storage.chunks + element.type_shape
+        if element.type_shape and not unit:
+            unit = (1,) * len(element.extent(node.shape)) + element.type_shape
+            allocated = None
+        target = Hdf5Target(node, unit, bool(storage.filters), allocated if node.shape else None)
+        self._planned[item] = target, element, storage
+        if hints.growing:
+            self._growing.add(item)
+        return target
+
+    def _storage(self, item: Item, element: Element, hints: Hints) -> Storage:
+        node, origin, choice = item.array, item.origin, self._chosen.get(item)
+        extent = element.extent(node.shape)
+        if node.null or not extent:
+            return Storage(None, None, [])
+        steps = self._filters(item, element)
+        maxshape = [
+            None if most is None else max(most, n)
+            for most, n in zip(origin.get("maxshape", extent), extent, strict=True)
+        ]
+        if hints.growing:
+            maxshape[0] = None
+        if choice is None and "chunks" in origin:
+            chunks = tuple(origin["chunks"])
+            if "maxshape" in origin:
+                return Storage(chunks, maxshape, steps)
+        elif (
+            choice is not None
+            or steps
+            or hints.growing
+            or (hints.sparse and "allocated" not in origin)
+        ):
+            if isinstance(choice, tuple | list) and len(choice) == len(node.shape):
+                choice = choice[: len(extent)]
+            chunks = chunking.chunks_for(
+                choice or "blocks", extent, element.file_size, growing=hints.growing
+            )
+        else:
+            return Storage(None, None, [])
+        if 0 in maxshape:  # libhdf5 refuses a chunk that is longer than a fixed axis
+            return Storage(None, None, [])
+        limits = zip(chunks, maxshape, strict=True)
+        return Storage(
+            tuple(n if most is None else min(n, most) for n, most in limits), maxshape, steps
+        )
+
+    def _filters(self, item: Item, element: Element) -> list[filters.Filter]:
+        if self._compression is not None:
+            codec = chunking.codec_for(self._compression)
+            # Plugins crash on variable-length data, whose bytes lie outside its chunks anyway.
+            return filters.of_codec(
+                chunking.codec_for("gzip") if codec and element.dtype.hasobject else codec
+            )
+        kept = []
+        for step in item.origin.get("filters", ()):
+            reason = filters.why_dropped(step)
+            if step[0] == filters.SZIP and self._chosen.get(item) is not None:
+                reason = "may not suit the new chunks"
+            if reason:
+                warn(f"{item.path} is written without {filters.name(step[0])}, which {reason}")
+            else:
+                kept.append(step)
+        return kept
+
+    def start(self, tree: Tree, path: str) -> None:
+        writer = self._writer = Writer(path, tree.root.origin)
+        self._types = {item.path: item for item in tree.items if isinstance(item.node, TypeNode)}
+        self._made = {tree.root: "/"}
+        self._make_members(writer, tree.root)
+
+    def _kind(self, writer: Writer, element: Element, origin: dict[str, Any]) -> Any:
+        """The type to create something with: a committed one if it had one."""
+        named = origin.get("named_type")
+        if named is None:
+            return element.kind
+        if named in self._types and self._types[named].origin["type"] == origin["type"]:
+            return writer.named_type(named, element, self._types[named].origin)
+        return writer.named_type(origin["type"], element, {})
+
+    def _make_members(self, writer: Writer, group: Item) -> None:
+        for name, member in group.members.items():
+            path = join_path(self._made[group], name)
+            with writer.writing(path):
+                if not isinstance(member, Item) or member in self._made:
+                    writer.link(path, self._made.get(member, member))  # type: ignore[call-overload]
+                    continue
+                self._made[member] = path
+                self._make(writer, member, path)
+            self._make_members(writer, member)
+
+    def _make(self, writer: Writer, item: Item, path: str) -> None:
+        node = item.node
+        if isinstance(node, GroupNode):
+            writer.group(path, item.origin)
+        elif isinstance(node, TypeNode):
+            element = Element(dtypes.split_block(node.dtype)[0], item.origin)
+            writer.link(path, writer.named_type(item.path, element, item.origin))
+        else:
+            target, element, storage = self._planned[item]
+            shape = None if item.array.null else element.extent(item.array.shape)
+            kind = self._kind(writer, element, item.origin)
+            coder = writer.dataset(
+                path, shape, element, kind, storage, item.array.fill, item.origin
+            )
+            target.coder = coder
+
+    def accept(self, item: Item, done: Done) -> None:
+        writer, path = self._writer, self._made[item]
+        assert writer is not None
+        box, chunks, parts = done.payload
+        with writer.writing(path):
+            if item in self._growing:
+                writer.extend(path, box[0].stop)
+            if chunks:
+                writer.write_chunks(path, chunks)
+            for part, values in parts:
+                writer.write_box(path, part, self._planned[item][1], values)
+
+    def finish(
+        self, tree: Tree, filled: Mapping[Item, tuple[Shape, list[Box] | None]], mark: str | None
+    ) -> list[str]:
+        writer = self._writer
+        assert writer is not None
+        for item in tree.items:
+            path = self._made[item]
+            for name, attribute in item.attributes.items():
+                with writer.writing(f"attribute {name!r} of {path}"):
+                    typed = attribute.typed()
+                    assert typed.dtype is not None
+                    element = Element(typed.dtype, typed.origin)
+                    writer.attribute(
+                        path, name, typed, element, self._kind(writer, element, typed.origin)
+                    )
+            if "comment" in item.origin:
+                writer.comment(path, item.origin["comment"])
+        writer.close()
+        return [writer.path]
+
+    def abandon(self) -> None:
+        if self._writer is not None:
+            self._writer.abandon()

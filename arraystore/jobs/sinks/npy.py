@@ -1,0 +1,69 @@
+"""Output into a plain `.npy` file. The header is written last, so a partial file never loads."""
+
+import math
+import os
+from collections.abc import Mapping
+
+import numpy as np
+
+from arraystore.engines import system
+from arraystore.engines.files import File, as_bytes
+from arraystore.errors import UsageError, warn
+from arraystore.formats import dtypes, npy
+from arraystore.formats.nodes import ArrayNode
+from arraystore.formats.zarr.blueprint import put_rows
+from arraystore.indexing.selection import Box, Shape
+from arraystore.jobs.sinks.base import Hints, Sink, Target
+from arraystore.jobs.tasks import Done
+from arraystore.jobs.tree import Item, Tree
+
+
+class NpyTarget(Target):
+    def __init__(self, node: ArrayNode, sparse: bool) -> None:
+        self.path, self.shape, self.dtype = "", node.shape, node.dtype
+        self.offset = len(npy.header_bytes(node.shape, node.dtype))
+        self.keeps_holes = sparse and not as_bytes(node.fill).any()
+
+    def put(self, box: Box, values: np.ndarray) -> Done:
+        put_rows(self.path, self.offset, self.shape, box, values)
+        return Done([self.path])
+
+
+class NpySink(Sink):
+    options = "npy"
+
+    def __init__(self, format: str | None, chunks: object, compression: object) -> None:
+        if format not in (None, "memmap") or chunks is not None or compression is not None:
+            raise UsageError("a .npy file has no format, chunks or compression to choose")
+
+    def check(self, tree: Tree) -> None:
+        if len(tree.arrays) != 1:
+            shown = ", ".join(item.path[1:] for item in tree.arrays[:8])
+            raise UsageError(
+                f"a .npy file holds one array, and the source has {len(tree.arrays)} ({shown}); "
+                "choose one with include (--include), or write a store"
+            )
+        node = tree.arrays[0].array
+        if node.dtype.hasobject or node.null:
+            kind = "a null dataset" if node.null else f"elements of type {dtypes.show(node.dtype)}"
+            raise UsageError(f"a .npy file cannot hold {kind}; write a store instead")
+        if dropped := [name for item in tree.items for name in item.attributes]:
+            warn(f"a .npy file has no attributes, so these are left out: {', '.join(dropped[:8])}")
+
+    def target(self, item: Item, hints: Hints) -> Target:
+        self._target = NpyTarget(item.array, hints.sparse)
+        return self._target
+
+    def start(self, tree: Tree, path: str) -> None:
+        self._target.path = path
+
+    def finish(
+        self, tree: Tree, filled: Mapping[Item, tuple[Shape, list[Box] | None]], mark: str | None
+    ) -> list[str]:
+        target, (shape, _) = self._target, filled[tree.arrays[0]]
+        file = File(target.path, os.O_RDWR | os.O_CREAT)
+        file.truncate(target.offset + math.prod(shape) * target.dtype.itemsize)
+        file.write(0, npy.header_bytes(shape, target.dtype))
+        if mark:
+            system.mark_file(target.path, mark)
+        return [target.path]

@@ -1,0 +1,176 @@
+"""Output into a store. No array or group has metadata, and so none opens, until all data is there."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from arraystore.engines.files import as_bytes
+from arraystore.formats import chunking, dtypes
+from arraystore.formats.attributes import is_bare_dimension
+from arraystore.formats.chunking import Chunks
+from arraystore.formats.nodes import ArrayNode, SoftLink, TypeNode
+from arraystore.formats.zarr import attributes, documents, names
+from arraystore.formats.zarr.blueprint import Blueprint, axis_names
+from arraystore.formats.zarr.group import group_document, write_group
+from arraystore.indexing import spans
+from arraystore.indexing.selection import Box, Shape, grid_shape
+from arraystore.jobs.sinks.base import Hints, Sink, Target, chunks_by_item
+from arraystore.jobs.tasks import Done
+from arraystore.jobs.tree import Item, Tree
+from arraystore.units import MIB
+
+
+class StoreTarget(Target):
+    def __init__(self, blueprint: Blueprint, directory: str = "") -> None:
+        self.blueprint, self.directory, self.unit = blueprint, directory, blueprint.shards
+        self.compressed = blueprint.codec is not None
+        self.keeps_holes = blueprint.sparse
+
+    def put(self, box: Box, values: np.ndarray) -> Done:
+        paths, binary = self.blueprint.put(self.directory, box, values)
+        return Done(paths, note=binary or None)
+
+    def file_count(self, shape: Shape) -> int:
+        return 1 + (math.prod(grid_shape(shape, self.unit)) if self.unit is not None else 1)
+
+    def recipe(self) -> Any:
+        return self.unit, self.blueprint.chunks, self.blueprint.codec
+
+    def finish(
+        self, shape: Shape, put: list[Box] | None, names: list[str], attrs: Any, binary: bool
+    ) -> list[str]:
+        written = [[0, count]] if (count := self.file_count(shape) - 1) else []
+        if put is not None and self.unit is not None:
+            written = spans.union(*map(self.blueprint.ordinals, put))
+        return self.blueprint.finish(self.directory, shape, written, names, attrs, binary)
+
+
+class StoreSink(Sink):
+    def __init__(self, format: str | None, chunks: Chunks, compression: str | None) -> None:
+        self._format = chunking.check_options(format, chunks, compression)
+        self._chunks, self._compression = chunks, compression
+        self.options = [self._format, chunks, compression and chunking.codec_for(compression)]
+        self.options += [] if compression is None else ["compression given"]
+        self._targets: dict[Item, StoreTarget] = {}
+        self._directories: dict[Item, str] = {}
+        self._renamed: dict[Item, dict[str, str]] = {}
+        self._binary: set[Item] = set()
+
+    def check(self, tree: Tree) -> None:
+        self._chosen = chunks_by_item(self._chunks, tree)
+
+    def target(self, item: Item, hints: Hints) -> Target:
+        node, chunks = item.array, self._chosen.get(item)
+        if chunks is None and hints.sparse and node.chunks:
+            chunks = node.chunks  # so that exactly the same chunks stay unallocated
+        blueprint = chunking.blueprint_for(
+            node.shape,
+            node.dtype,
+            node.fill,
+            format=self._format,
+            chunks=chunks,
+            compression=self._compression,
+            itemsize=hints.item_bytes,
+            largest_shard=hints.largest_block // (2 if node.dtype.hasobject else 1),
+            source_chunks=node.chunks,
+            growing=hints.growing,
+        )
+        # A hole in a file reads as zero, so it can stand only for a fill value of zero.
+        blueprint.sparse = hints.sparse and (
+            blueprint.chunks is not None or not as_bytes(node.fill).any()
+        )
+        if hints.block_rows and blueprint.chunks and blueprint.shards:
+            blueprint = _dividing(blueprint, hints.block_rows, hints.item_bytes)
+        blueprint.check()
+        target = self._targets[item] = StoreTarget(blueprint)
+        return target
+
+    def start(self, tree: Tree, path: str) -> None:
+        self._directories[tree.root] = path
+        pending = [tree.root]
+        while pending:
+            item = pending.pop()
+            directory, taken = self._directories[item], set[str]()
+            os.makedirs(directory, exist_ok=True)
+            if item in self._targets:
+                self._targets[item].directory = directory
+            for name in filter(item.owns, item.members):
+                member = item.members[name]
+                assert isinstance(member, Item)
+                inner = names.directory_for(name, taken)
+                if isinstance(member.node, ArrayNode) and is_bare_dimension(member.attributes):
+                    inner = f"{names.DIMENSIONS}/{inner}"
+                if inner != name:
+                    self._renamed.setdefault(item, {})[name] = inner
+                self._directories[member] = f"{directory}/{inner}"
+                pending.append(member)
+
+    def accept(self, item: Item, done: Done) -> None:
+        if done.note:
+            self._binary.add(item)
+
+    def finish(
+        self, tree: Tree, filled: Mapping[Item, tuple[Shape, list[Box] | None]], mark: str | None
+    ) -> list[str]:
+        paths = []
+        for item in reversed(tree.items):  # the root last
+            own: dict[str, Any] = {"hdf5": dict(item.origin)} if item.origin else {}
+            if "user_block" in item.origin:
+                own["hdf5"]["user_block"] = documents.keep_blob(
+                    item.origin["user_block"], self._directories[item]
+                )
+            if item is tree.root:
+                own |= {"top": True} | ({"source": mark} if mark else {})
+                if any(
+                    isinstance(m, Item) and not g.owns(n)
+                    for g in tree.items
+                    for n, m in g.members.items()
+                ):
+                    own["hard_links"] = True
+            if item in self._targets:
+                target, (shape, put) = self._targets[item], filled[item]
+                target.blueprint.extra = own | ({"null": True} if item.array.null else {})
+                name = item.path.rpartition("/")[2]
+                axes = axis_names(name, len(shape), item.array.dimension_names())
+                paths += target.finish(shape, put, axes, item.attributes, item in self._binary)
+            else:
+                paths += self._finish_group(item, own)
+        return paths
+
+    def _finish_group(self, item: Item, own: dict[str, Any]) -> list[str]:
+        directory, paths = self._directories[item], []
+        links = {
+            name: {"hard": m.path}
+            if isinstance(m, Item)
+            else {"soft": m.path}
+            if isinstance(m, SoftLink)
+            else m._asdict()
+            for name, m in item.members.items()
+            if not item.owns(name)
+        }
+        tables = {
+            "members": list(item.members),
+            "links": links,
+            "directories": self._renamed.get(item),
+        }
+        own |= {key: table for key, table in tables.items() if table}
+        if isinstance(item.node, TypeNode):
+            own["dtype"] = dtypes.describe(item.node.dtype)
+        if os.path.isdir(hidden := f"{directory}/{names.DIMENSIONS}"):
+            paths += write_group(hidden, group_document({}))
+        document = group_document(own)
+        attributes.apply(document, item.attributes, directory)
+        return paths + write_group(directory, document)
+
+
+def _dividing(blueprint: Blueprint, rows: int, item_bytes: float) -> Blueprint:
+    """The same array with shards that divide `rows`, unless they would be too small."""
+    assert blueprint.chunks and blueprint.shards
+    height, rest = blueprint.chunks[0], blueprint.shards[1:]
+    fitting = next((n for n in range(blueprint.shards[0], 0, -height) if rows % n == 0), 0)
+    enough = fitting * math.prod(rest) * item_bytes >= 4 * MIB
+    return replace(blueprint, shards=(fitting, *rest)) if enough else blueprint

@@ -1,0 +1,179 @@
+"""Whatever a user gives a job as its source, as nodes or as a stream of batches."""
+
+import fnmatch
+import glob
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from arraystore.array import Array
+from arraystore.errors import NoSuchFileError, NoSuchMemberError, UsageError, WrongTypeError
+from arraystore.formats import detect, tables
+from arraystore.formats.memory import MemoryArray, MemoryGroup
+from arraystore.formats.nodes import GroupNode, Node, split_path
+from arraystore.group import Group
+from arraystore.jobs import joining
+from arraystore.jobs.streams import Stream
+from arraystore.jobs.tree import Choice, Tree
+
+
+def is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def _is_h5py(value: object) -> bool:
+    h5py = sys.modules.get("h5py")
+    return h5py is not None and isinstance(value, h5py.Group | h5py.Dataset)
+
+
+def _is_stored(value: object) -> bool:
+    return isinstance(value, Array | Group | os.PathLike) or _is_h5py(value)
+
+
+def as_node(value: Any, follow_external: bool = False) -> Node:
+    """A path, an object of ours or of h5py, an array, or a dict of these."""
+    if isinstance(value, Array | Group):
+        return value._node
+    if is_path(value):
+        return detect.open_path(detect.path_of(value), follow_external=follow_external)
+    if _is_h5py(value):
+        from arraystore.formats.hdf5.group import borrow
+
+        return borrow(value, follow_external)
+    if isinstance(value, Mapping):
+        return MemoryGroup.of({name: as_node(v, follow_external) for name, v in value.items()})
+    return MemoryArray(value)
+
+
+def expand(pattern: str | os.PathLike) -> list[str] | None:
+    """The paths that a pattern matches, in natural order. None if it is just a path."""
+    text = os.path.expanduser(os.fspath(pattern))
+    if os.path.lexists(text) or not glob.has_magic(text):
+        return None
+    if found := glob.glob(text, recursive=True):
+        return sorted(found, key=joining.natural)
+    raise NoSuchFileError(f"no file matches {text}")
+
+
+def named_parts(parts: Any, follow_external: bool = False) -> list[tuple[str, Node]]:
+    """The parts to join: a list, a pattern of paths, or the members of a group or dict."""
+    if is_path(parts):
+        parts = expand(parts) or [parts]
+    if isinstance(parts, Mapping):
+        names = list(parts) if isinstance(parts, dict) else sorted(parts, key=joining.natural)
+        return [(str(name), as_node(parts[name], follow_external)) for name in names]
+    if not isinstance(parts, Iterable) or hasattr(parts, "shape"):
+        raise WrongTypeError(
+            f"expected a list of arrays, groups or paths, not {type(parts).__name__}"
+        )
+    found = []
+    for number, part in enumerate(parts):
+        node = as_node(part, follow_external)
+        name = os.fspath(part) if is_path(part) else node.location or str(number)
+        inside = node.location and node.name != "/" and not node.location.endswith(node.name)
+        found.append((f"{name}:{node.name[1:]}" if inside else name, node))
+    return found
+
+
+def _matching(node: Node, pattern: list[str], prefix: str = "") -> Iterator[tuple[str, Node]]:
+    if not pattern:
+        yield prefix, node
+    elif isinstance(node, GroupNode):
+        for name in sorted(node.names(), key=joining.natural):
+            if name == pattern[0] or fnmatch.fnmatchcase(name, pattern[0]):
+                yield from _matching(node.find(name), pattern[1:], f"{prefix}/{name}")
+
+
+class Source:
+    """A job's source, which is not opened until `survey` is called."""
+
+    def __init__(
+        self,
+        given: Any,
+        choice: Choice | None = None,
+        join: str | None = None,
+        follow_external: bool = False,
+        table: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._given, self._choice, self._join = given, choice or Choice(), join
+        self._follow_external, self._table = follow_external, dict(table or {})
+        self.stream: Stream | None = None
+        self.label = os.fspath(given) if is_path(given) else "the source"
+        listed = isinstance(given, list | tuple) and len(given) > 0
+        if is_path(given):
+            self._names = expand(given)
+        elif listed and all(map(is_path, given)):
+            self._names = [path for each in given for path in expand(each) or [os.fspath(each)]]
+        else:
+            self._names = None
+        self._many = self._names is not None or (listed and all(map(_is_stored, given)))
+        # The files or directories named, if the source is given by path.
+        self.paths = [detect.path_of(p) for p in self._names or ([given] if is_path(given) else [])]
+        self.recipe: Any = [
+            self._names,
+            join,
+            self._choice.include,
+            self._choice.exclude,
+            self._table,
+        ]
+
+    def survey(self, comparing: bool = False) -> Tree:
+        """Open the source and list its chosen objects. Refuses unreadable ones, unless `comparing`."""
+        if self.paths and tables.are_tables(self.paths):
+            table = tables.open_table(self.paths, self._names, self._table)
+            columns = self._choice.chosen(table.columns, self.label)
+            self.stream = Stream(*table.read(columns))
+            self._table_files = table.files
+            return Tree(self.stream.root)
+        if self._table:
+            raise UsageError(f"the csv options do not apply to {self.label}")
+        if self._is_stream():
+            self.stream = Stream(self._given)
+            tree = Tree(self.stream.root, self._choice)
+        elif self._many or self._join:
+            tree = Tree(joining.join(self._parts(), self._choice), by_name=comparing)
+        else:
+            tree = Tree(
+                as_node(self._given, self._follow_external), self._choice, by_name=comparing
+            )
+        self._choice.check_used(self.label)
+        if not comparing:
+            tree.refuse_unreadable(self.label)
+        if not self.paths:
+            self.recipe = [self.recipe, [(item.path, item.node.recipe()) for item in tree.items]]
+        return tree
+
+    def files(self, tree: Tree) -> list[str] | None:
+        """Every file that the job reads, or None if it reads anything else."""
+        if self.stream is not None:
+            return self._table_files if self.paths else None
+        found = tree.files()
+        return None if found is None else sorted({*found, *filter(os.path.isfile, self.paths)})
+
+    def _is_stream(self) -> bool:
+        given = self._given
+        if is_path(given) or self._many or hasattr(given, "shape") or isinstance(given, Mapping):
+            return False
+        if isinstance(given, list | tuple):
+            return bool(given) and isinstance(given[0], Mapping)
+        if not isinstance(given, Iterable) and not hasattr(given, "__array__"):
+            raise WrongTypeError(
+                f"cannot read arrays from an object of type {type(given).__name__}"
+            )
+        return not hasattr(given, "__array__")
+
+    def _parts(self) -> list[tuple[str, Node]]:
+        given = self._names or (self._given if self._many else [self._given])
+        named = named_parts(given, self._follow_external)
+        if not self._join:
+            return named
+        found = []
+        for name, node in named:
+            inner = list(_matching(node, split_path(self._join)))
+            if not inner:
+                raise NoSuchMemberError(f"nothing in {name} matches join={self._join!r}")
+            found += [
+                (f"{name}:{path[1:]}" if self._many else path[1:], part) for path, part in inner
+            ]
+        return found

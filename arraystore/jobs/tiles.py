@@ -1,0 +1,105 @@
+"""An intermediate copy, for when the source's chunks and the blocks that a job needs cross.
+
+The source is read once, in blocks that suit it. Each is cut into tiles along the grid of the
+blocks that are needed, and each tile is written in one piece inside its needed block's own
+stretch of a scratch file. Both passes therefore read and write long runs.
+"""
+
+import itertools
+import math
+import os
+from collections.abc import Iterator
+
+import numpy as np
+
+from arraystore.engines.files import File, as_bytes
+from arraystore.formats.nodes import ArrayNode
+from arraystore.indexing.selection import Box, Shape, blank, box_shape, boxes, grid_shape, whole_box
+from arraystore.jobs import blocks
+from arraystore.jobs.budget import COPIES
+from arraystore.jobs.tasks import Done, Task
+from arraystore.units import KIB
+
+
+def _cells(box: Box, grid: Shape, within: Box) -> Iterator[Box]:
+    """The cells of a grid that overlap `box`, each cut down to `within`."""
+    axes = [
+        [
+            slice(max(at, w.start), min(at + n, w.stop), 1)
+            for at in range(b.start // n * n, b.stop, n)
+        ]
+        for b, n, w in zip(box, grid, within, strict=True)
+    ]
+    return itertools.product(*axes)
+
+
+def _overlap(a: Box, b: Box) -> Box:
+    return tuple(
+        slice(max(x.start, y.start), min(x.stop, y.stop), 1) for x, y in zip(a, b, strict=True)
+    )
+
+
+def _relative(box: Box, to: Box) -> Box:
+    return tuple(slice(b.start - t.start, b.stop - t.start) for b, t in zip(box, to, strict=True))
+
+
+def _elements_before(cell: Box, within: Box) -> int:
+    """How many elements the cells before this one hold, when a box is stored cell after cell."""
+    own, whole = box_shape(cell), box_shape(within)
+    return sum(
+        (c.start - w.start) * math.prod(own[:axis]) * math.prod(whole[axis + 1 :])
+        for axis, (c, w) in enumerate(zip(cell, within, strict=True))
+    )
+
+
+class Tiles(ArrayNode):
+    """The scratch copy of an array of fixed-size elements. It serves only `read_box`."""
+
+    def __init__(self, source: ArrayNode, needed: Shape, largest: int) -> None:
+        self._shape, self.dtype, self.needed = source.shape, source.dtype, needed
+        count = math.prod(grid_shape(self._shape, needed))
+        size = min(largest, max(blocks.USUAL_BLOCK, count * 256 * KIB))
+        least = source.chunks or (1,) * len(needed)
+        self.given = blocks.grown(least, self._shape, self.dtype.itemsize, size)
+        self.path = ""
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def cost(self) -> int:
+        return COPIES * math.prod(blocks.clipped(self.given, self._shape)) * self.dtype.itemsize
+
+    def _offset(self, tile: Box, block: Box) -> int:
+        before = _elements_before(block, whole_box(self._shape)) + _elements_before(tile, block)
+        return before * self.dtype.itemsize
+
+    def tasks(self, name: str, source: ArrayNode) -> Iterator[Task]:
+        for number, box in enumerate(boxes(self._shape, self.given)):
+            size = math.prod(box_shape(box)) * self.dtype.itemsize
+            arguments = (*source.narrowed(box), box)
+            yield Task(
+                f"tiles {name} {number}", self._write, arguments, size, self.cost, source.local
+            )
+
+    def _write(self, source: ArrayNode, source_box: Box, box: Box) -> Done:
+        values, file = source.read_box(source_box), File(self.path, os.O_RDWR | os.O_CREAT)
+        for block in _cells(box, self.needed, whole_box(self._shape)):
+            tile = _overlap(block, box)
+            file.write(self._offset(tile, block), as_bytes(values[_relative(tile, box)]))
+        return Done(scratch=[self.path])
+
+    def read_box(self, box: Box) -> np.ndarray:
+        out, file = blank(box_shape(box), self.dtype), File(self.path)
+        for block in _cells(box, self.needed, whole_box(self._shape)):
+            for tile in _cells(_overlap(block, box), self.given, block):
+                wanted = _overlap(tile, box)
+                into = out[_relative(wanted, box)]
+                if wanted == tile and into.flags.c_contiguous:
+                    file.read_into(self._offset(tile, block), into)
+                else:
+                    values = np.empty(box_shape(tile), self.dtype)
+                    file.read_into(self._offset(tile, block), values)
+                    into[...] = values[_relative(wanted, tile)]
+        return out

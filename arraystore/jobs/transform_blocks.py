@@ -1,0 +1,214 @@
+"""How `transform` cuts its source into blocks, and what a worker does with one."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from arraystore.errors import UsageError
+from arraystore.formats import dtypes, items
+from arraystore.formats.nodes import ArrayNode
+from arraystore.indexing.selection import Box, Shape, whole_box
+from arraystore.jobs import blocks, scratch
+from arraystore.jobs.sinks.base import Target
+from arraystore.jobs.streams import Batch, as_batch
+from arraystore.jobs.tasks import Done
+from arraystore.units import KIB, MIB, whole
+
+# The block, the function's own temporaries, its result, and the encoded result.
+COPIES_IN_FUNC = 6
+
+
+def as_ratio(ratio: Any) -> Fraction:
+    """Output length over input length: a number, a fraction, or `(up, down)`."""
+    try:
+        found = (
+            Fraction(*ratio)
+            if isinstance(ratio, tuple)
+            else Fraction(ratio).limit_denominator(10**7)
+        )
+    except (TypeError, ValueError, ArithmeticError):
+        found = Fraction(0)
+    if found <= 0:
+        raise UsageError(
+            f"ratio must be a positive number, such as 1/400 to shrink 400-fold, not {ratio!r}"
+        )
+    return found
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """Blocks along one axis. They depend on the arrays and the memory, never on the workers."""
+
+    axis: int
+    length: int
+    block: int
+    count: int
+    overlap: int
+    ratio: Fraction | None
+
+    @classmethod
+    def plan(
+        cls,
+        arrays: list[ArrayNode],
+        axis: int,
+        overlap: int,
+        ratio: Fraction | None,
+        block: int | None,
+        memory: int,
+    ) -> "Cuts":
+        length, step = arrays[0].shape[axis], ratio.denominator if ratio else 1
+        overlap = -(-overlap // step) * step
+        if block is not None:
+            block = -(-whole(block, "block") // step) * step
+            return cls(axis, length, block, max(1, -(-length // block)), overlap, ratio)
+        size = max(1, slice_bytes(arrays, axis))
+        most = max(1, min(128 * MIB, memory // (2 * COPIES_IN_FUNC)) // size - 2 * overlap)
+        wanted = max(min(32 * MIB, max(256 * KIB, size * length // 32)) // size, 8 * overlap, 1)
+        chunk = (
+            min(length, max((array.chunks[axis] for array in arrays if array.chunks), default=1))
+            or 1
+        )
+        if overlap:  # which reaches into a chunk on each side
+            wanted = max(wanted, 8 * chunk) if 16 * chunk <= length else wanted
+        if (common := math.lcm(step, chunk)) <= min(most, max(4 * wanted, length // 4)):
+            step = common
+        block = step << max(0, (min(wanted, most) // step).bit_length() - 1)
+        # A short remainder joins the last block, as filters fail on very short input.
+        return cls(
+            axis, length, block, max(1, (length + block - 1 - block // 4) // block), overlap, ratio
+        )
+
+    def own(self, number: int) -> range:
+        stop = self.length if number == self.count - 1 else (number + 1) * self.block
+        return range(number * self.block, stop)
+
+    def padded(self, number: int) -> range:
+        own = self.own(number)
+        return range(max(0, own.start - self.overlap), min(self.length, own.stop + self.overlap))
+
+    def box(self, number: int, shape: Shape) -> Box:
+        return along(self.axis, self.padded(number), shape)
+
+    @property
+    def rows_out(self) -> int:
+        """The length of a block's result, unless the function drops or adds rows of its own accord."""
+        return int(self.block * (self.ratio or 1))
+
+    def crosses(self, array: ArrayNode) -> bool:
+        """Whether reading blocks straight from an array would decode or scan it several times."""
+        if self.count == 1 or array.dtype.hasobject or array.route == "memory":
+            return False
+        if array.chunks is None:
+            run = self.block * math.prod(array.shape[self.axis + 1 :]) * array.dtype.itemsize
+            return math.prod(array.shape[: self.axis]) > 1 and run < 4 * KIB
+        chunk = min(array.chunks[self.axis], self.length)
+        extra = (
+            2 * -(-self.overlap // chunk) * chunk
+            - 2 * self.overlap
+            + (chunk if self.block % chunk else 0)
+        )
+        return extra > self.block // 2
+
+    def trimmed(self, number: int, result: Batch) -> Batch:
+        """A block's result without its overlap."""
+        if self.ratio is None:
+            return result
+        own, padded = self.own(number), self.padded(number)
+        found, exact = next(iter(result.values())).shape[self.axis], len(padded) * self.ratio
+        if found not in (math.floor(exact), math.ceil(exact)):
+            raise UsageError(
+                f"func turned {len(padded)} rows along axis {self.axis} into {found}, where "
+                f"ratio={self.ratio} means {math.ceil(exact)}. With overlap, declare any change of "
+                "length as ratio, the output's length over the input's"
+            )
+        start = int((own.start - padded.start) * self.ratio)
+        stop = found if number == self.count - 1 else start + self.rows_out
+        return {
+            path: values[along(self.axis, range(start, stop), values.shape)]
+            for path, values in result.items()
+        }
+
+
+def along(axis: int, span: range, shape: Shape) -> Box:
+    return (
+        *whole_box(shape[:axis]),
+        slice(span.start, span.stop, 1),
+        *whole_box(shape[axis + 1 :]),
+    )
+
+
+def slice_bytes(arrays: list[ArrayNode], axis: int) -> int:
+    """The memory that one step along the axis takes, in all arrays together."""
+    return sum(
+        math.prod(a.shape[:axis] + a.shape[axis + 1 :])
+        * blocks.item_memory(a.dtype, blocks.item_bytes(a))
+        for a in arrays
+    )
+
+
+@dataclass
+class Work:
+    """Calls the function on a block, and writes the result.
+
+    A result that is as `expected` goes straight to its place in the output. Any other is saved in
+    the scratch directory, to be joined with the rest once all lengths are known.
+    """
+
+    func: Callable[[Any], Any]
+    cuts: Cuts
+    directory: str
+    expected: Mapping[str, tuple[Target, Any]] | None = None  # each field's target and description
+
+    def part_directory(self, number: int, field: int) -> str:
+        return f"{self.directory}/parts/{number // 1000}/{number}.{field}"
+
+    def __call__(self, number: int, inputs: Mapping[str | None, tuple[ArrayNode, Box]]) -> Done:
+        cuts, padded = self.cuts, self.cuts.padded(number)
+        # `read_box` may give a view of the caller's own array, which the function is free to change.
+        given = {
+            name: node.read_box(box).copy()
+            if node.route == "memory" and not node.location
+            else node.read_box(box)
+            for name, (node, box) in inputs.items()
+        }
+        try:
+            result = self.func(given[None] if None in given else given)
+            del given
+            result = cuts.trimmed(number, as_batch(result, cuts.axis))
+            types = {path: dtypes.inferred(values) for path, values in result.items()}
+        except Exception as error:
+            error.add_note(f"in the block {padded.start}:{padded.stop} along axis {cuts.axis}")
+            raise
+        length = next(iter(result.values())).shape[cuts.axis]
+        fields = {
+            path: [
+                dtypes.describe(types[path]),
+                [n for a, n in enumerate(values.shape) if a != cuts.axis],
+            ]
+            for path, values in result.items()
+        }
+        note = {"length": length, "fields": fields}
+        fits = length == cuts.rows_out or number == cuts.count - 1
+        if (
+            self.expected
+            and fits
+            and fields == {path: spec for path, (_, spec) in self.expected.items()}
+        ):
+            span = range(number * cuts.rows_out, number * cuts.rows_out + length)
+            done = [
+                self.expected[p][0].put(along(0, span, v.shape), v)
+                for p, v in result.items()
+                if v.size
+            ]
+            return Done(
+                [path for each in done for path in each.paths], note=note | {"placed": True}
+            )
+        saved = []
+        for field, path in enumerate(sorted(result) if length else ()):
+            saved += scratch.save(self.part_directory(number, field), result[path], types[path])
+        note["item_bytes"] = {
+            path: items.mean_size(v[:64], types[path]) for path, v in result.items()
+        }
+        return Done(scratch=saved, note=note)

@@ -1,0 +1,288 @@
+"""Survey a source: every object that a job will copy, where it goes, and what cannot be read."""
+
+import difflib
+import fnmatch
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from arraystore.errors import (
+    ArrayStoreError,
+    NoSuchMemberError,
+    UnsupportedError,
+    WrongTypeError,
+    listing,
+    warn,
+)
+from arraystore.formats import dtypes, items
+from arraystore.formats.attributes import Attribute
+from arraystore.formats.nodes import (
+    DEEPEST_NESTING,
+    ArrayNode,
+    ExternalLink,
+    GroupNode,
+    Node,
+    SoftLink,
+    join_path,
+    split_path,
+)
+from arraystore.formats.references import Reference
+
+Patterns = str | Iterable[str] | None
+
+
+@dataclass(eq=False)
+class Item:
+    """An object of the source. One with several hard links is a member of several groups."""
+
+    node: Node
+    path: str
+    attributes: dict[str, Attribute]
+    origin: dict[str, Any]
+    members: dict[str, "Item | SoftLink | ExternalLink"] = field(default_factory=dict)
+
+    @property
+    def array(self) -> ArrayNode:
+        assert isinstance(self.node, ArrayNode)
+        return self.node
+
+    def owns(self, name: str) -> bool:
+        """Whether a member is an object at its own path, and not a link to one elsewhere."""
+        member = self.members[name]
+        return isinstance(member, Item) and member.path == join_path(self.path, name)
+
+
+class Choice:
+    """`include` and `exclude`: paths or shell patterns, each of which covers all beneath a match."""
+
+    def __init__(self, include: Patterns = None, exclude: Patterns = None) -> None:
+        self.include, self.exclude = _patterns(include), _patterns(exclude)
+        self._unused = {*self.include, *self.exclude}
+        self._seen: list[str] = []
+
+    def _matches(self, patterns: list[str], path: str) -> bool:
+        found = [p for p in patterns if p == path[1:] or fnmatch.fnmatchcase(path[1:], p)]
+        self._unused.difference_update(found)
+        return bool(found)
+
+    def includes(self, path: str) -> bool:
+        self._seen.append(path[1:])
+        return self._matches(self.include, path)
+
+    def excludes(self, path: str) -> bool:
+        if not self._matches(self.exclude, path):
+            return False
+        self._unused -= {p for p in self._unused if p.startswith(path[1:] + "/")}
+        self.includes(path)
+        return True
+
+    def may_include_under(self, path: str) -> bool:
+        return any(p.startswith(path[1:] + "/") or set(p) & set("*?[") for p in self.include)
+
+    def check_used(self, label: str) -> None:
+        for pattern in sorted(self._unused):
+            close = difflib.get_close_matches(pattern, list(dict.fromkeys(self._seen))[:5000], 3)
+            hint = (
+                f"did you mean {' or '.join(map(repr, close))}?"
+                if close
+                else "see 'arraystore info'"
+            )
+            raise NoSuchMemberError(f"nothing in {label} matches {pattern!r}; {hint}")
+
+    def chosen(self, paths: Iterable[str], label: str) -> list[str]:
+        """Apply the choice to a flat list of paths, such as a table's columns."""
+
+        def wanted(path: str) -> bool:
+            names = split_path(path)
+            levels = ["/" + "/".join(names[: depth + 1]) for depth in range(len(names))]
+            included = sum(map(self.includes, levels)) or not self.include
+            return bool(included) > sum(map(self.excludes, levels))
+
+        found = list(filter(wanted, paths))
+        self.check_used(label)
+        return found
+
+
+def _patterns(given: Patterns) -> list[str]:
+    patterns = [given] if isinstance(given, str) else list(given or ())
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise WrongTypeError(f"include and exclude take names or patterns, not {given!r}")
+    return ["/".join(split_path(pattern)) or "*" for pattern in patterns]
+
+
+class Tree:
+    """The chosen objects of a source. `items` has each once, a group before what it owns."""
+
+    def __init__(self, root: Node, choice: Choice | None = None, *, by_name: bool = False) -> None:
+        self.items: list[Item] = []
+        self.problems: list[tuple[str, str]] = []  # a path, and why it cannot be read
+        self._choice, self._by_name = choice or Choice(), by_name
+        self._placed: dict[Hashable, Item] = {}
+        self._excluded: set[str] = set()
+        self._link_files: list[str] = []
+        self._soft: list[tuple[Item, str, SoftLink]] = []
+        self._moved: dict[tuple[Hashable, str], str] = {}
+        self._lost: dict[str, None] = {}
+        self.root = self._visit(root, "/", not self._choice.include) or Item(root, "/", {}, {})
+        while self._soft:
+            self._settle(*self._soft.pop())
+        for item in self.items:
+            self._relocate_metadata(item)
+
+    @property
+    def arrays(self) -> list[Item]:
+        return [item for item in self.items if isinstance(item.node, ArrayNode)]
+
+    def files(self) -> list[str] | None:
+        """Every file that the chosen objects depend on, or None if some are not in files."""
+        found = dict.fromkeys(self._link_files)
+        for item in self.items:
+            if (own := item.node.files()) is None:
+                return None
+            found.update(dict.fromkeys(own))
+        return sorted(found)
+
+    def refuse_unreadable(self, label: str) -> None:
+        if self.problems:
+            paths = [path[1:] for path, _ in self.problems if path != "/"]
+            advice = (
+                f"To go on without them, pass exclude={paths!r} (--exclude for each)."
+                if paths
+                else ""
+            )
+            lines = [f"{path}: {problem}" for path, problem in self.problems]
+            raise UnsupportedError(listing(f"cannot read everything in {label}", lines, advice))
+
+    def _visit(self, node: Node, path: str, included: bool) -> Item | None:
+        if (known := self._placed.get(node.identity)) is not None:
+            return known
+        try:
+            if path.count("/") > DEEPEST_NESTING:
+                raise UnsupportedError(f"it lies more than {DEEPEST_NESTING} groups deep")
+            if problem := node.problem():
+                raise UnsupportedError(problem)
+            item = Item(node, path, dict(node.attributes()), node.origin())
+            names = node.names() if isinstance(node, GroupNode) else []
+        except ArrayStoreError as error:
+            self.problems.append((path, str(error)))
+            return None
+        self._placed[node.identity] = item
+        self.items.append(item)
+        for name in sorted(names) if self._by_name else names:
+            self._visit_member(item, name, included)
+        item.members = {name: item.members[name] for name in names if name in item.members}
+        if not included and not item.members and path != "/":
+            del self._placed[self.items.pop().node.identity]
+            return None
+        return item
+
+    def _visit_member(self, group: Item, name: str, included: bool) -> None:
+        assert isinstance(group.node, GroupNode)
+        path = join_path(group.path, name)
+        if self._choice.excludes(path):
+            self._excluded.add(join_path(group.node.name, name))
+            return
+        included |= self._choice.includes(path)
+        if not included and not self._choice.may_include_under(path):
+            return
+        try:
+            entry = group.node.entry(name)
+        except ArrayStoreError as error:
+            if included:
+                self.problems.append((path, str(error)))
+            return
+        if isinstance(entry, Node):
+            on_the_way = isinstance(entry, GroupNode) and entry.identity not in self._placed
+            if (included or on_the_way) and (item := self._visit(entry, path, included)):
+                group.members[name] = item
+        elif included and entry is not None:
+            group.members[name] = entry
+            if isinstance(entry, ExternalLink):
+                self._link_files += group.node.link_files(entry)
+            elif self._choice.include or not self._keeps_its_path(group):
+                self._soft.append((group, name, entry))
+
+    def _keeps_its_path(self, group: Item) -> bool:
+        """Whether paths that start from a group's own root mean the same in the copy."""
+        top = group.node.root()
+        same_root = top is not None and top.identity == self.items[0].node.identity
+        return top is None or (same_root and group.node.name == group.path)
+
+    def _settle(self, group: Item, name: str, link: SoftLink) -> None:
+        """Keep a soft link pointing at its target, although only part of its file is copied."""
+        assert isinstance(group.node, GroupNode)
+        try:
+            target = group.node.find(link.path)
+        except ArrayStoreError:
+            return  # it dangles, and will go on dangling
+        if any(
+            target.name == path or target.name.startswith(path + "/") for path in self._excluded
+        ):
+            return
+        if (placed := self._placed.get(target.identity)) is None:
+            group.members[name] = self._visit(target, join_path(group.path, name), True) or link
+        elif placed.path != (
+            link.path if link.path.startswith("/") else join_path(group.path, link.path)
+        ):
+            group.members[name] = SoftLink(placed.path)
+
+    def _new_path(self, node: Node, path: str) -> str:
+        """Where the object that `node` knows by `path` goes, or "" if it is not copied."""
+        root = node.root()
+        key = root and root.identity, path
+        if key not in self._moved:
+            try:
+                target = node.referent(Reference(path))
+            except ArrayStoreError:
+                target = None
+            placed = target and self._placed.get(target.identity)
+            self._moved[key] = placed.path if placed else ""
+        return self._moved[key]
+
+    def relocated(
+        self, node: Node, values: np.ndarray, dtype: np.dtype, note: bool = True
+    ) -> np.ndarray:
+        """Values read from `node`, with their references pointing into the copy."""
+
+        def moved(reference: Reference) -> Reference:
+            if path := self._new_path(node, reference.path):
+                return Reference(path, reference.region)
+            if note:
+                self._lost[reference.path.replace("\0", "an object with no name")] = None
+            return Reference()
+
+        return items.map_references(values, dtype, moved)
+
+    def _relocate_metadata(self, item: Item) -> None:
+        def with_type(origin: dict[str, Any]) -> dict[str, Any]:
+            named = origin.get("named_type")
+            return origin | {"named_type": self._new_path(item.node, named)} if named else origin
+
+        item.origin = with_type(item.origin)
+        for name, attribute in list(item.attributes.items()):
+            values, dtype = attribute.values, attribute.dtype
+            if dtype is not None and values is not None and dtypes.has_references(dtype):
+                values = self.relocated(item.node, values, dtype, note=name != "REFERENCE_LIST")
+                values = _without_dead_scales(name, values, dtype)
+                if values is None:
+                    del item.attributes[name]
+                    continue
+            item.attributes[name] = Attribute(values, dtype, with_type(attribute.origin))
+
+    def report_lost_references(self) -> None:
+        if self._lost:
+            shown = ", ".join(list(self._lost)[:5]) + (", ..." if len(self._lost) > 5 else "")
+            warn(f"references to objects that are not in the copy became null references: {shown}")
+
+
+def _without_dead_scales(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
+    """Detach dimension scales from datasets that are gone. libhdf5 fails on a null one."""
+    if name == "REFERENCE_LIST" and dtype.names and values.ndim == 1:
+        alive = values[[bool(target) for target in values[dtype.names[0]]]]
+        return alive if len(alive) else None
+    if name == "DIMENSION_LIST" and dtypes.holds(dtype) == "ragged" and values.ndim == 1:
+        alive = [scales[[bool(scale) for scale in scales]] for scales in values]
+        return items.objects(alive, values.shape, dtype) if any(map(len, alive)) else None
+    return values

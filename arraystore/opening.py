@@ -1,0 +1,80 @@
+"""`open` and `concat`: get hold of arrays that exist already."""
+
+import os
+from typing import Any
+
+from arraystore.engines import files
+from arraystore.errors import NoSuchFileError, UsageError, naming
+from arraystore.formats import detect
+from arraystore.formats.zarr.group import group_document, write_group
+from arraystore.group import wrap
+
+
+def open(
+    path: str | os.PathLike[str],
+    mode: str = "r",
+    *,
+    mmap: bool = True,
+    missing: str = "error",
+    follow_external: bool = False,
+) -> Any:
+    """Open a store, any local Zarr v2 or v3, a `.npy` file or an HDF5 file, as a `Group` or `Array`.
+
+    `mode` is "r", "r+" to write as well, or "a" to make an empty store if there is none. HDF5 is
+    only read. `mmap=False` reads without mapping, for network file systems. `missing="fill"`
+    reads an absent shard as fill values. `follow_external` lets an HDF5 file refer to files
+    outside its own directory tree.
+    """
+    if mode not in ("r", "r+", "a"):
+        raise UsageError(f"mode must be 'r', 'r+' or 'a', not {mode!r}")
+    if missing not in ("error", "fill"):
+        raise UsageError(f"missing must be 'error' or 'fill', not {missing!r}")
+    full = detect.path_of(path)
+    with naming(full):
+        if not os.path.lexists(full) or (os.path.isdir(full) and not os.listdir(full)):
+            _handle_absent(full, create=mode == "a")
+        options = {
+            "use_map": mmap,
+            "fill_missing": missing == "fill",
+            "follow_external": follow_external,
+        }
+        return wrap(detect.open_path(full, writable=mode != "r", **options))
+
+
+def _handle_absent(path: str, create: bool) -> None:
+    from arraystore.jobs import destination, staging
+
+    if not create:
+        if os.path.isdir(staging.directory_for(path)):
+            raise NoSuchFileError(
+                f"{path} does not exist: the job that writes it is still running, or was stopped "
+                f"and must be run again. Its work, and any earlier version, is in {staging.directory_for(path)}"
+            )
+        return
+    if path.lower().endswith((".npy", ".h5", ".hdf5")):
+        raise UsageError(
+            f"mode 'a' makes a store, and {path} is not named like one; use convert or export"
+        )
+    destination.check_place(path)
+    with staging.claim(path) as claimed:
+        built = f"{claimed.work}/out"
+        os.mkdir(built)
+        files.sync_paths(write_group(built, group_document({"top": True})))
+        try:
+            os.rename(built, path)  # which replaces an empty directory, and nothing else
+        except OSError:
+            if not os.path.lexists(path):
+                raise
+        files.sync_paths([os.path.dirname(path)])
+
+
+def concat(parts: Any) -> Any:
+    """Join arrays, or groups of like arrays, along axis 0, without copying.
+
+    `parts` is a list of arrays, groups or paths; a pattern such as "runs/*.h5"; or a group or dict,
+    whose members are joined. Patterns and groups go in natural order, so that "demo_2" comes
+    before "demo_10". Each joined array's `parts` leads from a row back to its source.
+    """
+    from arraystore.jobs import joining, sources
+
+    return wrap(joining.join(sources.named_parts(parts)))

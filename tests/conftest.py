@@ -1,0 +1,20 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+    max_examples=int(os.environ.get("ARRAYSTORE_EXAMPLES", "40")),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["memmap", "zarr"])
+def layout(request):
+    """Each of the two values of `format`."""
+    return request.param
