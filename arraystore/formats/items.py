@@ -201,6 +201,18 @@ def map_references(
     return objects([change(item) if item else item for item in flat], values.shape, dtype)
 
 
+def reference_paths(values: np.ndarray, dtype: np.dtype) -> list[str]:
+    """The path of every reference in `values` that is not null."""
+    found: list[str] = []
+
+    def note(reference: Reference) -> Reference:
+        found.append(reference.path)
+        return reference
+
+    map_references(values, dtype, note)
+    return found
+
+
 def mean_size(values: np.ndarray, dtype: np.dtype) -> float:
     """The stored bytes of an average element."""
     if not dtype.hasobject:

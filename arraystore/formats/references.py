@@ -9,6 +9,21 @@ import numpy as np
 from arraystore.errors import UsageError
 from arraystore.indexing.selection import Shape
 
+# An HDF5 object may have no name, and be reached only by references. Its path is that of an
+# unlisted member of the root group, whose name starts with a character that no real name has.
+UNNAMED = "\0"
+LOST = "/\0"  # the path of a reference whose target no longer exists
+
+
+def is_unnamed(path: str) -> bool:
+    """Whether a path leads to an object without a name, or into one."""
+    return path.startswith(f"/{UNNAMED}")
+
+
+def readable(text: str) -> str:
+    """A path, or a message with paths in it, as people should see it."""
+    return text.replace(UNNAMED, "(unnamed)")
+
 
 @dataclass(frozen=True)
 class Reference:

@@ -1,8 +1,10 @@
 """Survey a source: every object that a job will copy, where it goes, and what cannot be read."""
 
-import difflib
-import fnmatch
-from collections.abc import Hashable, Iterable
+import base64
+import glob
+import itertools
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +12,7 @@ import numpy as np
 
 from arraystore.errors import (
     ArrayStoreError,
-    NoSuchMemberError,
     UnsupportedError,
-    WrongTypeError,
     listing,
     warn,
 )
@@ -26,11 +26,13 @@ from arraystore.formats.nodes import (
     Node,
     SoftLink,
     join_path,
-    split_path,
 )
-from arraystore.formats.references import Reference
+from arraystore.formats.references import UNNAMED, Reference, is_unnamed, readable
+from arraystore.jobs import blocks
+from arraystore.jobs.choice import Choice
+from arraystore.jobs.choice import Patterns as Patterns
 
-Patterns = str | Iterable[str] | None
+_REFERENCES_AT_ONCE = 1 << 16
 
 
 @dataclass(eq=False)
@@ -54,64 +56,6 @@ class Item:
         return isinstance(member, Item) and member.path == join_path(self.path, name)
 
 
-class Choice:
-    """`include` and `exclude`: paths or shell patterns, each of which covers all beneath a match."""
-
-    def __init__(self, include: Patterns = None, exclude: Patterns = None) -> None:
-        self.include, self.exclude = _patterns(include), _patterns(exclude)
-        self._unused = {*self.include, *self.exclude}
-        self._seen: list[str] = []
-
-    def _matches(self, patterns: list[str], path: str) -> bool:
-        found = [p for p in patterns if p == path[1:] or fnmatch.fnmatchcase(path[1:], p)]
-        self._unused.difference_update(found)
-        return bool(found)
-
-    def includes(self, path: str) -> bool:
-        self._seen.append(path[1:])
-        return self._matches(self.include, path)
-
-    def excludes(self, path: str) -> bool:
-        if not self._matches(self.exclude, path):
-            return False
-        self._unused -= {p for p in self._unused if p.startswith(path[1:] + "/")}
-        self.includes(path)
-        return True
-
-    def may_include_under(self, path: str) -> bool:
-        return any(p.startswith(path[1:] + "/") or set(p) & set("*?[") for p in self.include)
-
-    def check_used(self, label: str) -> None:
-        for pattern in sorted(self._unused):
-            close = difflib.get_close_matches(pattern, list(dict.fromkeys(self._seen))[:5000], 3)
-            hint = (
-                f"did you mean {' or '.join(map(repr, close))}?"
-                if close
-                else "see 'arraystore info'"
-            )
-            raise NoSuchMemberError(f"nothing in {label} matches {pattern!r}; {hint}")
-
-    def chosen(self, paths: Iterable[str], label: str) -> list[str]:
-        """Apply the choice to a flat list of paths, such as a table's columns."""
-
-        def wanted(path: str) -> bool:
-            names = split_path(path)
-            levels = ["/" + "/".join(names[: depth + 1]) for depth in range(len(names))]
-            included = sum(map(self.includes, levels)) or not self.include
-            return bool(included) > sum(map(self.excludes, levels))
-
-        found = list(filter(wanted, paths))
-        self.check_used(label)
-        return found
-
-
-def _patterns(given: Patterns) -> list[str]:
-    patterns = [given] if isinstance(given, str) else list(given or ())
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise WrongTypeError(f"include and exclude take names or patterns, not {given!r}")
-    return ["/".join(split_path(pattern)) or "*" for pattern in patterns]
-
-
 class Tree:
     """The chosen objects of a source. `items` has each once, a group before what it owns."""
 
@@ -125,9 +69,12 @@ class Tree:
         self._soft: list[tuple[Item, str, SoftLink]] = []
         self._moved: dict[tuple[Hashable, str], str] = {}
         self._lost: dict[str, None] = {}
+        self._numbers = itertools.count()
+        self._partial: set[Item] = set()  # groups that are only on the way to what is included
         self.root = self._visit(root, "/", not self._choice.include) or Item(root, "/", {}, {})
-        while self._soft:
-            self._settle(*self._soft.pop())
+        self._settle_links()
+        for item in self.items if isinstance(root, GroupNode) else ():  # the list grows meanwhile
+            self._adopt_unnamed(item)
         for item in self.items:
             self._relocate_metadata(item)
 
@@ -146,17 +93,21 @@ class Tree:
 
     def refuse_unreadable(self, label: str) -> None:
         if self.problems:
-            paths = [path[1:] for path, _ in self.problems if path != "/"]
+            paths = [glob.escape(path[1:]) for path, _ in self.problems if path != "/"]
             advice = (
                 f"To go on without them, pass exclude={paths!r} (--exclude for each)."
                 if paths
                 else ""
             )
-            lines = [f"{path}: {problem}" for path, problem in self.problems]
+            lines = [f"{readable(path)}: {problem}" for path, problem in self.problems]
             raise UnsupportedError(listing(f"cannot read everything in {label}", lines, advice))
 
     def _visit(self, node: Node, path: str, included: bool) -> Item | None:
         if (known := self._placed.get(node.identity)) is not None:
+            if included and known in self._partial:
+                self._partial.remove(known)
+                assert isinstance(known.node, GroupNode)
+                self._visit_members(known, known.node.names(), True)
             return known
         try:
             if path.count("/") > DEEPEST_NESTING:
@@ -170,13 +121,18 @@ class Tree:
             return None
         self._placed[node.identity] = item
         self.items.append(item)
-        for name in sorted(names) if self._by_name else names:
-            self._visit_member(item, name, included)
-        item.members = {name: item.members[name] for name in names if name in item.members}
+        self._visit_members(item, names, included)
         if not included and not item.members and path != "/":
             del self._placed[self.items.pop().node.identity]
             return None
+        if not included and isinstance(node, GroupNode):
+            self._partial.add(item)
         return item
+
+    def _visit_members(self, group: Item, names: list[str], included: bool) -> None:
+        for name in sorted(names) if self._by_name else names:
+            self._visit_member(group, name, included)
+        group.members = {name: group.members[name] for name in names if name in group.members}
 
     def _visit_member(self, group: Item, name: str, included: bool) -> None:
         assert isinstance(group.node, GroupNode)
@@ -210,6 +166,10 @@ class Tree:
         same_root = top is not None and top.identity == self.items[0].node.identity
         return top is None or (same_root and group.node.name == group.path)
 
+    def _settle_links(self) -> None:
+        while self._soft:
+            self._settle(*self._soft.pop())
+
     def _settle(self, group: Item, name: str, link: SoftLink) -> None:
         """Keep a soft link pointing at its target, although only part of its file is copied."""
         assert isinstance(group.node, GroupNode)
@@ -227,6 +187,24 @@ class Tree:
             link.path if link.path.startswith("/") else join_path(group.path, link.path)
         ):
             group.members[name] = SoftLink(placed.path)
+
+    def _adopt_unnamed(self, item: Item) -> None:
+        """Take in the objects that have no name, and that this one refers to or has as a type.
+
+        They are numbered as they are met, so that a file and its copy number them alike.
+        """
+        for path in dict.fromkeys(filter(is_unnamed, _paths_named_by(item))):
+            try:
+                target = item.node.referent(Reference(path))
+            except ArrayStoreError:
+                continue
+            if target is not None and target.identity not in self._placed:
+                name, known = f"{UNNAMED}{next(self._numbers)}", len(self.problems)
+                if adopted := self._visit(target, f"/{name}", True):
+                    self.root.members[name] = adopted
+                    self._settle_links()
+                else:  # as a rule the remains of a deleted object; its references count as lost
+                    del self.problems[known:]
 
     def _new_path(self, node: Node, path: str) -> str:
         """Where the object that `node` knows by `path` goes, or "" if it is not copied."""
@@ -250,7 +228,9 @@ class Tree:
             if path := self._new_path(node, reference.path):
                 return Reference(path, reference.region)
             if note:
-                self._lost[reference.path.replace("\0", "an object with no name")] = None
+                self._lost["a deleted object" if is_unnamed(reference.path) else reference.path] = (
+                    None
+                )
             return Reference()
 
         return items.map_references(values, dtype, moved)
@@ -261,6 +241,9 @@ class Tree:
             return origin | {"named_type": self._new_path(item.node, named)} if named else origin
 
         item.origin = with_type(item.origin)
+        if (fill := _fill_references(item)) is not None:
+            data = items.to_bytes(self.relocated(item.node, fill, fill.dtype), fill.dtype)
+            item.origin = item.origin | {"fill": base64.b64encode(data).decode()}
         for name, attribute in list(item.attributes.items()):
             values, dtype = attribute.values, attribute.dtype
             if dtype is not None and values is not None and dtypes.has_references(dtype):
@@ -275,6 +258,32 @@ class Tree:
         if self._lost:
             shown = ", ".join(list(self._lost)[:5]) + (", ..." if len(self._lost) > 5 else "")
             warn(f"references to objects that are not in the copy became null references: {shown}")
+
+
+def _fill_references(item: Item) -> np.ndarray | None:
+    """The fill value that a dataset of references states, if any."""
+    if "fill" not in item.origin or not dtypes.has_references(item.array.dtype):
+        return None
+    return items.from_bytes(base64.b64decode(item.origin["fill"]), item.array.dtype)
+
+
+def _paths_named_by(item: Item) -> Iterator[str]:
+    """The path of each named type that an object uses, and of each target of its references."""
+    yield item.origin.get("named_type", "")
+    for _, attribute in sorted(item.attributes.items()):
+        yield attribute.origin.get("named_type", "")
+        if attribute.dtype is not None and attribute.values is not None:
+            yield from items.reference_paths(attribute.values, attribute.dtype)
+    node = item.node
+    if not isinstance(node, ArrayNode) or not dtypes.has_references(node.dtype) or not node.root():
+        return
+    if (fill := _fill_references(item)) is not None:
+        yield from items.reference_paths(fill, node.dtype)
+    shape = node.shape
+    block = blocks.grown((1,) * len(shape), shape, 1, _REFERENCES_AT_ONCE)
+    with suppress(ArrayStoreError):  # damage is reported when the array is copied or compared
+        for box in blocks.each_box(shape, block, blocks.occupied(shape, block, node.stored())):
+            yield from items.reference_paths(node.read_box(box), node.dtype)
 
 
 def _without_dead_scales(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray | None:

@@ -1,6 +1,5 @@
 """Read everything in a file or store, or compare two, whatever their formats."""
 
-import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,9 +11,11 @@ from arraystore.errors import ArrayStoreError, DamagedError, WrongTypeError
 from arraystore.formats import detect, dtypes, items
 from arraystore.formats.attributes import Attribute
 from arraystore.formats.nodes import ArrayNode, GroupNode, SoftLink, TypeNode, join_path
+from arraystore.formats.references import readable
 from arraystore.indexing.selection import Box, box_shape
 from arraystore.jobs import blocks
 from arraystore.jobs.budget import COPIES, Budget
+from arraystore.jobs.differences import essence, first_difference
 from arraystore.jobs.run import Runner
 from arraystore.jobs.sources import Source
 from arraystore.jobs.tasks import Done, Task
@@ -66,7 +67,7 @@ def verify(
             return Report([str(error)])
         if source.stream is not None:
             raise WrongTypeError("verify needs arrays that it can slice, not batches or tables")
-    return Report(_Check(trees, budget).run(progress))
+    return Report(list(map(readable, _Check(trees, budget).run(progress))))
 
 
 class _Check:
@@ -113,6 +114,12 @@ class _Check:
                 self._compare_attributes(
                     f"{path}: attribute {name!r}", a.attributes[name], b.attributes[name]
                 )
+        if all(side.origin.get("ordered_attributes") for side in (a, b)):
+            if a.attributes.keys() == b.attributes.keys():
+                self._differs(
+                    path, "the order of attributes", *(list(s.attributes) for s in (a, b))
+                )
+        self._differs(path, "the comment", a.origin.get("comment"), b.origin.get("comment"))
         if a.origin.get("user_block", b"") != b.origin.get("user_block", b""):
             self.problems.append(f"{path}: the user block differs")
         if isinstance(a.node, ArrayNode | TypeNode) and isinstance(b.node, ArrayNode | TypeNode):
@@ -123,6 +130,7 @@ class _Check:
                 and alike
             ):
                 self.arrays.append((a, b))
+                self._compare_declarations(a, b)
         if (
             a.origin.get("ordered")
             and b.origin.get("ordered")
@@ -142,19 +150,32 @@ class _Check:
                 self._differs(inner, "the link", _kind(left, inner), _kind(right, inner))
 
     def _compare_types(self, path: str, a: np.dtype, b: np.dtype, *origins: dict[str, Any]) -> bool:
-        if _essence(a) != _essence(b):
+        if essence(a) != essence(b):
             names = [dtypes.show(dtype) for dtype in (a, b)]
             self._differs(
-                path, "the type", *(names if names[0] != names[1] else map(_essence, (a, b)))
+                path, "the type", *(names if names[0] != names[1] else map(essence, (a, b)))
             )
             return False
         exact = [origin["type"] for origin in origins if "type" in origin]
         if len(set(exact)) == 2:
             from arraystore.formats.hdf5 import types
 
-            if types.decode(exact[0]) != types.decode(exact[1]):
+            if not types.alike(*exact):
                 self.problems.append(f"{path}: the exact HDF5 type differs")
+        if len(exact) == 2:
+            self._differs(path, "the named type", *(o.get("named_type") for o in origins))
         return True
+
+    def _compare_declarations(self, a: Item, b: Item) -> None:
+        """What only HDF5 states about an array, if both sides came from HDF5."""
+        if "type" not in a.origin or "type" not in b.origin:
+            return
+        left, right = a.array, b.array
+        if first_difference(left.fill, right.fill, left.dtype, right.dtype, []):
+            self.problems.append(
+                f"{a.path}: the fill value differs: {left.fill} against {right.fill}"
+            )
+        self._differs(a.path, "the maximum shape", _maxshape(a), _maxshape(b))
 
     def _compare_attributes(self, label: str, a: Attribute, b: Attribute) -> None:
         a, b = a.typed(), b.typed()
@@ -164,9 +185,7 @@ class _Check:
             label, "the shape", *shapes
         ):
             if a.values is not None and (
-                fault := _first_difference(
-                    a.values, b.values, a.dtype, b.dtype, [0] * a.values.ndim
-                )
+                fault := first_difference(a.values, b.values, a.dtype, b.dtype, [0] * a.values.ndim)
             ):
                 self.problems.append(f"{label}: {fault[1]}")
 
@@ -219,7 +238,7 @@ class _Check:
         if len(found) == 1:
             return Done()
         return Done(
-            note=_first_difference(
+            note=first_difference(
                 found[0], found[1], group[0].array.dtype, group[1].array.dtype, corner
             )
         )
@@ -233,6 +252,16 @@ def _paired_roots(a: Tree, b: Tree) -> tuple[Item, Item]:
     return a.root, b.root
 
 
+def _maxshape(item: Item) -> tuple[int | None, ...]:
+    """As an export would state it: an array may have outgrown its limit in a store."""
+    shape = item.array.shape
+    limits = item.origin.get("maxshape", ())
+    padded = [*limits, *shape[len(limits) :]]
+    return tuple(
+        None if most is None else max(most, n) for most, n in zip(padded, shape, strict=True)
+    )
+
+
 def _kind(member: Any, path: str) -> str:
     if not isinstance(member, Item):
         where = "" if isinstance(member, SoftLink) else f" in {member.file}"
@@ -242,57 +271,3 @@ def _kind(member: Any, path: str) -> str:
     if isinstance(member.node, ArrayNode):
         return "a null dataset" if member.node.null else "an array"
     return "a group" if isinstance(member.node, GroupNode) else "a named type"
-
-
-def _essence(dtype: np.dtype) -> str:
-    """A type, without the differences that are only how each format spells it."""
-    kind = dtypes.holds(dtype)
-    if dtype.names:
-        return json.dumps([(name, _essence(field)) for name, field, _ in dtypes.fields(dtype)])
-    if dtype.subdtype:
-        return f"{_essence(dtype.subdtype[0])}{dtype.subdtype[1]}"
-    if kind in ("ragged", "blob"):
-        return f"ragged {_essence(dtypes.base_of(dtype))}"
-    if kind in ("text", "string") or dtype.kind == "U":
-        return "string"
-    labels = sorted((dtype.metadata or {}).get("enum", {}).items())
-    return kind if dtype.hasobject else f"{dtype.str}{labels or ''}"
-
-
-def _differing(a: np.ndarray, b: np.ndarray, a_type: np.dtype, b_type: np.dtype) -> np.ndarray:
-    if a_type.names:
-        found = np.zeros(a.shape, bool)
-        for name in a_type.names:
-            inner = _differing(
-                a[name], b[name], *(dtypes.split_block(t[name])[0] for t in (a_type, b_type))
-            )
-            found |= inner.any(axis=tuple(range(a.ndim, inner.ndim)))
-        return found
-    if a_type.kind not in "OU":
-        return items.differing(a, b)
-    left, right = (
-        items.pack(v, dtypes.TEXT if t.kind == "U" else t) for v, t in ((a, a_type), (b, b_type))
-    )
-    found = np.array(left != right)
-    if (
-        dtypes.holds(a_type) == dtypes.holds(b_type) == "ragged"
-    ):  # their bytes may differ in padding
-        bases = [dtypes.split_block(dtypes.base_of(t))[0] for t in (a_type, b_type)]
-        for index in map(tuple, np.argwhere(found)):
-            rows = [np.asarray(side[index], base) for side, base in zip((a, b), bases, strict=True)]
-            found[index] = (
-                rows[0].shape != rows[1].shape or _differing(rows[0], rows[1], *bases).any()
-            )
-    return found
-
-
-def _first_difference(
-    a: np.ndarray, b: np.ndarray, a_type: np.dtype, b_type: np.dtype, corner: list[int]
-) -> tuple[list[int], str] | None:
-    unequal = _differing(a, b, a_type, b_type)
-    if not unequal.any():
-        return None
-    local = np.unravel_index(unequal.argmax(), unequal.shape)
-    index = [int(at + i) for at, i in zip(corner, local, strict=True)]
-    where = f", first at {index}" if index else ""
-    return index, f"values differ{where}: {a[local]!s:.100} against {b[local]!s:.100}"

@@ -15,15 +15,13 @@ from arraystore.engines.chunks import ChunkCoder
 from arraystore.engines.mapped import Region
 from arraystore.errors import ArrayStoreError, UnsupportedError
 from arraystore.formats import dtypes, items, npy
-from arraystore.formats.attributes import is_bare_dimension
-from arraystore.formats.hdf5 import filters, library, linked, types, values
+from arraystore.formats.hdf5 import filters, library, linked, scales, types, values
 from arraystore.formats.hdf5.chunks import ChunkTable, TableSource
 from arraystore.formats.hdf5.file import Hdf5File
 from arraystore.formats.hdf5.node import Hdf5Node, type_origin
 from arraystore.formats.nodes import ArrayNode, Node
-from arraystore.formats.references import Reference
 from arraystore.indexing import spans
-from arraystore.indexing.selection import Box, Selection, Shape, gather_boxes, run_shape
+from arraystore.indexing.selection import Box, Selection, Shape, gather_boxes, grid_shape, run_shape
 from arraystore.units import KIB
 
 _tables = Cache()  # by file and dataset, so that a task's own copy of a node finds its table built
@@ -41,6 +39,8 @@ class _Facts:
         self.null = space.get_simple_extent_type() == h5s.NULL
         self.extent: Shape = (0,) if self.null else space.shape
         self.shape = self.extent + self.type_shape
+        self.limits = () if self.null else space.get_simple_extent_dims(True)
+        self.type_origin = type_origin(kind, file)
         if math.prod(filter(None, self.shape)) * self.dtype.itemsize >= 1 << 62:
             raise UnsupportedError(f"its shape {self.shape} is past the limit of 2**62 bytes")
         self.layout, self.filters = creation.get_layout(), filters.pipeline(creation)
@@ -48,10 +48,7 @@ class _Facts:
         self.linked = self.layout == h5d.VIRTUAL or creation.get_external_count() > 0
         self.allocated = self.linked or dataset.get_space_status() != h5d.SPACE_STATUS_NOT_ALLOCATED
         self.declared_fill = None
-        if (
-            creation.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
-            and not dtypes.has_references(self.dtype)
-        ):
+        if creation.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED:
             self.declared_fill = values.read(
                 lambda memory, image: library.call("H5Pget_fill_value", creation, memory, image),
                 kind, self.element, (), file.handle(),
@@ -59,11 +56,11 @@ class _Facts:
         self.fill_time = creation.get_fill_time()
         self.fill, self.uniform_fill = items.default(self.dtype), True
         if self.declared_fill is not None and self.fill_time != h5d.FILL_TIME_NEVER:
-            self.fill = self.declared_fill.reshape(-1)[:1].reshape(())
+            if not dtypes.has_references(self.dtype):  # they would not follow their targets
+                self.fill = self.declared_fill.reshape(-1)[:1].reshape(())
             repeated = np.broadcast_to(self.fill, self.declared_fill.shape)
-            self.uniform_fill = not self.type_shape or (
-                items.to_bytes(repeated, self.dtype)
-                == items.to_bytes(self.declared_fill, self.dtype)
+            self.uniform_fill = items.to_bytes(repeated, self.dtype) == items.to_bytes(
+                self.declared_fill, self.dtype
             )
         plain = file.on_disk and not self.linked and not self.dtype.hasobject and self.uniform_fill
         plain = plain and kind == types.memory_type(kind, self.element, writing=False)
@@ -280,19 +277,20 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
         region = self._region()
         return npy.map_region(region, writable=False) if region else super().memmap()
 
+    @cached_property
+    def _has_every_chunk(self) -> bool:
+        grid = grid_shape(self._facts.extent, self._facts.chunks or ())
+        with library.reading(self.label):
+            return bool(self.open().get_num_chunks() == math.prod(grid))
+
     def stored(self) -> tuple[Shape, np.ndarray] | None:
         facts = self._facts
         if not facts.shape or 0 in facts.shape or not facts.uniform_fill:
             return None
         if not facts.allocated:
             return self.chunks or facts.shape, np.zeros((0, len(facts.shape)), np.int64)
-        if facts.chunks is None:
+        if facts.chunks is None or self._has_every_chunk:
             return None
-        with library.reading(self.label):
-            if self.open().get_num_chunks() == math.prod(
-                -(-n // c) for n, c in zip(facts.extent, facts.chunks, strict=True)
-            ):
-                return None
         table = self._table()
         if not table.sound:  # so all of it is read, and chunks of fill are told by their values
             return facts.shape, np.zeros((1, len(facts.shape)), np.int64)
@@ -305,16 +303,13 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
             return int(self.open().get_storage_size())
 
     def origin(self) -> dict[str, Any]:
-        facts, origin = self._facts, super().origin()
-        with library.reading(self.label):
-            dataset = self.open()
-            origin |= type_origin(dataset.get_type(), self.file)
-            limits = () if facts.null else dataset.get_space().get_simple_extent_dims(True)
+        facts = self._facts
+        origin = super().origin() | facts.type_origin
         if facts.type_shape:
             origin["type_shape"] = list(facts.type_shape)
         if facts.chunks:
             origin |= {"chunks": list(facts.chunks), "filters": facts.filters}
-            origin["maxshape"] = [None if n == h5s.UNLIMITED else n for n in limits]
+            origin["maxshape"] = [None if n == h5s.UNLIMITED else n for n in facts.limits]
         if facts.layout == h5d.COMPACT:
             origin["compact"] = True
         if facts.declared_fill is not None:
@@ -329,21 +324,4 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
         return origin
 
     def dimension_names(self) -> list[str | None] | None:
-        """Each axis is named after its dimension scale, as in netCDF."""
-        attributes, shape = self.attributes(), self.shape
-        names: list[str | None] = [None] * len(shape)
-        if shape and "CLASS" in attributes and attributes["CLASS"].plain() == "DIMENSION_SCALE":
-            names[0] = self.name.rpartition("/")[2]
-        scales = attributes["DIMENSION_LIST"].values if "DIMENSION_LIST" in attributes else None
-        for axis, attached in enumerate(scales.ravel()[: len(shape)] if scales is not None else ()):
-            if (
-                isinstance(attached, np.ndarray)
-                and attached.size
-                and isinstance(attached[0], Reference)
-            ):
-                scale = self.referent(attached[0])
-                if isinstance(scale, ArrayNode) and (
-                    scale.shape[:1] == (shape[axis],) or is_bare_dimension(scale.attributes())
-                ):
-                    names[axis] = scale.name.rpartition("/")[2]
-        return names
+        return scales.axis_names(self)

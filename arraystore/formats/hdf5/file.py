@@ -14,14 +14,14 @@ from h5py._objects import phil
 
 from arraystore.engines.cache import Cache
 from arraystore.engines.files import File, is_within
-from arraystore.errors import DamagedError, NoSuchFileError, StaleError, UnsupportedError
+from arraystore.errors import DamagedError, NoSuchFileError, StaleError, UnsupportedError, warn
 from arraystore.formats.hdf5 import library, values
-from arraystore.formats.references import Reference
+from arraystore.formats.references import LOST, UNNAMED, Reference, is_unnamed
 
 # Handles are shared, so that a task which brings its own copy of a file finds it open.
 _recent = Cache()
 _handles: "weakref.WeakValueDictionary[tuple[int, int], Handle]" = weakref.WeakValueDictionary()
-LOST = "\0"  # the path of a reference whose target has no name, or no longer exists
+_OBJECT, _REGION = 0, 1  # H5R_OBJECT1 and H5R_DATASET_REGION1
 
 
 class Handle:
@@ -39,29 +39,50 @@ class Handle:
         while queue:
             path = queue.popleft()
             group = h5g.open(self.id, library.encoded(path or "/"))
-            for name in group:
-                link = group.links.get_info(name)
-                if link.type == h5l.TYPE_HARD and link.u not in found:
-                    found[link.u] = f"{path}/{library.decoded(name)}"
+            for name, address in _hard_links(group):
+                if address not in found:
+                    found[address] = f"{path}/{library.decoded(name)}"
                     if h5g.get_objinfo(group, name).type == h5g.GROUP:
-                        queue.append(found[link.u])
+                        queue.append(found[address])
         return found
+
+    def path_of(self, address: int) -> str:
+        return self.paths.get(address) or f"/{UNNAMED}{address}"
+
+    def _dereference(self, form: int, raw: np.ndarray) -> Any:
+        found = library.call(
+            "H5Rdereference2", self.id, library.DEFAULT, form, raw, returns=ctypes.c_int64
+        )
+        return h5i.wrap_identifier(found)
+
+    def at(self, address: int) -> Any:
+        """The object whose header lies at an address. Raises `OSError` if none does."""
+        return self._dereference(_OBJECT, np.array([address], np.uint64))
 
     def reference(self, raw: int | bytes) -> Reference:
         if isinstance(raw, int):
-            return Reference(self.paths.get(raw, LOST)) if raw else Reference()
+            return Reference(self.path_of(raw)) if raw else Reference()
         if not any(raw):
             return Reference()
-        buffer, region = np.frombuffer(raw, np.uint8), 1  # H5R_DATASET_REGION1
+        buffer = np.frombuffer(raw, np.uint8)
         try:
-            target = library.call(
-                "H5Rdereference2", self.id, library.DEFAULT, region, buffer, returns=ctypes.c_int64
-            )
+            path = self.path_of(library.address(self._dereference(_REGION, buffer)))
+            space = library.call("H5Rget_region", self.id, _REGION, buffer, returns=ctypes.c_int64)
         except OSError:
             return Reference(LOST)
-        path = self.paths.get(library.address(h5i.wrap_identifier(target)), LOST)
-        space = library.call("H5Rget_region", self.id, region, buffer, returns=ctypes.c_int64)
         return Reference(path, values.describe_region(h5py.h5s.SpaceID(space)))
+
+
+def _hard_links(group: Any) -> list[tuple[bytes, int]]:
+    """Names and addresses, in one pass. Iterating over an h5py group starts anew for each name."""
+    found = []
+
+    def note(name: bytes, link: Any) -> None:
+        if link.type == h5l.TYPE_HARD:
+            found.append((name, link.u))
+
+    group.links.iterate(note, info=True)
+    return found
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
@@ -91,12 +112,8 @@ class Hdf5File:
                 self.borrowed = Handle(file.id) if file.mode != "r" else None
                 return self
         self = cls.__new__(cls)
-        self.path, self.tree, self.use_map, self.stamp = (
-            str(file.filename),
-            tree,
-            False,
-            (id(file),),
-        )
+        self.path, self.tree, self.use_map = str(file.filename), tree, False
+        self.stamp = tuple(os.urandom(12))  # nothing tells when it changes, so share no caches
         self.borrowed, self.on_disk = Handle(file.id), False
         return self
 
@@ -132,9 +149,7 @@ class Hdf5File:
         with phil:
             handle = _handles.get(key)
             if handle is None or handle.stamp != self.stamp:
-                if (
-                    handle is not None
-                ):  # libhdf5 would go on using what it cached of the old contents
+                if handle is not None:  # libhdf5 would go on using what it cached of the old file
                     h5py.File(handle.id).close()
                 handle = _handles[key] = Handle(self._open(), self.stamp)
         return handle if _recent.get(key) is handle else _recent.keep(key, handle, 1 << 20)
@@ -150,7 +165,11 @@ class Hdf5File:
         return identifier
 
     def open_object(self, path: str) -> Any:
-        return h5o.open(self.handle().id, library.encoded(path))
+        handle = self.handle()
+        if not is_unnamed(path):
+            return h5o.open(handle.id, library.encoded(path))
+        address, _, rest = path[2:].partition("/")
+        return h5o.open(handle.at(int(address)), library.encoded(rest or "."))
 
     def candidates(self, name: str) -> list[str]:
         """Where libhdf5 looks for a file that this one names."""
@@ -177,4 +196,9 @@ class Hdf5File:
 
     def user_block(self) -> bytes:
         size = self.handle().id.get_create_plist().get_userblock()
-        return self.raw().read(0, size) if size and self.on_disk else b""
+        if not size or self.on_disk:
+            return self.raw().read(0, size) if size else b""
+        if os.path.isfile(self.path):
+            return File(self.path).read(0, size)
+        warn(f"h5py cannot reach the user block of {self.path}, so the copy has zeros there")
+        return bytes(size)

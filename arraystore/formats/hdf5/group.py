@@ -7,7 +7,7 @@ from typing import Any
 import h5py
 from h5py import h5, h5g, h5l, h5p
 
-from arraystore.errors import NoSuchMemberError, UnsupportedError, UsageError
+from arraystore.errors import ArrayStoreError, NoSuchMemberError, UnsupportedError, UsageError
 from arraystore.formats.hdf5 import library
 from arraystore.formats.hdf5.dataset import Hdf5Dataset
 from arraystore.formats.hdf5.file import Hdf5File
@@ -20,6 +20,7 @@ from arraystore.formats.nodes import (
     SoftLink,
     join_path,
 )
+from arraystore.formats.references import UNNAMED
 
 _following = threading.local()
 
@@ -39,6 +40,8 @@ class Hdf5Group(Hdf5Node, GroupNode):
 
     def entry(self, name: str) -> Node | SoftLink | ExternalLink | None:
         path, raw = join_path(self.name, name), library.encoded(name)
+        if self.name == "/" and name.startswith(UNNAMED):
+            return self._unnamed(path)
         with library.reading(f"{path!r} in {self.location}"):
             group = self.open()
             if "\0" in name or not group.links.exists(raw):
@@ -52,6 +55,14 @@ class Hdf5Group(Hdf5Node, GroupNode):
         if kind == h5l.TYPE_SOFT:
             return SoftLink(library.decoded(target))
         return self._follow(ExternalLink(os.fsdecode(target[0]), library.decoded(target[1])))
+
+    def _unnamed(self, path: str) -> Node | None:
+        try:
+            return _node(self.file, path, h5g.get_objinfo(self.file.open_object(path)))
+        except ArrayStoreError:
+            raise
+        except (OSError, KeyError, ValueError, RuntimeError):
+            return None  # the reference outlived its target
 
     def _follow(self, link: ExternalLink) -> Node | ExternalLink:
         located, depth = self.file.locate(link.file), getattr(_following, "depth", 0)

@@ -59,6 +59,15 @@ def address(identifier: Any) -> int:
     return int(low + (high << 32))
 
 
+def comment(identifier: Any) -> str:
+    size = call("H5Oget_comment", identifier, None, ctypes.c_size_t(0), returns=ctypes.c_ssize_t)
+    if not size:
+        return ""
+    text = ctypes.create_string_buffer(size + 1)
+    call("H5Oget_comment", identifier, text, ctypes.c_size_t(size + 1), returns=ctypes.c_ssize_t)
+    return decoded(text.value)
+
+
 def encoded(name: str) -> bytes:
     return name.encode("utf-8", "surrogateescape")
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-from h5py import h5, h5a, h5g, h5p, h5s
+from h5py import h5, h5a, h5p, h5s
 
 from arraystore.errors import ArrayStoreError
 from arraystore.formats import dtypes
@@ -12,13 +12,14 @@ from arraystore.formats.attributes import Attribute
 from arraystore.formats.hdf5 import library, types, values
 from arraystore.formats.hdf5.file import Hdf5File
 from arraystore.formats.nodes import GroupNode, Node, TypeNode
+from arraystore.formats.references import readable
 
 
 def type_origin(kind: Any, file: Hdf5File) -> dict[str, Any]:
-    """A type's exact form, and its path if it is a named one ("" if it has lost its name)."""
+    """A type's exact form, and its path if it is an object of the file."""
     origin = {"type": types.encode(kind)}
     if kind.committed():
-        origin["named_type"] = file.handle().paths.get(library.address(kind), "")
+        origin["named_type"] = file.handle().path_of(library.address(kind))
     return origin
 
 
@@ -30,15 +31,18 @@ class _Attributes(Mapping[str, Attribute]):
     """Each attribute is read when it is asked for, so one that is unreadable hides no other."""
 
     def __init__(self, node: "Hdf5Node") -> None:
-        self._node, self._names = node, dict[str, None]()
-        with library.reading(f"the attributes of {node.label}"):
+        self._node, self._label = node, f"the attributes of {node.label}"
+        with library.reading(self._label):
             self._owner = node.open()
-            if h5a.get_num_attrs(self._owner):
-                index = h5.INDEX_CRT_ORDER if _tracks_attributes(self._owner) else h5.INDEX_NAME
-                h5a.iterate(self._owner, self._note, index_type=index)
 
-    def _note(self, name: bytes, *_: Any) -> None:
-        self._names[library.decoded(name)] = None
+    @cached_property
+    def _names(self) -> list[str]:
+        found: list[bytes] = []
+        with library.reading(self._label):
+            # libhdf5's count cannot stand in for this: it is 0 in files that JLD2 wrote.
+            index = h5.INDEX_CRT_ORDER if _tracks_attributes(self._owner) else h5.INDEX_NAME
+            h5a.iterate(self._owner, found.append, index_type=index, order=h5.ITER_INC)
+        return list(map(library.decoded, found))
 
     def __len__(self) -> int:
         return len(self._names)
@@ -47,10 +51,13 @@ class _Attributes(Mapping[str, Attribute]):
         return iter(self._names)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._names
+        if not isinstance(name, str) or not name or "\0" in name:
+            return False
+        with library.reading(self._label):
+            return bool(h5a.exists(self._owner, library.encoded(name)))
 
     def __getitem__(self, name: str) -> Attribute:
-        if name not in self._names:
+        if name not in self:
             raise KeyError(name)
         file = self._node.file
         with library.reading(f"attribute {name!r} of {self._node.label}"):
@@ -80,7 +87,7 @@ class Hdf5Node(Node):
 
     @property
     def label(self) -> str:
-        return f"{self.name!r} in {self.location}"
+        return f"{readable(self.name)!r} in {self.location}"
 
     @cached_property
     def identity(self) -> Hashable:
@@ -95,10 +102,8 @@ class Hdf5Node(Node):
             identifier, origin = self.open(), dict[str, Any]()
             if _tracks_attributes(identifier):
                 origin["ordered_attributes"] = True
-            if comment := h5g.open(self.file.handle().id, b"/").get_comment(
-                library.encoded(self.name)
-            ):
-                origin["comment"] = library.decoded(comment)
+            if comment := library.comment(identifier):
+                origin["comment"] = comment
             return origin
 
     def root(self) -> GroupNode:

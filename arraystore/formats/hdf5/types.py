@@ -30,10 +30,32 @@ def decode(text: str) -> Any:
     return h5t.decode(raw[:-4])
 
 
+@functools.lru_cache(maxsize=256)
+def recorded_dtype(text: str) -> np.dtype:
+    return dtype_of(decode(text))
+
+
+def alike(a: str, b: str) -> bool:
+    """Whether two recorded types are the same, although different releases may have encoded them."""
+    if a == b:
+        return True
+    # libhdf5's own comparison overlooks the encoding of variable-length strings.
+    marks = [dtypes.describe(recorded_dtype(text)) for text in (a, b)]
+    return marks[0] == marks[1] and bool(decode(a) == decode(b))
+
+
 def _members(kind: Any) -> list[Any]:
     if kind.get_class() == h5t.COMPOUND:
         return [kind.get_member_type(i) for i in range(kind.get_nmembers())]
     return [kind.get_super()] if kind.get_class() in (h5t.ARRAY, h5t.VLEN) else []
+
+
+def _reference_form(kind: Any) -> int:
+    """0 for objects, 1 for regions, more for later forms.
+
+    `==` cannot tell, since it also compares whether a type was last in a file or in memory.
+    """
+    return int(kind.encode()[3]) & 0xF
 
 
 def _is_indirect(kind: Any, depth: int = 0) -> bool:
@@ -41,7 +63,7 @@ def _is_indirect(kind: Any, depth: int = 0) -> bool:
     if depth > dtypes.DEEPEST_TYPE:
         raise UnsupportedError(f"its type is nested more than {dtypes.DEEPEST_TYPE} levels deep")
     family = kind.get_class()
-    if family == h5t.REFERENCE and kind not in (h5t.STD_REF_OBJ, h5t.STD_REF_DSETREG):
+    if family == h5t.REFERENCE and _reference_form(kind) > 1:
         raise UnsupportedError(
             "it holds HDF5 1.12 references (H5T_STD_REF), which h5py cannot read"
         )
@@ -53,6 +75,8 @@ def _is_indirect(kind: Any, depth: int = 0) -> bool:
 def dtype_of(kind: Any) -> np.dtype:
     """What h5py reads a type as, or raw bytes where NumPy has nothing for it."""
     indirect = _is_indirect(kind)
+    if kind.get_class() == h5t.REFERENCE:
+        return dtypes.reference(region=_reference_form(kind) == 1)
     try:
         dtype = kind.dtype
         dtypes.describe(dtype)

@@ -1,6 +1,5 @@
 """Create the objects of a new HDF5 file, as exactly as their recorded origin allows."""
 
-import base64
 import ctypes
 import math
 import os
@@ -14,65 +13,19 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5f, h5g, h5o, h5p, h5s, h5t
 
-from arraystore.engines import files, system
+from arraystore.engines import system
 from arraystore.engines.chunks import ChunkCoder
 from arraystore.engines.files import Buffer, File
-from arraystore.errors import ArrayStoreError, DamagedError, UnsupportedError, storage_error
-from arraystore.formats import dtypes, items
+from arraystore.errors import ArrayStoreError, UnsupportedError, storage_error
 from arraystore.formats.attributes import Attribute
-from arraystore.formats.hdf5 import filters, library, types, values
+from arraystore.formats.hdf5 import filters, library, values
+from arraystore.formats.hdf5.element import Element
 from arraystore.formats.nodes import ExternalLink, SoftLink
-from arraystore.formats.references import Reference
+from arraystore.formats.references import UNNAMED, Reference, readable
 from arraystore.indexing.selection import Box, Shape, box_shape
 
 _TRACKED = h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED
 _LARGEST_COMPACT = 64_000
-
-
-class Element:
-    """An HDF5 type, with the dtype of the values that go into it."""
-
-    def __init__(self, dtype: np.dtype, origin: dict[str, Any]) -> None:
-        if "type" in origin:
-            try:
-                self.kind = types.decode(origin["type"])
-                self.element = types.dtype_of(self.kind)
-            except (ValueError, TypeError, RuntimeError) as error:
-                raise DamagedError(f"the store's metadata is damaged: {error}") from None
-        else:
-            self.element = types.storable(dtype)
-            self.kind = types.type_for(self.element)
-        self.dtype, self.type_shape = dtypes.split_block(self.element)
-        if "type" in origin and self.dtype != dtype:
-            raise DamagedError(
-                f"the store's metadata is damaged: {dtype} is recorded as {self.dtype}"
-            )
-        self.memory = types.memory_type(self.kind, self.element, writing=True)
-        # A variable-length value takes 16 bytes in the file, and as few as 8 in memory.
-        self.file_size = self.kind.get_size() * (2 if self.dtype.hasobject else 1)
-        self.plain = not self.dtype.hasobject and self.memory == self.kind
-
-    def extent(self, shape: Shape) -> Shape:
-        """The dataspace of values of this shape: all but the axes of an array type."""
-        rank = len(shape) - len(self.type_shape)
-        if rank < 0 or shape[rank:] != self.type_shape:
-            raise DamagedError(
-                f"the store's metadata is damaged: {shape} does not end in {self.type_shape}"
-            )
-        return shape[:rank]
-
-    def check_fits(self, block: np.ndarray) -> None:
-        """Refuse values that a narrow file type, such as a 12-bit integer, would clip or round."""
-        if self.plain or self.dtype.hasobject or self.dtype.kind == "S":
-            return
-        count = math.prod(self.extent(block.shape))
-        buffer = np.zeros(count * max(self.kind.get_size(), self.memory.get_size()), np.uint8)
-        buffer[: block.nbytes] = files.as_bytes(block)
-        h5t.convert(self.memory, self.kind, count, buffer, np.zeros_like(buffer))
-        h5t.convert(self.kind, self.memory, count, buffer, np.zeros_like(buffer))
-        back = buffer[: block.nbytes].view(self.dtype).reshape(block.shape)
-        if items.differing(block, back, any_nan=True).any():
-            raise UnsupportedError("it now holds values that its original HDF5 type cannot")
 
 
 @dataclass
@@ -100,14 +53,11 @@ def _tracking(creation: Any, origin: dict[str, Any]) -> Any:
     return creation
 
 
-def _naming(name: str) -> tuple[bytes, Any]:
-    options = h5p.create(h5p.LINK_CREATE)
-    options.set_char_encoding(h5t.CSET_ASCII if name.isascii() else h5t.CSET_UTF8)
-    return library.encoded(name), options
-
-
 class Writer:
-    """A new file. Objects are named by their paths, and only one thread may use it."""
+    """A new file. Objects are named by their paths, and only one thread may use it.
+
+    An object that is to have no name gets a made-up one, which is taken away at the end.
+    """
 
     def __init__(self, path: str, origin: dict[str, Any]) -> None:
         self.path, self._user_block = path, origin.get("user_block", b"")
@@ -125,12 +75,14 @@ class Writer:
             creation.set_userblock(len(self._user_block))
             self.id = h5f.create(os.fsencode(path), h5f.ACC_TRUNC, creation, access)
         self._unsent = 0
+        self._prefix = os.urandom(16).hex()
         self._types: dict[Any, Any] = {}
         self._dataset: tuple[str, Any] | None = None
         self._file = File(path, os.O_RDWR)
 
     @contextmanager
     def writing(self, what: str) -> Iterator[None]:
+        what = readable(what)
         try:
             yield
         except ArrayStoreError as error:
@@ -150,9 +102,18 @@ class Writer:
         if file := getattr(self, "_file", None):
             file.write(file.size(), bytes(1 << 16))
 
+    def _name(self, path: str) -> bytes:
+        return library.encoded(path.replace(UNNAMED, self._prefix))
+
+    def _naming(self, path: str) -> tuple[bytes, Any]:
+        options = h5p.create(h5p.LINK_CREATE)
+        is_ascii = path.rpartition("/")[2].isascii()
+        options.set_char_encoding(h5t.CSET_ASCII if is_ascii else h5t.CSET_UTF8)
+        return self._name(path), options
+
     def _open(self, path: str) -> Any:
         if self._dataset is None or self._dataset[0] != path:
-            self._dataset = path, h5o.open(self.id, library.encoded(path))
+            self._dataset = path, h5o.open(self.id, self._name(path))
         return self._dataset[1]
 
     def named_type(self, key: Any, element: Element, origin: dict[str, Any]) -> Any:
@@ -165,7 +126,7 @@ class Writer:
 
     def link(self, path: str, target: Any) -> None:
         """Link to a committed type, to the path of an object, or as a soft or external link says."""
-        name, options = _naming(path)
+        name, options = self._naming(path)
         root = h5g.open(self.id, b"/")
         if isinstance(target, SoftLink):
             root.links.create_soft(name, library.encoded(target.path), options)
@@ -177,7 +138,7 @@ class Writer:
             h5o.link(self._open(target) if isinstance(target, str) else target, root, name, options)
 
     def group(self, path: str, origin: dict[str, Any]) -> None:
-        name, options = _naming(path)
+        name, options = self._naming(path)
         h5g.create(self.id, name, options, _tracking(h5p.create(h5p.GROUP_CREATE), origin))
 
     def dataset(
@@ -188,9 +149,13 @@ class Writer:
         kind: Any,
         storage: Storage,
         fill: np.ndarray,
+        declared: np.ndarray | None,
         origin: dict[str, Any],
     ) -> ChunkCoder | None:
-        """Create a dataset. Return the coder of its chunks, if they can be made without libhdf5."""
+        """Create a dataset. Return the coder of its chunks, if they can be made without libhdf5.
+
+        `fill` is what holes read as, and `declared` the fill value that the dataset states.
+        """
         creation = _tracking(h5p.create(h5p.DATASET_CREATE), origin)
         if storage.chunks:
             creation.set_chunk(storage.chunks)
@@ -200,18 +165,11 @@ class Writer:
             origin.get("compact") and math.prod(shape or ()) * element.file_size < _LARGEST_COMPACT
         ):
             creation.set_layout(h5d.COMPACT)
-        declared = np.broadcast_to(fill, element.type_shape)
-        if "fill" in origin:
-            data = base64.b64decode(origin["fill"])
-            declared = items.from_bytes(data, element.dtype).reshape(element.type_shape)
-        unusual = items.to_bytes(fill, fill.dtype) != items.to_bytes(
-            items.default(fill.dtype), fill.dtype
-        )
-        if "fill" in origin or unusual:
+        if declared is not None:
             self._write_fill(creation, element, declared)
         if "fill_time" in origin:
             creation.set_fill_time(origin["fill_time"])
-        name, options = _naming(path)
+        name, options = self._naming(path)
         dataset = h5d.create(
             self.id, name, kind, _space(shape, storage.maxshape), creation, options
         )
@@ -241,7 +199,7 @@ class Writer:
             )  # fmt: skip
 
     def comment(self, path: str, text: str) -> None:
-        h5g.open(self.id, b"/").set_comment(library.encoded(path), library.encoded(text))
+        h5g.open(self.id, b"/").set_comment(self._name(path), library.encoded(text))
 
     def extend(self, path: str, length: int) -> None:
         dataset = self._open(path)
@@ -283,13 +241,20 @@ class Writer:
     def _raw_reference(self, reference: Reference, is_region: bool) -> int | bytes:
         if not reference:
             return bytes(12) if is_region else 0
-        name = library.encoded(reference.path)
+        name = self._name(reference.path)
         if not is_region:
             return library.address(h5o.open(self.id, name))
         space, raw = h5d.open(self.id, name).get_space(), np.zeros(12, np.uint8)
         values.select_region(space, reference.region or {"all": True})
         library.call("H5Rcreate", raw, self.id, ctypes.c_char_p(name), 1, space)
         return raw.tobytes()
+
+    def take_name(self, path: str) -> None:
+        """Remove a made-up name. Its object stays in the file, for the references to it."""
+        target = self._open(path)
+        if h5o.get_info(target).rc == 1:
+            library.call("H5Oincr_refcount", target)
+        h5g.open(self.id, b"/").unlink(self._name(path))
 
     def close(self) -> None:
         """Finish the file. It is not yet synced."""

@@ -31,6 +31,7 @@ from arraystore.formats.nodes import (
     join_path,
     split_path,
 )
+from arraystore.formats.references import UNNAMED
 from arraystore.formats.zarr import documents, names
 from arraystore.formats.zarr.array import ZarrArray
 from arraystore.formats.zarr.blueprint import Blueprint
@@ -145,9 +146,8 @@ class ZarrGroup(StoredNode, GroupNode):
         known.update(
             n for n in [*listed, *tables.directories] if n not in known and self._directory(n)
         )
-        if tables.ordered:
-            return [*tables.members, *sorted(known.difference(tables.members))]
-        return sorted(known)
+        first = tables.members if tables.ordered else {}
+        return [n for n in [*first, *sorted(known.difference(first))] if not n.startswith(UNNAMED)]
 
     def entry(self, name: str) -> Node | SoftLink | ExternalLink | None:
         if node := self._child(name):
@@ -244,10 +244,8 @@ class ZarrGroup(StoredNode, GroupNode):
         self._taken = os.stat(self.location).st_mtime_ns, self._taken[1]
         if self._now().ordered:
             with self.document.edit() as edited:
-                documents.private(edited)["members"] = [
-                    *(n for n in self.names() if n != name),
-                    name,
-                ]
+                earlier = dict.fromkeys([*self._now().members, *self.names()])
+                documents.private(edited)["members"] = [*(n for n in earlier if n != name), name]
 
     def remove(self, name: str) -> None:
         if not self.writable:
@@ -280,7 +278,7 @@ class ZarrGroup(StoredNode, GroupNode):
         for name, link in self._now().links.items():
             if "hard" in link and not self._directory(name):
                 yield self, name, self.current_path(link["hard"])
-        for name in self.names():
+        for name in {*self.names(), *self._now().members}:
             child = self._child(name)
             if isinstance(child, ZarrGroup) and child.name != outside:
                 yield from child._hard_links(outside)

@@ -10,9 +10,11 @@ from arraystore.engines.codecs import Chain
 from arraystore.errors import warn
 from arraystore.formats import chunking, dtypes, items
 from arraystore.formats.chunking import Chunks
-from arraystore.formats.hdf5 import filters
-from arraystore.formats.hdf5.writer import Element, Storage, Writer
+from arraystore.formats.hdf5 import filters, types
+from arraystore.formats.hdf5.element import Element
+from arraystore.formats.hdf5.writer import Storage, Writer
 from arraystore.formats.nodes import ArrayNode, GroupNode, TypeNode, join_path
+from arraystore.formats.references import UNNAMED, Reference
 from arraystore.indexing import spans
 from arraystore.indexing.selection import Box, Shape, boxes, grid_shape, strides
 from arraystore.jobs.sinks.base import Hints, Sink, Target, chunks_by_item
@@ -154,8 +156,10 @@ class Hdf5Sink(Sink):
 
     def start(self, tree: Tree, path: str) -> None:
         writer = self._writer = Writer(path, tree.root.origin)
-        self._types = {item.path: item for item in tree.items if isinstance(item.node, TypeNode)}
+        self._items = {item.path: item for item in tree.items}
         self._made = {tree.root: "/"}
+        self._filled_groups = {tree.root}
+        self._made_up: list[str] = []
         self._make_members(writer, tree.root)
 
     def _kind(self, writer: Writer, element: Element, origin: dict[str, Any]) -> Any:
@@ -163,22 +167,39 @@ class Hdf5Sink(Sink):
         named = origin.get("named_type")
         if named is None:
             return element.kind
-        if named in self._types and self._types[named].origin["type"] == origin["type"]:
-            return writer.named_type(named, element, self._types[named].origin)
+        item = self._items.get(named)
+        if (
+            item
+            and isinstance(item.node, TypeNode)
+            and types.alike(item.origin["type"], origin["type"])
+        ):
+            return writer.named_type(named, element, item.origin)
         return writer.named_type(origin["type"], element, {})
 
     def _make_members(self, writer: Writer, group: Item) -> None:
         for name, member in group.members.items():
             path = join_path(self._made[group], name)
             with writer.writing(path):
-                if not isinstance(member, Item) or member in self._made:
-                    writer.link(path, self._made.get(member, member))  # type: ignore[call-overload]
-                    continue
-                self._made[member] = path
-                self._make(writer, member, path)
-            self._make_members(writer, member)
+                if isinstance(member, Item) and member not in self._made:
+                    self._make(writer, member, path)
+                else:
+                    writer.link(path, self._made[member] if isinstance(member, Item) else member)
+            if name.startswith(UNNAMED):
+                self._made_up.append(path)
+            if isinstance(member, Item) and member not in self._filled_groups:
+                self._filled_groups.add(member)
+                self._make_members(writer, member)
+
+    def _early(self, writer: Writer, reference: Reference) -> Reference:
+        """Make what a fill value refers to at once. It gets its name later, in creation order."""
+        item = self._items[reference.path]
+        if item not in self._made:
+            self._made_up.append(f"/{UNNAMED}early-{len(self._made_up)}")
+            self._make(writer, item, self._made_up[-1])
+        return Reference(self._made[item], reference.region)
 
     def _make(self, writer: Writer, item: Item, path: str) -> None:
+        self._made[item] = path
         node = item.node
         if isinstance(node, GroupNode):
             writer.group(path, item.origin)
@@ -189,10 +210,15 @@ class Hdf5Sink(Sink):
             target, element, storage = self._planned[item]
             shape = None if item.array.null else element.extent(item.array.shape)
             kind = self._kind(writer, element, item.origin)
-            coder = writer.dataset(
-                path, shape, element, kind, storage, item.array.fill, item.origin
+            fill = item.array.fill
+            declared = element.declared_fill(fill, item.origin)
+            if declared is not None:
+                declared = items.map_references(
+                    declared, element.dtype, lambda reference: self._early(writer, reference)
+                )
+            target.coder = writer.dataset(
+                path, shape, element, kind, storage, fill, declared, item.origin
             )
-            target.coder = coder
 
     def accept(self, item: Item, done: Done) -> None:
         writer, path = self._writer, self._made[item]
@@ -223,6 +249,9 @@ class Hdf5Sink(Sink):
                     )
             if "comment" in item.origin:
                 writer.comment(path, item.origin["comment"])
+        with writer.writing("the objects without names"):
+            for path in self._made_up:
+                writer.take_name(path)
         writer.close()
         return [writer.path]
 
