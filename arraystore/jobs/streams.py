@@ -1,7 +1,9 @@
 """Batches of rows whose number is not known in advance."""
 
+import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -11,9 +13,13 @@ from arraystore.formats import dtypes, items
 from arraystore.formats.attributes import Attribute
 from arraystore.formats.memory import Growing, MemoryGroup, in_memory
 from arraystore.formats.nodes import Node, split_path
-from arraystore.indexing.selection import blank
+from arraystore.formats.references import Reference
+from arraystore.indexing.selection import Shape, blank
 
 Batch = dict[str, np.ndarray]  # by path; a lone array has the path "/"
+# Blocks are sized from the first batch, whose elements may be empty where later ones are not.
+_LEAST_ITEM_BYTES = 64
+_ELEMENTS: dict[str, tuple[type, ...]] = {"text": (str,), "blob": (bytes,), "string": (str, bytes)}
 
 
 def as_batch(value: Any, axis: int = 0) -> Batch:
@@ -30,9 +36,9 @@ def as_batch(value: Any, axis: int = 0) -> Batch:
             raise UsageError(
                 f"{_called(name)} has shape {values.shape}, with no axis {axis} to join along"
             )
-        batch["/" + "/".join(split_path(name))] = (
-            values.astype(object) if values.dtype.kind == "U" else values
-        )
+        batch[_path(name)] = values.astype(object) if values.dtype.kind == "U" else values
+    if not batch or len(batch) != len(fields):
+        raise UsageError(f"a batch needs arrays with distinct names, and this has {list(fields)}")
     lengths = {
         name: values.shape[axis] for name, values in zip(fields, batch.values(), strict=True)
     }
@@ -41,6 +47,11 @@ def as_batch(value: Any, axis: int = 0) -> Batch:
             f"the arrays of a batch must be equally long, and these are not: {lengths}"
         )
     return batch
+
+
+@functools.lru_cache(maxsize=4096)
+def _path(name: str) -> str:
+    return "/" + "/".join(split_path(name))
 
 
 def _called(path: str) -> str:
@@ -60,17 +71,19 @@ class Stream:
         attributes: Mapping[str, Mapping[str, Attribute]] | None = None,
     ) -> None:
         self._rest = map(self._checked, batches)
-        first = None
+        first, self._skipped = None, 0
         for first in self._rest:
             if len(next(iter(first.values()))):
                 break
+            self._skipped += 1
         if first is None:
             raise UsageError("the source gave no batch, so there is no shape or type to store")
         self._first = [first]
         self.fields: dict[str, Growing] = {}
         for path, values in first.items():
             dtype = dtypes.inferred(values)
-            size = items.mean_size(values[:256], dtype)
+            size = items.mean_size(values[:: len(values) // 256 + 1], dtype)
+            size = max(size, _LEAST_ITEM_BYTES) if dtype.hasobject else size
             self.fields[path] = Growing(
                 (0, *values.shape[1:]), dtype, size, (attributes or {}).get(path)
             )
@@ -88,11 +101,11 @@ class Stream:
     def blocks(self, heights: Mapping[str, int]) -> Iterator[tuple[str, int, np.ndarray]]:
         """Regroup the rows of some fields: the path, first row and own copy of each block."""
         pending: dict[str, list[np.ndarray]] = {path: [] for path in heights}
-        for number, batch in enumerate(itertools.chain([self._first.pop()], self._rest)):
+        batches = itertools.chain([self._first.pop()], self._rest)
+        for number, batch in enumerate(batches, self._skipped):
             if batch.keys() != self.fields.keys():
-                raise UsageError(
-                    f"batch {number} has the fields {list(batch)}, not {list(self.fields)}"
-                )
+                found, wanted = (", ".join(map(_called, paths)) for paths in (batch, self.fields))
+                raise UsageError(f"batch {number} has {found}, but the first has {wanted}")
             count = len(next(iter(batch.values())))
             for path, height in heights.items() if count else ():
                 values, done = _conformed(batch[path], self.fields[path], number, path), 0
@@ -115,20 +128,61 @@ class Stream:
 
 def _conformed(values: np.ndarray, field: Growing, number: int, path: str) -> np.ndarray:
     """A later batch's values, if the first batch's type holds them exactly."""
-    where = f"{_called(path)} in batch {number}"
-    if values.shape[1:] != field.shape[1:]:
-        if dtypes.holds(field.dtype) != "ragged" or values.dtype.hasobject:
-            raise UsageError(f"{where} has rows of shape {values.shape[1:]}, not {field.shape[1:]}")
-        values = items.as_array(
-            values, field.dtype, len(field.shape)
-        )  # rows that happen to be even
-    if dtypes.holds(field.dtype) == "ragged":
-        base = dtypes.split_block(dtypes.base_of(field.dtype))[0]
-        rows = [
-            row if base.hasobject else _exactly(np.array(row), base, where) for row in values.flat
-        ]
-        return items.objects(rows, values.shape)
-    return values if field.dtype.hasobject else _exactly(values, field.dtype, where)
+    dtype, alike = field.dtype, values.shape[1:] == field.shape[1:]
+    if alike and values.dtype == dtype and not dtype.hasobject:
+        return values
+    where, depth = f"{_called(path)} in batch {number}", len(field.shape)
+    if not alike:
+        even = values.ndim > depth and values.shape[1:depth] == field.shape[1:]
+        if dtypes.holds(dtype) != "ragged" or not even:
+            raise UsageError(
+                f"{where} has rows of shape {values.shape[1:]}, not {field.shape[1:]}; if rows "
+                "differ in length, give them as a 1-D object array from the first batch on"
+            )
+        rows = values.reshape(math.prod(values.shape[:depth]), *values.shape[depth:])
+        values = items.objects(list(rows), values.shape[:depth])  # rows that happen to be even
+    return _owned(values, dtype, where)
+
+
+def _owned(values: np.ndarray, dtype: np.dtype, where: str) -> np.ndarray:
+    """Values as `dtype`, with no element that the source could change afterwards."""
+    kind = dtypes.holds(dtype)
+    if kind == "fixed":
+        return _exactly(values, dtype, where)
+    if kind == "record":
+        if values.dtype.names != dtype.names:
+            raise UsageError(f"{where} has type {values.dtype}, not {dtypes.show(dtype)}")
+        records = blank(values.shape, dtype)
+        for name, member, _ in dtypes.fields(dtype):
+            records[name] = _owned(values[name], member.base, where)
+        return records
+    flat = values.ravel().tolist()
+    if kind == "ragged":
+        base, shape = dtypes.split_block(dtypes.base_of(dtype))
+        return items.objects([_row(item, base, shape, where) for item in flat], values.shape)
+    allowed = _ELEMENTS.get(kind, (Reference,))
+    for found in set(map(type, flat)):
+        if not issubclass(found, allowed):
+            raise UsageError(
+                f"{where} has elements of type {found.__name__}, where the first batch has "
+                f"{dtypes.show(dtype)}"
+            )
+    return values
+
+
+def _row(item: Any, base: np.dtype, shape: Shape, where: str) -> np.ndarray:
+    """An own copy of one ragged element."""
+    if base.hasobject and not isinstance(item, np.ndarray):
+        row = items.as_array(
+            item, base, 1 + len(shape) if isinstance(item, Sized) and len(item) else 1
+        )
+    else:
+        row = np.array(item)
+    if row.shape == (0,):
+        return np.empty((0, *shape), base)
+    if not row.ndim or row.shape[1:] != shape:
+        raise UsageError(f"{where} has a row of shape {row.shape}, not {('n', *shape)}")
+    return _owned(row, base, where) if base.hasobject else _exactly(row, base, where)
 
 
 def _exactly(values: np.ndarray, dtype: np.dtype, where: str) -> np.ndarray:
@@ -142,5 +196,6 @@ def _exactly(values: np.ndarray, dtype: np.dtype, where: str) -> np.ndarray:
         if same and not (numbers and ((cast < 0) != (values < 0)).any()):
             return cast
     raise UsageError(
-        f"{where} has type {values.dtype}, with values that the first batch's {dtype} cannot hold"
+        f"{where} has type {values.dtype}, with values that the first batch's {dtype} cannot hold; "
+        "give every batch the same type"
     )

@@ -1,0 +1,87 @@
+"""The `csv=` options, given as Python values or as the strings of a command line."""
+
+import io
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from arraystore.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Options:
+    """None leaves the choice to the file's contents."""
+
+    separator: str | None = None
+    header: bool | None = None
+    skip: int | None = None
+    decimal: str | None = None
+    date_format: str | None = None
+    encoding: str = "utf-8-sig"
+    text: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "Options":
+        checked = {}
+        for key, value in given.items():
+            if key not in _READERS:
+                raise UsageError(f"unknown csv option {key!r}; choose from {', '.join(_READERS)}")
+            read, wanted = _READERS[key]
+            try:
+                if value is not None:
+                    checked[key] = read(value)
+            except (LookupError, TypeError, ValueError):
+                raise UsageError(f"the csv option {key} must be {wanted}, not {value!r}") from None
+        return cls(**checked)
+
+
+def spelled(key: str, value: object) -> str:
+    """An option as a message offers it, for Python and for the command line."""
+    word = str(value)
+    flag = f"{key}={word}" if word.replace("_", "").isalnum() else repr(f"{key}={word}")
+    return f"csv={ {key: value}!r} (--csv {flag})"
+
+
+def _separator(value: Any) -> str:
+    mark = {"tab": "\t", "\\t": "\t", "space": " "}.get(value, value)
+    if not 0 < ord(mark) < 128 or mark in '"\r\n' or mark.isalnum():
+        raise ValueError
+    return str(mark)
+
+
+def _flag(value: Any) -> bool:
+    # 0 and 1 are refused: to users of pandas, header=0 means that there is one.
+    return {"true": True, "yes": True, "false": False, "no": False}[str(value).lower()]
+
+
+def _count(value: Any) -> int:
+    if not str(value).isdecimal():
+        raise ValueError
+    return int(value)
+
+
+def _date_format(value: Any) -> str:
+    datetime.strptime(datetime(2001, 2, 3, tzinfo=UTC).strftime(value), value)
+    if "%" not in value:
+        raise ValueError
+    return str(value)
+
+
+def _encoding(value: Any) -> str:
+    return io.TextIOWrapper(io.BytesIO(), value).encoding
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(map(str, value))
+
+
+_READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "separator": (_separator, "one ASCII punctuation mark, 'tab' or 'space'"),
+    "header": (_flag, "true or false"),
+    "skip": (_count, "a number of lines"),
+    "decimal": ({".": ".", ",": ","}.__getitem__, "'.' or ','"),
+    "date_format": (_date_format, "a strptime format such as '%d/%m/%Y'"),
+    "encoding": (_encoding, "the name of a text encoding, such as 'cp1252'"),
+    "text": (_names, "column names, or '*' for all"),
+}

@@ -1,0 +1,437 @@
+import bz2
+import gzip
+import lzma
+import subprocess
+import sys
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+
+import h5py
+import numpy as np
+import pytest
+
+import arraystore as ars
+from arraystore.formats import parts
+
+pa = pytest.importorskip("pyarrow")
+pq = pytest.importorskip("pyarrow.parquet")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def plain(value):
+    if isinstance(value, np.ndarray):
+        return [plain(item) for item in value] if value.dtype == object else plain(value.tolist())
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    return "nan" if value != value else value
+
+
+def contents(group, prefix=""):
+    found = {}
+    for name, member in group.items():
+        if isinstance(member, ars.Group):
+            found |= contents(member, f"{prefix}{name}/")
+        else:
+            found[prefix + name] = plain(member[:])
+    return found
+
+
+@pytest.fixture
+def parquet(tmp_path):
+    def parquet(columns, name="in.parquet", **options):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        pq.write_table(pa.table(columns), path, **options)
+        return path
+
+    return parquet
+
+
+@pytest.fixture
+def convert(tmp_path):
+    return lambda source, **options: ars.convert(source, tmp_path / "out", **options)
+
+
+@pytest.fixture
+def read(tmp_path, convert):
+    def read(text, name="in.csv", /, **options):
+        (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
+        return convert(tmp_path / name, csv=options)
+
+    return read
+
+
+# Parquet
+
+
+def test_parquet_columns_keep_their_types_and_values(parquet, convert, layout):
+    noon = datetime(2024, 1, 2, 12, tzinfo=UTC)
+    columns = {
+        "u": pa.array([2**64 - 1], "uint64"),
+        "h": np.array([0.5], "f2"),
+        "b": [b"\0\xff"],
+        "kind": pa.array(["é"]).dictionary_encode(),
+        "day": [date(1, 1, 1)],
+        "at": pa.array([noon], pa.timestamp("ms", "Asia/Tokyo")),
+        "time": pa.array([time(1)], pa.time32("ms")),
+        "money": [Decimal("12345678901234567890.10")],
+    }
+    out = convert(parquet(columns), format=layout)
+    assert contents(out) == {
+        "u": [2**64 - 1],
+        "h": [0.5],
+        "b": [b"\0\xff"],
+        "kind": ["é"],
+        "day": [date(1, 1, 1)],
+        "at": [datetime(2024, 1, 2, 12)],
+        "time": [timedelta(hours=1)],
+        "money": ["12345678901234567890.10"],
+    }
+    assert (out["h"].dtype, out["at"].dtype) == ("f2", "M8[ms]")
+    assert out["at"].attrs["timezone"] == "Asia/Tokyo"
+
+
+@pytest.mark.parametrize("statistics", [True, False])
+def test_a_null_in_a_late_row_group_gets_a_mask_and_changes_no_type(parquet, convert, statistics):
+    first = {"i": 2**62 + 1, "f": 0.5, "s": "a", "d": date(2024, 1, 2), "b": True}
+    columns = {name: [value, None] for name, value in first.items()}
+    columns |= {"full": [1, 2], "none": [None, None]}
+    out = convert(parquet(columns, row_group_size=1, write_statistics=statistics))
+    missing = {"i": 0, "f": "nan", "s": "", "d": None, "b": False}
+    assert contents(out) == {
+        **{name: [first[name], missing[name]] for name in first},
+        **{f"{name}__null": [False, True] for name in first},
+        **{"full": [1, 2], "none": ["nan", "nan"], "none__null": [True, True]},
+    }
+
+
+NESTED = {
+    "even": [[[1, 2]], None, [[3, 4]]],
+    "late": [[1, 2], [3, 4], [5]],
+    "points": [[[1, 2]], [], [[3, 4], [5, 6]]],
+    "holes": [[1.5, None], [], None],
+    "s": [{"a": 1, "t": {"b": "x"}}, None, {"a": None, "t": {"b": "y"}}],
+    "boxes": [[{"w": 1}], [], [{"w": 2}, {"w": 3}]],
+    "words": [["a"], [], ["b", "c"]],
+    "map": pa.array([[("k", 1)], [], []], pa.map_(pa.string(), pa.int8())),
+}
+
+
+def test_lists_become_axes_or_ragged_rows_and_structs_become_groups(parquet, convert, layout):
+    out = convert(parquet(NESTED, row_group_size=1), format=layout)
+    middle = [False, True, False]
+    assert contents(out) == {
+        "even": [[[1, 2]], [[0, 0]], [[3, 4]]],
+        "even__null": middle,
+        "late": NESTED["late"],
+        "points": NESTED["points"],
+        "holes": [[1.5, "nan"], [], []],
+        "holes__null": [False, False, True],
+        "holes__item_null": [[False, True], [], []],
+        "s__null": middle,
+        "s/a": [1, 0, 0],
+        "s/a__null": [False, True, True],
+        "s/t__null": middle,
+        "s/t/b": ["x", "", "y"],
+        "s/t/b__null": middle,
+        "boxes/w": [[1], [], [2, 3]],
+        "words": NESTED["words"],
+        "map/key": [["k"], [], []],
+        "map/value": [[1], [], []],
+    }
+    assert (out["even"].shape, out["late"].shape) == ((3, 1, 2), (3,))
+    assert out["points"][1].shape == (0, 2)
+
+
+def test_an_exported_table_reads_in_h5py(parquet, tmp_path):
+    ars.export(parquet(NESTED | {"day": [date(2024, 1, 2)] * 3}), tmp_path / "out.h5")
+    with h5py.File(tmp_path / "out.h5") as file:
+        assert file["even"][2].tolist() == [[3, 4]]
+        assert plain(file["late"][:]) == NESTED["late"]
+        assert file["s/t/b"].asstr()[:].tolist() == ["x", "", "y"]
+        assert file["s/a__null"][:].tolist() == [False, True, True]
+        assert file["day"][0] == np.datetime64("2024-01-02")
+
+
+def test_include_brings_a_field_with_its_masks_and_nothing_else(parquet, convert):
+    assert set(contents(convert(parquet(NESTED), include="s/a"))) == {"s/a", "s/a__null", "s__null"}
+
+
+def test_odd_column_names_lose_nothing(parquet, convert):
+    names = ["a/b", "a_b", "x", "x", "", ".", "x__null", "x.y"]
+    table = pa.table([pa.array([n or None, 9]) for n in (1, 2, 0, 3, 4, 5, 6, 7)], names)
+    out = convert(parquet(table))
+    found = {(out[name].attrs.get("column_name", name), out[name][0]) for name in out}
+    assert found == {*zip(names, (1, 2, 0, 3, 4, 5, 6, 7), strict=True), ("x__null_", True)}
+    assert out["x__null_"].attrs["nulls_of"] == "x"
+
+
+def test_an_empty_parquet_file_gives_empty_arrays(parquet, convert, layout):
+    kinds = {
+        "i": pa.int8(),
+        "s": pa.string(),
+        "l": pa.list_(pa.int8()),
+        "v": pa.list_(pa.int8(), 3),
+    }
+    out = convert(parquet(pa.schema(kinds).empty_table()), format=layout)
+    assert {name: out[name].shape for name in out} == {"i": (0,), "s": (0,), "l": (0,), "v": (0, 3)}
+
+
+def test_a_spark_directory_gives_its_rows_and_partitions_in_order(parquet, convert, tmp_path):
+    times = [datetime(1, 1, 1), datetime(2024, 1, 2, 3, 4, 5, 6), datetime(9999, 12, 31)]
+    folders = ["n=2/zip=01", "n=10/zip=a%2Fb", "n=__HIVE_DEFAULT_PARTITION__/zip=3"]
+    for folder, at in zip(folders, times, strict=True):
+        part = parquet({"at": [at]}, f"t[1]/{folder}/part-0.snappy.parquet", flavor="spark")
+        part.with_name(f".{part.name}.crc").write_bytes(b"crc\0")
+    parquet({"at": [1]}, "t[1]/_temporary/part-0.parquet")
+    (tmp_path / "t[1]/_SUCCESS").touch()
+    assert contents(convert(tmp_path / "t[1]")) == {
+        "at": times,
+        "n": [2, 10, 0],
+        "n__null": [False, False, True],
+        "zip": ["01", "a/b", "3"],
+    }
+    parquet({"at": times}, "t[1]/n=3/zip=4/part-0.parquet", flavor="spark")
+    with pytest.raises(FileExistsError, match="another source"):
+        convert(tmp_path / "t[1]")
+
+
+def test_int96_times_keep_nanoseconds_or_are_refused(parquet, convert, tmp_path):
+    fine = np.array([-1, 1_700_000_000_123_456_789], "M8[ns]")
+    far = [datetime(9999, 1, 1)] * 2
+    out = convert(parquet({"fine": fine, "far": far}, "t/1.parquet", flavor="spark"))
+    np.testing.assert_array_equal(out["fine"][:], fine, strict=True)
+    assert out["far"][:].tolist() == far
+    parquet({"fine": far, "far": far}, "t/2.parquet", flavor="spark")
+    with pytest.raises(ars.ArrayStoreError, match=r"exclude=\['fine'\]"):
+        convert(tmp_path / "t", overwrite=True)
+    assert list(convert(tmp_path / "t", overwrite=True, exclude="fine")) == ["far"]
+
+
+def test_every_mismatch_between_files_is_listed_and_exclude_gets_past_them(parquet, convert):
+    files = [
+        parquet({"a": [1], "b": [1], "s": pa.array(["x"], pa.large_string())}, "1.parquet"),
+        parquet({"s": pa.array(["y"]).dictionary_encode(), "a": [1.5]}, "2.parquet"),
+    ]
+    with pytest.raises(ars.ArrayStoreError, match=r"(?s)a: int64 in.*double in.*b: .*absent in"):
+        convert(files)
+    assert contents(convert(files, exclude=["a", "b"])) == {"s": ["x", "y"]}
+
+
+def test_a_truncated_parquet_file_is_reported_as_damaged(parquet, convert):
+    path = parquet({"a": [1]})
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(ars.ArrayStoreError, match=r"cannot read .*in\.parquet as Parquet"):
+        convert(path)
+
+
+def test_a_delta_table_is_not_taken_for_its_files(parquet, convert, tmp_path):
+    parquet({"a": [1]}, "t/part-0.parquet")
+    (tmp_path / "t/_delta_log").mkdir()
+    with pytest.raises(ars.ArrayStoreError, match="Delta Lake"):
+        convert(tmp_path / "t")
+
+
+# Joining, and telling kinds apart
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv", "txt"])
+def test_joined_tables_record_the_rows_of_each_file(parquet, convert, tmp_path, suffix):
+    for name, rows in {"p2": ["a", "b"], "p3": [], "p10": ["c"]}.items():
+        if suffix == "parquet":
+            parquet({"text": pa.array(rows, pa.string())}, f"{name}.parquet")
+        else:
+            lines = ["text", *rows] if suffix == "csv" else rows
+            (tmp_path / f"{name}.{suffix}").write_text("".join(f"{line}\n" for line in lines))
+    text = convert(tmp_path / f"p*.{suffix}")["text"]
+    assert text[:].tolist() == ["a", "b", "c"]
+    assert text.attrs[parts.OFFSETS].tolist() == [0, 2, 2, 3]
+    assert text.attrs[parts.NAMES][2].endswith(f"p10.{suffix}")
+
+
+def test_content_wins_over_a_suffix(convert, tmp_path):
+    with h5py.File(tmp_path / "in.csv", "w") as file:
+        file["x"] = [1]
+    assert contents(convert(tmp_path / "in.csv")) == {"x": [1]}
+
+
+def test_kinds_are_not_mixed(parquet, convert, tmp_path):
+    (tmp_path / "b.csv").write_text("a\n1\n")
+    with pytest.raises(ars.ArrayStoreError, match=r"b\.csv is CSV"):
+        convert([parquet({"a": [1]}), tmp_path / "b.csv"])
+
+
+# Plain text
+
+
+def test_text_gives_a_row_for_every_line(read):
+    out = read('\ufeffa,"b\r\n\r\n 1 \u2028\x0c\n\nlast', "in.txt")
+    assert contents(out) == {"text": ['a,"b', "", " 1 \u2028\x0c", "", "last"]}
+
+
+def test_text_needs_no_extra(tmp_path):
+    (tmp_path / "in.txt").write_text("a\n")
+    code = (
+        "import sys; sys.modules['pyarrow'] = sys.modules['duckdb'] = None; import arraystore;"
+        "print(arraystore.convert('in.txt', 'out')['text'][0])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path) == b"a\n"
+
+
+# CSV
+
+CLEAN = "id,name,price,day\n1,Zoë,1234.5,2024-01-15\n2,Bo,-0.25,2024-02-03\n"
+EXPECTED = {
+    "id": [1, 2],
+    "name": ["Zoë", "Bo"],
+    "price": [1234.5, -0.25],
+    "day": [date(2024, 1, 15), date(2024, 2, 3)],
+}
+
+
+def with_dates(first, second):
+    return CLEAN.replace("2024-01-15", first).replace("2024-02-03", second)
+
+
+SAVED = {
+    "clean": CLEAN,
+    "byte-order mark": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "old line ends": CLEAN.replace("\n", "\r"),
+    "spaces": CLEAN.replace(",", ", "),
+    "tabs": CLEAN.replace(",", "\t"),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ",").replace("1234", "1.234"),
+    "thousands": CLEAN.replace("1234.5", '"1,234.5"'),
+    "separator line": "sep=:\n" + CLEAN.replace(",", ":"),
+    "empty rows": "\n" + CLEAN.replace("\n", "\n\n,,,\n  \n"),
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "day first": with_dates("15.01.2024", "03.02.2024"),
+    "month first": with_dates("1/15/2024", "2/3/2024"),
+    "month names": with_dates("15 Jan 2024", "3 February 2024"),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_csv_reads_the_same_however_it_was_saved(read, form):
+    out = read(SAVED[form])
+    assert contents(out) == EXPECTED
+    assert out["id"].dtype == np.int64
+
+
+@pytest.mark.parametrize("title", ["Report\n\n", "Report,,,\n,,,\n", "# by: a, b\n# on: c\n"])
+def test_a_title_is_left_out_with_a_warning_that_skip_silences(read, tmp_path, title):
+    with pytest.warns(UserWarning, match="skip=2"):
+        assert contents(read(title + CLEAN)) == EXPECTED
+    again = ars.convert(tmp_path / "in.csv", tmp_path / "again", csv={"skip": "2"})
+    assert contents(again) == EXPECTED
+
+
+PACKERS = {
+    "gz": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "zst": lambda data: pa.compress(data, "zstd", asbytes=True),
+}
+
+
+@pytest.mark.parametrize("suffix", PACKERS)
+def test_compressed_csv_is_read_unless_it_is_cut_short(read, suffix):
+    packed = PACKERS[suffix](CLEAN.encode())
+    with pytest.raises(ars.ArrayStoreError, match="cannot decompress"):
+        read(packed[:-9], f"in.csv.{suffix}")
+    assert contents(read(packed, f"in.CSV.{suffix}")) == EXPECTED
+
+
+def test_paths_and_names_are_only_text(read, tmp_path):
+    (tmp_path / "a1'); --.csv").write_text("other\n2\n")
+    out = read('"x""; DROP",y\n1,2\n', "a[1]*'); --.csv")
+    assert contents(out) == {'x"; DROP': [1], "y": [2]}
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["1", "007"],
+        ["1", "9223372036854775808"],
+        ["0.5", "9007199254740993"],
+        ["0.5", "1e999"],
+        ["0.5", "#DIV/0!"],
+        ["2024-01-01", "2023-02-30"],
+        ["2024-01-01 10:00Z", "2024-01-01 10:00"],
+    ],
+)
+def test_cells_that_no_type_holds_exactly_stay_text_with_a_warning(read, cells):
+    with pytest.warns(UserWarning, match=f"'a' is kept as text, since '{cells[1]}' in row 2"):
+        assert contents(read("\n".join(["a", *cells]))) == {"a": cells}
+
+
+@pytest.mark.parametrize(
+    ("text", "message", "options", "expected"),
+    [
+        ("a\n01/02/2024\n", "a: '01/02/2024'", {"date_format": "%d/%m/%Y"}, [date(2024, 2, 1)]),
+        ("a\n01/02/2024\n", "date_format", {"date_format": "%m/%d/%Y"}, [date(2024, 1, 2)]),
+        ("a;b\n1.234;x\n", "a: '1.234'.*decimal", {"decimal": ","}, [1234]),
+        ("a;b\n1.234;x\n", "decimal", {"decimal": "."}, [1.234]),
+        ('a,b\n"1,234",x\n', "decimal", {"text": "a,b"}, ["1,234"]),
+        ("a,2020\nx,1\n", "header or data", {"header": "true"}, ["x"]),
+        (b"a\n\xe9\n", "not utf-8 text.*encoding", {"encoding": "cp1252"}, ["é"]),
+    ],
+)
+def test_a_doubt_is_an_error_that_an_option_settles(read, text, message, options, expected):
+    with pytest.raises(ars.ArrayStoreError, match=message):
+        read(text)
+    assert contents(read(text, **options))["a"] == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a,b\n1.234,x\n", {"a": [1.234], "b": ["x"]}),
+        ("a;b\n1.234;0,5\n", {"a": [1234], "b": [0.5]}),
+        ("1,2\n3,4\n", {"column_1": [1, 3], "column_2": [2, 4]}),
+        ("a,b\n", {"a": [], "b": []}),
+        ("a,b\n+1,TRUE\n", {"a": [1], "b": [True]}),
+        ("a,b\n'x',#\n #, y\n", {"a": ["'x'", " #"], "b": ["#", " y"]}),
+        ("a\n2024-01-02T03:00:00.5+01:00\n", {"a": [datetime(2024, 1, 2, 2, 0, 0, 500000)]}),
+        (
+            "a,b\nNA,NA\n1,\n2,x\n",
+            {
+                "a": [0, 1, 2],
+                "a__null": [True, False, False],
+                "b": ["NA", "", "x"],
+                "b__null": [False, True, False],
+            },
+        ),
+    ],
+)
+def test_csv_cells_mean_what_they_say(read, text, expected):
+    assert contents(read(text)) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("a,b,c\n1,2,3\n4,5\n6,7,8\n", {}, "line 3 has 2: '4,5'"),
+        ("a,b\nc,d\ne,f,g\nh,i,j\n", {}, "line 3 has 3"),
+        ("a;b;c\n1;2;3\n4;5\n", {}, "line 3 has 2"),
+        ('a,b\n1,x\n2,"y\n3,z\n', {}, "quote at or above line 3"),
+        ("", {}, "is empty"),
+        (CLEAN, {"sep": ";"}, "unknown csv option 'sep'"),
+        (CLEAN, {"header": 0}, "header must be true or false"),
+        (CLEAN, {"encoding": "hex"}, "encoding must be"),
+        (CLEAN, {"text": ["nmae"]}, "text names 'nmae'"),
+    ],
+)
+def test_a_broken_file_or_option_is_named(read, tmp_path, text, options, message):
+    with pytest.raises(ars.ArrayStoreError, match=message):
+        read(text, **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_types_and_quoted_lines_hold_across_the_pieces_of_a_file(read, monkeypatch):
+    monkeypatch.setattr("arraystore.formats.tables.records.PIECE", 16)
+    rows = [f'{n},{n}" pipe,"one\r\n""two""\n\nthree, four"\n' for n in range(20)]
+    out = contents(read("".join(["n,size,note\n", *rows, "0.5,x,y\n,x,y\n"])))
+    assert out["n"] == [*range(20), 0.5, "nan"]
+    assert out["size"][:20] == [f'{n}" pipe' for n in range(20)]
+    assert out["note"][:20] == ['one\r\n"two"\n\nthree, four'] * 20
+    assert out["n__null"] == [False] * 21 + [True]
