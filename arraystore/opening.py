@@ -18,7 +18,7 @@ def open(
     missing: str = "error",
     follow_external: bool = False,
 ) -> Any:
-    """Open a store, any local Zarr v2 or v3, a `.npy` file or an HDF5 file, as a `Group` or `Array`.
+    """Open a store, any local Zarr v2 or v3, or a `.npy` or HDF5 file, as a `Group` or `Array`.
 
     `mode` is "r", "r+" to write as well, or "a" to make an empty store if there is none. HDF5 is
     only read. `mmap=False` reads without mapping, for network file systems. `missing="fill"`
@@ -32,7 +32,7 @@ def open(
     full = detect.path_of(path)
     with naming(full):
         if not os.path.lexists(full) or (os.path.isdir(full) and not os.listdir(full)):
-            _handle_absent(full, create=mode == "a")
+            _handle_absent(full, mode)
         options = {
             "use_map": mmap,
             "fill_missing": missing == "fill",
@@ -41,14 +41,21 @@ def open(
         return wrap(detect.open_path(full, writable=mode != "r", **options))
 
 
-def _handle_absent(path: str, create: bool) -> None:
+def _handle_absent(path: str, mode: str) -> None:
     from arraystore.jobs import destination, staging
 
-    if not create:
-        if os.path.isdir(staging.directory_for(path)):
+    if mode != "r" and staging.set_aside(path):
+        staging.clear(path)
+    if mode != "a":
+        if aside := staging.set_aside(path):
+            raise NoSuchFileError(
+                f"{path} does not exist: a job that was replacing it has moved it to {aside[0]}. "
+                "If that job was killed, run it again, or open with mode 'r+' to put it back"
+            )
+        if not os.path.lexists(path) and os.path.isdir(staging.directory_for(path)):
             raise NoSuchFileError(
                 f"{path} does not exist: the job that writes it is still running, or was stopped "
-                f"and must be run again. Its work, and any earlier version, is in {staging.directory_for(path)}"
+                f"and must be run again. Its work is in {staging.directory_for(path)}"
             )
         return
     if path.lower().endswith((".npy", ".h5", ".hdf5")):

@@ -8,8 +8,8 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,7 @@ class File:
             now.st_mtime_ns != then.st_mtime_ns
             or now.st_size != then.st_size
             or now.st_nlink != then.st_nlink
+            or not now.st_nlink  # it may have been replaced between the open and the first `fstat`
         )
 
     def still_named(self) -> bool:
@@ -105,7 +106,7 @@ class File:
 
     def read_into(self, offset: int, out: np.ndarray) -> None:
         """Fill a contiguous array."""
-        view = as_bytes(out)
+        view: Buffer = as_bytes(out)
         while view.size:
             try:
                 count = os.preadv(self.fd, [view[:_LARGEST_CALL]], offset)
@@ -180,17 +181,15 @@ def create(path: str, *parts: Buffer) -> File:
     return file
 
 
-def replace(
-    path: str, parts: Sequence[Buffer], confirm: Callable[[], object], *, exclusive: bool = False
-) -> None:
+def replace(path: str, parts: Sequence[Buffer], confirm: Callable[[], object], tag: str) -> None:
     """Replace a file in one durable step.
 
     `confirm` runs once the new contents lie in the directory, and raises if that directory is
     not the one meant. If the directory is swapped later, the rename finds nothing to move.
-    The only writer of a file says `exclusive`, and then reuses what a killed writer left behind.
+    Writers with the same `tag` must take turns, and so reuse what a killed one left behind.
     """
     directory, name = os.path.split(path)
-    temporary = f"{directory}/.{name}.{'new' if exclusive else os.urandom(6).hex()}.tmp"
+    temporary = f"{directory}/.{name}.{tag}.tmp"
     try:
         create(temporary, *parts).sync()
         confirm()
@@ -206,17 +205,23 @@ def replace(
 def sync_paths(paths: Iterable[str]) -> None:
     """Make files and directories on one file system durable."""
     distinct = list(dict.fromkeys(paths))
-    many = len(distinct) > MOST_SINGLE_SYNCS
-    for path in distinct[:1] if many else distinct:
-        with naming(path):
-            fd = os.open(path, os.O_RDONLY)
-            try:
-                if many:
-                    system.sync_file_system(fd)
-                else:
-                    system.sync(fd, directory=stat.S_ISDIR(os.fstat(fd).st_mode))
-            finally:
-                os.close(fd)
+    if len(distinct) > MOST_SINGLE_SYNCS:
+        with _opened(distinct[0]) as fd:
+            if system.sync_file_system(fd):
+                return
+    for path in distinct:
+        with _opened(path) as fd:
+            system.sync(fd, directory=stat.S_ISDIR(os.fstat(fd).st_mode))
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[int]:
+    with naming(path):
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            yield fd
+        finally:
+            os.close(fd)
 
 
 def signatures(paths: Iterable[str]) -> list[list[int] | None]:

@@ -11,6 +11,7 @@ import struct
 import sys
 import tempfile
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 LINUX = sys.platform == "linux"
@@ -92,11 +93,23 @@ def sync(fd: int, *, directory: bool = False) -> None:
             os.fsync(fd)
 
 
-def sync_file_system(fd: int) -> None:
-    """Sync everything on the file system of `fd`: quicker than thousands of single syncs."""
-    if not _call("syncfs", fd):
-        os.sync()
-        sync(fd, directory=True)
+def sync_file_system(fd: int) -> bool:
+    """Sync everything on the file system of `fd`: quicker than thousands of single syncs.
+
+    Return False where that is impossible. POSIX lets plain `sync` return before it has finished.
+    """
+    return _call("syncfs", fd)
+
+
+def birth(fd: int) -> float | None:
+    """When a file was made, if that is known. Its inode number may be that of a removed file."""
+    if sys.platform != "linux":
+        return os.fstat(fd).st_birthtime
+    found, empty_path, wanted = ctypes.create_string_buffer(256), 0x1000, 0x800  # STATX_BTIME
+    with suppress(PermissionError):  # older container runtimes forbid the call
+        _call("statx", fd, b"", empty_path, wanted, found)
+    known, seconds, nanoseconds = struct.unpack_from("I76xqI", found)
+    return seconds + nanoseconds / 1e9 if known & wanted else None
 
 
 def _rename(source: str, dest: str, linux_flag: int, mac_flag: int) -> bool:
@@ -144,6 +157,7 @@ def file_mark(path: str) -> str | None:
     return value.value.decode("latin-1") if found > 0 else None
 
 
+@functools.cache
 def host_id() -> str:
     """The same for all processes that see each other's file locks, even in separate containers."""
     boot = Path("/proc/sys/kernel/random/boot_id")

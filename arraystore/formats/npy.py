@@ -3,10 +3,11 @@
 import ast
 import math
 import os
+import re
 import struct
 import warnings
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,6 +45,11 @@ def _descr(dtype: np.dtype) -> object:
     return descr if descr and len(repr(descr)) < LARGEST_HEADER // 8 else f"|V{dtype.itemsize}"
 
 
+def names_fields(dtype: np.dtype) -> bool:
+    """Whether a header can describe the fields of a record. If not, it declares plain bytes."""
+    return isinstance(_descr(dtype), list)
+
+
 def header_bytes(shape: Shape, dtype: np.dtype) -> bytes:
     """A header padded to whole pages, whose size does not depend on the number of rows."""
     text = f"{{'descr': {_descr(dtype)!r}, 'fortran_order': False, 'shape': {shape!r}, }}"
@@ -56,9 +62,21 @@ def header_bytes(shape: Shape, dtype: np.dtype) -> bytes:
     return (prefix + text.encode()).ljust(size - 1) + b"\n"
 
 
+def _literal(text: str) -> Any:
+    """Parse a Python literal, running nothing."""
+    try:
+        return ast.literal_eval(text)
+    except SyntaxError:  # Python 2 wrote shapes such as (3L, 4L)
+        return ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text))
+
+
+def _identity(file: File) -> tuple[int, float | None]:
+    return file.status.st_ino, system.birth(file.fd)
+
+
 def read_header(file: File) -> Header:
     start = file.read(0, 12)
-    if start[:6] != MAGIC or start[6] not in (1, 2, 3):
+    if start[:6] != MAGIC or start[6] not in (1, 2, 3) or start[7]:
         raise DamagedError(f"{file.path} does not begin with a .npy header of version 1, 2 or 3")
     skip = 10 if start[6] == 1 else 12
     length = int.from_bytes(start[8:skip], "little")
@@ -70,8 +88,7 @@ def read_header(file: File) -> Header:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about escapes and spellings in a damaged header
-            # `literal_eval` only parses: it runs nothing.
-            fields = ast.literal_eval(raw.decode("utf-8" if start[6] == 3 else "latin-1").strip())
+            fields = _literal(raw.decode("utf-8" if start[6] == 3 else "latin-1").strip())
             dtype = np.lib.format.descr_to_dtype(fields["descr"])
         shape, fortran = fields["shape"], fields["fortran_order"]
         valid = type(shape) is tuple and all(type(n) is int and n >= 0 for n in shape)
@@ -83,6 +100,7 @@ def read_header(file: File) -> Header:
         ValueError,
         TypeError,
         LookupError,
+        AttributeError,
         SyntaxError,
         RecursionError,
         MemoryError,
@@ -113,9 +131,10 @@ class NpyArray(ArrayNode):
     location: str
 
     def __init__(self, path: str, *, writable: bool, use_map: bool) -> None:
-        file = File(path)
+        # An overlay file system makes a new file when one is first opened for writing.
+        file = File(path, os.O_RDWR if writable else os.O_RDONLY)
         self.location, self.writable, self.use_map = path, writable, use_map
-        self.header, self._inode = read_header(file), file.status.st_ino
+        self.header, self._identity = read_header(file), _identity(file)
         self.dtype = self.header.dtype
         if self.dtype.hasobject:
             raise UnsupportedError(f"{path} holds pickled objects, which arraystore never loads")
@@ -138,7 +157,7 @@ class NpyArray(ArrayNode):
         else:
             region, file = None, File(self.location, os.O_RDWR if writing else os.O_RDONLY)
         self._open.pop(writing, None)
-        if file.status.st_ino != self._inode or read_header(file) != self.header:
+        if _identity(file) != self._identity or read_header(file) != self.header:
             raise StaleError(f"{self.location} was replaced after it was opened; open it again")
         if region is None:
             region = Region(file, self.header.size, self.shape, self.dtype, use_map=self.use_map)

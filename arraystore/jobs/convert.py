@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from arraystore.errors import ExistsError, UsageError, naming
+from arraystore.errors import ExistsError, StorageError, UsageError, naming
 from arraystore.formats import detect
 from arraystore.formats.chunking import Chunks
 from arraystore.formats.memory import MemoryGroup
@@ -76,7 +77,7 @@ def export(
     memory: int | str | None = None,
     progress: bool = False,
 ) -> Any:
-    """Copy `source`, which is anything that `convert` takes, into an HDF5 file, and return it opened.
+    """Copy `source`, anything that `convert` takes, into an HDF5 file, and return it opened.
 
     Datasets get back their original types, chunks and filters, unless `chunks` or `compression`
     says otherwise. A filter that could change values is dropped, with a warning.
@@ -122,71 +123,65 @@ def prepare(source: Source, sink: Sink, job: Job) -> tuple[Plan, Inputs]:
 
 
 def copy(source: Source, sink: Sink, job: Job) -> None:
+    """Copy the source to the job's destination, unless that is the very same conversion already."""
     dest = job.dest
     destination.check_place(dest)
     destination.check_apart(dest, source.paths)
-
-    def is_done(inputs: Inputs) -> bool:
-        mark = inputs.fingerprint(source.recipe, sink.options)
-        return (
-            not job.overwrite
-            and sink.options is not None
-            and mark is not None
-            and mark == destination.made_from(dest)
-        )
-
-    # A conversion that needed no files but those named is recognised without opening them.
-    named = (
-        sorted(set(source.paths))
-        if source.paths and all(map(os.path.isfile, source.paths))
-        else None
-    )
-    if os.path.lexists(dest) and is_done(Inputs(named)):
-        _clear_leftovers(dest)
-        return
     if sink.options is None or job.overwrite:
         destination.check_replaceable(dest, job.overwrite)
-    plan, inputs = prepare(source, sink, job)
-    mark = inputs.fingerprint(source.recipe, sink.options)
-
-    def build(runner: Runner, work: str) -> tuple[str, list[str]]:
-        with naming(dest):
-            return f"{work}/out", run_copy(
-                plan, runner, f"{work}/out", f"{work}/scratch", mark, source.stream
-            )
-
-    def is_needed() -> bool:
-        if not os.path.lexists(dest) or job.overwrite:
-            return True
-        if is_done(inputs):
-            return False
-        stale = destination.made_from(dest) and sink.options is not None
-        destination.check_replaceable(
-            dest, False, ", made from another source or with other options" if stale else ""
-        )
-        return True
-
-    if not is_needed():
+    elif os.path.lexists(dest) and _is_made(job, _mark(source, sink, _named_inputs(source))):
         _clear_leftovers(dest)
         return
+    plan, inputs = prepare(source, sink, job)
+    mark = _mark(source, sink, inputs)
+    if not _is_needed(job, mark):
+        _clear_leftovers(dest)
+        return
+
+    def build(runner: Runner, work: str) -> tuple[str, list[str]]:
+        out = f"{work}/out"
+        with naming(dest):
+            return out, run_copy(plan, runner, out, f"{work}/scratch", mark, source.stream)
+
+    fingerprint = digest(mark, plan.recipe()) if mark and sink.writes_in_workers else None
     with staging.claim(dest) as claimed:
-        if is_needed():
-            resumable = mark is not None and sink.writes_in_workers
-            try:
-                job.carry_out(
-                    claimed,
-                    inputs,
-                    digest(mark, plan.recipe()) if resumable else None,
-                    plan.needs().disk_certain,
-                    build,
-                )
-            except ExistsError:
-                if not is_done(inputs):  # else a job on another host has just made the same
-                    raise
+        try:
+            if _is_needed(job, mark):  # the job that we waited for may have made it
+                job.carry_out(claimed, inputs, fingerprint, plan.needs().disk_certain, build)
+        except ExistsError:
+            if not _is_made(job, mark):  # else a job on another host has just made the same
+                raise
+
+
+def _named_inputs(source: Source) -> Inputs:
+    """The files that the user named. Most conversions read no others, and are known by these."""
+    only_files = source.paths and all(map(os.path.isfile, source.paths))
+    return Inputs(sorted(set(source.paths)) if only_files else None)
+
+
+def _mark(source: Source, sink: Sink, inputs: Inputs) -> str | None:
+    """What a finished conversion is recognised by, if it can be."""
+    return None if sink.options is None else inputs.fingerprint(source.recipe, sink.options)
+
+
+def _is_made(job: Job, mark: str | None) -> bool:
+    return not job.overwrite and mark is not None and mark == destination.made_from(job.dest)
+
+
+def _is_needed(job: Job, mark: str | None) -> bool:
+    """Whether there is anything to do. Raises if something else is in the way."""
+    if job.overwrite or not os.path.lexists(job.dest):
+        return True
+    if _is_made(job, mark):
+        return False
+    outdated = mark is not None and destination.made_from(job.dest) is not None
+    note = ", made from another source or with other options" if outdated else ""
+    destination.check_replaceable(job.dest, False, note)
+    return True
 
 
 def _clear_leftovers(dest: str) -> None:
     """Remove what a job that was killed right after publishing left behind, if we may."""
-    if os.path.isdir(staging.directory_for(dest)) and os.access(os.path.dirname(dest), os.W_OK):
-        with staging.claim(dest):
-            pass
+    if os.path.isdir(staging.directory_for(dest)):
+        with suppress(StorageError):
+            staging.clear(dest)

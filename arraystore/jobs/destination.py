@@ -9,6 +9,7 @@ import errno
 import os
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 
 from arraystore.engines import files, system
 from arraystore.errors import (
@@ -21,16 +22,19 @@ from arraystore.errors import (
 )
 from arraystore.formats import detect
 from arraystore.formats.zarr import documents
-from arraystore.jobs.staging import Staging
+from arraystore.jobs.staging import Staging, clear, set_aside
 from arraystore.units import show_size
 
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc", ".nc4", ".nwb", ".mat")
 
 
 def check_place(dest: str) -> None:
+    """Refuse a place that cannot be. Put back an old version that a killed job had set aside."""
     parent = os.path.dirname(dest)
     if not os.path.isdir(parent):
         raise NoSuchFileError(f"cannot write {dest}: the directory {parent} does not exist")
+    if set_aside(dest):
+        clear(dest)
 
 
 def check_apart(dest: str, locations: Iterable[str | None]) -> None:
@@ -106,10 +110,11 @@ def _replace(built: str, dest: str, aside: str) -> None:
     if os.path.isfile(built) and os.path.isfile(dest):
         os.rename(built, dest)
     elif not system.exchange(built, dest):
-        shutil.rmtree(aside, ignore_errors=True)
-        os.rename(dest, aside)
+        with suppress(FileNotFoundError):  # from an earlier run of this job
+            os.rename(aside, f"{built}-replaced")
         try:
+            os.rename(dest, aside)
             system.rename_new(built, dest)
-        except OSError:
-            os.rename(aside, dest)
-            raise
+        finally:
+            if not os.path.lexists(dest):
+                os.rename(aside, dest)

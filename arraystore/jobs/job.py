@@ -55,10 +55,12 @@ class Job:
             staging.adopt(fingerprint)
             journal = Journal(staging.work, resumable=fingerprint is not None)
             if not journal.finished:
+                staging.empty()
                 destination.check_room(self.dest, disk)
         with Runner(self.budget, journal, self.progress) as runner:
             built, unsynced = build(runner, staging.work)
         with naming(self.dest):
+            staging.confirm()
             journal.sync(unsynced)
             inputs.check_unchanged()
         destination.publish(staging, built, self.overwrite)

@@ -46,6 +46,7 @@ class Journal:
                 # Something has removed staged data. Later tasks would recreate its file with holes.
                 self.finished.clear()
                 os.unlink(self._path)
+                files.sync_paths([self.directory])
                 return
 
     def add(self, task: Task, done: Done) -> None:

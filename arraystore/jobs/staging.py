@@ -9,6 +9,7 @@ A job that takes over abandoned work renames it first, so a former owner that wa
 no longer reach it.
 """
 
+import glob
 import hashlib
 import os
 import shutil
@@ -18,7 +19,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from arraystore.engines import files, locks, system
-from arraystore.errors import NoSuchFileError, WorkerLostError, naming
+from arraystore.errors import ExistsError, NoSuchFileError, StaleError, WorkerLostError, naming
 from arraystore.formats.detect import STAGING_SUFFIX
 
 HEARTBEAT_SECONDS = 1.0
@@ -61,70 +62,118 @@ class Staging:
         ours = self._has_lock and os.path.basename(path).startswith(f"{self._host}-")
         return ours or time.time() - touched / 1e9 > _LONG_ABANDONED_SECONDS
 
+    def _wait_for_others(self) -> list[str]:
+        """Return the other work directories, once all of them are abandoned."""
+        seen, since = self._others(), time.monotonic()
+        while time.monotonic() - since < ABANDONED_SECONDS:
+            if all(self._is_dead(*other) for other in seen.items()):
+                break
+            time.sleep(HEARTBEAT_SECONDS / 4)
+            if (now := self._others()) != seen:
+                seen, since = now, time.monotonic()
+        return list(seen)
+
     def take_turn(self) -> None:
         """Wait until no other job is at work here, and make our own work directory."""
         while True:
-            seen, since = self._others(), time.monotonic()
-            while time.monotonic() - since < ABANDONED_SECONDS:
-                if all(self._is_dead(*other) for other in seen.items()):
-                    break
-                time.sleep(HEARTBEAT_SECONDS / 4)
-                if (now := self._others()) != seen:
-                    seen, since = now, time.monotonic()
+            abandoned = self._wait_for_others()
             with suppress(FileNotFoundError):  # a job that is just leaving removes the top
                 os.makedirs(self.work)
-                if all(path in seen or path > self.work for path in self._others()):
+                # Of two that start together, at least one sees the other and steps back.
+                if all(path in abandoned for path in self._others()):
                     break
-                os.rmdir(self.work)  # of two that start together, the first by name goes on
-        self._abandoned = list(seen)
-        for path in self._abandoned:
-            # A replacement was killed between its two renames: put the old version back.
-            if os.path.lexists(f"{path}/old") and not os.path.lexists(self.dest):
-                os.rename(f"{path}/old", self.dest)
-                files.sync_paths([os.path.dirname(self.dest)])
+                os.rmdir(self.work)
+            time.sleep(os.urandom(1)[0] / 256 * HEARTBEAT_SECONDS / 4)
+        self._abandoned = abandoned
+        for path in filter(self._holds_only_copy, abandoned):
+            os.rename(f"{path}/old", self.dest)
+            files.sync_paths([os.path.dirname(self.dest)])
+
+    def _holds_only_copy(self, work: str) -> bool:
+        """Whether a replacement stopped between its two renames."""
+        return os.path.lexists(f"{work}/old") and not os.path.lexists(self.dest)
 
     def adopt(self, fingerprint: str | None) -> None:
         """Take over abandoned work of the same job, and remove any other."""
         self.resumable = fingerprint is not None
-        adopted = False
+        same = (path for path in self._abandoned if fingerprint and _job_of(path) == fingerprint)
+        if adopted := next(same, None):
+            os.utime(adopted)  # or other hosts would still take it for abandoned
+            os.rename(adopted, self.work)
+        else:
+            files.create(f"{self.work}/job", (fingerprint or "").encode())
         for path in self._abandoned:
-            same = False
-            with suppress(OSError), open(f"{path}/job", "rb") as stream:
-                same = fingerprint is not None and stream.read(128) == fingerprint.encode()
-            with suppress(FileNotFoundError):
-                if same and not adopted:
-                    os.rename(path, self.work)
-                    adopted = True
-                else:
-                    _discard(path)
+            _discard(path)
         self._abandoned = []
-        if fingerprint is not None and not adopted:
-            files.create(f"{self.work}/job", fingerprint.encode())
         os.makedirs(f"{self.work}/scratch", exist_ok=True)
+
+    def empty(self) -> None:
+        """Remove output that nothing vouches for."""
+        for name in set(os.listdir(self.work)) - {"job"}:
+            path = f"{self.work}/{name}"
+            if os.path.isdir(path):
+                shutil.rmtree(path)
+            else:
+                os.unlink(path)
+        os.mkdir(f"{self.work}/scratch")
+
+    def confirm(self) -> None:
+        """Raise if the work was taken away, since tasks would have begun it anew with gaps."""
+        if not os.path.exists(f"{self.work}/job"):
+            raise StaleError(
+                f"the work in {self._top} was removed, or taken over by a job on another host, "
+                f"so nothing was published as {self.dest}; run the job again"
+            )
 
     def leave(self, keep: bool) -> None:
         if keep:
             os.utime(self.work, (0, 0))  # so that no one waits for it
             return
-        if not os.path.lexists(f"{self.work}/old") or os.path.lexists(self.dest):
-            for path in (*self._abandoned, self.work):
+        for path in (*self._abandoned, self.work):
+            if not self._holds_only_copy(path):
                 _discard(path)
         with suppress(OSError):
             os.unlink(f"{self._top}/lock")
         os.rmdir(self._top)
 
 
+def _job_of(work: str) -> str | None:
+    with suppress(OSError), open(f"{work}/job", "rb") as stream:
+        return stream.read(128).decode("latin-1")
+    return None
+
+
 def _discard(work: str) -> None:
-    """Remove a work directory, beginning with what would let it be resumed."""
+    """Remove a work directory, first making sure that no part of it is resumed or put back."""
     with suppress(FileNotFoundError):
         os.unlink(f"{work}/job")
+    with suppress(FileNotFoundError):
+        os.rename(f"{work}/old", f"{work}/replaced")
+    with suppress(OSError):  # an owner that is only slow loses its way to it
+        os.rename(work, gone := f"{work}-gone")
+        work = gone
     shutil.rmtree(work, ignore_errors=True)
+
+
+def set_aside(dest: str) -> list[str]:
+    """Where the old version is, if `dest` is absent because a replacement has not finished."""
+    if os.path.lexists(dest):
+        return []
+    return glob.glob(f"{glob.escape(directory_for(dest))}/*/old")
+
+
+def clear(dest: str) -> None:
+    """Wait for any job at work on `dest`. Put back what one set aside, and remove what one left."""
+    with claim(dest):
+        pass
 
 
 def _lock(stack: ExitStack, top: str) -> bool:
     while True:
         with suppress(FileExistsError):
             os.mkdir(top)
+        if os.path.islink(top):  # whatever it leads to would be cleared away as abandoned work
+            raise ExistsError(f"{top} is a link where a job keeps its work; remove it")
         try:
             stack.enter_context(locks.locked(f"{top}/lock"))
         except locks.LocksUnsupportedError:
@@ -161,7 +210,7 @@ def claim(dest: str) -> Iterator[Staging]:
             keep = staging.resumable or staging.inherited
             if staging.resumable:
                 error.add_note(
-                    f"Run the same call again to resume; the work so far is in {directory_for(dest)}"
+                    f"Run the same call again to resume; its work is in {directory_for(dest)}"
                 )
             raise
         finally:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
@@ -14,10 +15,10 @@ from arraystore.engines.cache import Cache
 from arraystore.engines.chunked import Chunked
 from arraystore.engines.files import File
 from arraystore.engines.mapped import Region
-from arraystore.errors import DamagedError, NoSuchFileError, UnsupportedError, UsageError
+from arraystore.errors import DamagedError, NoSuchFileError, UnsupportedError, UsageError, naming
 from arraystore.formats import items, npy
 from arraystore.formats.nodes import ArrayNode, GroupNode
-from arraystore.formats.zarr import datatypes, documents, layout, memmap
+from arraystore.formats.zarr import datatypes, documents, layout, memmap, sharded
 from arraystore.formats.zarr.documents import Document, Json
 from arraystore.formats.zarr.fallback import Fallback
 from arraystore.formats.zarr.layout import Layout
@@ -25,6 +26,8 @@ from arraystore.formats.zarr.node import StoredNode
 from arraystore.formats.zarr.shards import Shards
 from arraystore.indexing import spans
 from arraystore.indexing.selection import Selection, Shape, box_shape, boxes, whole_box
+
+_NOT_CONTENT = re.compile(r"/\.(lock[^/]*|[^/]*\.tmp)$")
 
 
 class _Version:
@@ -113,7 +116,16 @@ class ZarrArray(StoredNode, ArrayNode):
             return region.read(selection)
         if version.layout is None:
             return version.fallback.read(selection)
-        return self._unpack(version.engine.read(selection))
+        try:
+            return self._unpack(version.engine.read(selection))
+        except MemoryError:
+            chunk = version.layout.coder
+            if not chunk.ragged and chunk.count <= math.prod(selection.shape):
+                raise  # it is the selection that is too large
+            raise UnsupportedError(
+                f"too little memory to decode the chunks of shape {chunk.shape} that "
+                f"{self.document.path} declares"
+            ) from None
 
     def take(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         region = self._region(self._now())
@@ -141,24 +153,25 @@ class ZarrArray(StoredNode, ArrayNode):
         elif version.layout is None:
             version.fallback.write(selection, block)
         else:
-            touched = self._write_chunks(version, version.layout, selection, block)
-            if (
-                version.layout.own
-                and spans.union(version.layout.written, touched) != version.layout.written
-            ):
-                with self.document.edit() as edited:
-                    _record_written(edited, touched)
+            shards = self._write_chunks(version, version.layout, selection, block)
+            sharded.record_written(shards, self._layout)
+
+    def _layout(self) -> Layout:
+        plan = self._now().layout
+        if plan is None:
+            raise UnsupportedError(f"convert {self.location} before changing its length")
+        return plan
 
     def _write_chunks(
         self, version: _Version, plan: Layout, selection: Selection, block: np.ndarray
-    ) -> spans.Spans:
-        """Write through the chunked engine, and return the shards touched."""
+    ) -> Shards:
+        """Write through the chunked engine, and return what knows the shards touched."""
         packed = items.pack(block, self.dtype)
         if version.metadata.get("data_type") == datatypes.TEXT and not items.is_utf8(packed):
             self._declare_binary(plan)
         shards = Shards(self.document, plan, version.open)
         Chunked(plan.shape, plan.coder, shards).write(selection, packed, shards, plan.shards)
-        return spans.of_numbers(list(shards.touched))
+        return shards
 
     def _declare_binary(self, plan: Layout) -> None:
         """Other readers reject `vlen-utf8` that is not UTF-8. `vlen-bytes` has the same framing."""
@@ -174,10 +187,8 @@ class ZarrArray(StoredNode, ArrayNode):
     @contextmanager
     def _resizing(self) -> Iterator[tuple[_Version, Layout, Region | None]]:
         with self.document.locked():
-            version = self._now()
-            if version.layout is None:
-                raise UnsupportedError(f"convert {self.location} before changing its length")
-            yield version, version.layout, self._region(version, writing=True)
+            plan, version = self._layout(), self._now()
+            yield version, plan, self._region(version, writing=True)
 
     def append(self, rows: np.ndarray) -> None:
         with self._resizing() as (version, plan, region):
@@ -187,9 +198,13 @@ class ZarrArray(StoredNode, ArrayNode):
                 memmap.set_length(
                     self.document, region, plan, length, lambda r: _stream(r, start, rows)
                 )
-            else:
-                grown = replace(plan, shape=(length, *plan.shape[1:]))
-                self._commit_length(length, self._write_chunks(version, grown, selection, rows))
+                return
+            if plan.written != spans.below(plan.written, math.prod(plan.grid)):
+                sharded.commit(self.document, plan, start)
+                plan = self._layout()
+            grown = replace(plan, shape=(length, *plan.shape[1:]))
+            shards = self._write_chunks(version, grown, selection, rows)
+            sharded.commit(self.document, self._layout(), length, shards.touched)
 
     def resize(self, length: int) -> None:
         with self._resizing() as (version, plan, region):
@@ -198,45 +213,9 @@ class ZarrArray(StoredNode, ArrayNode):
             if region:
                 memmap.set_length(self.document, region, plan, length)
                 return
-            if length < plan.shape[0]:
-                self._commit_length(length, [])
-            # What lies past the end, left by a shrink or a killed append, must read as fill.
-            self._clear_past_end(self._now())
-            self._commit_length(length, [])
-
-    def _commit_length(self, length: int, touched: spans.Spans) -> None:
-        plan = self._now().layout
-        assert plan is not None
-        with self.document.edit() as edited:
-            edited["shape"][0] = length
-            if plan.own:
-                _record_written(
-                    edited, touched, -(-length // plan.shards[0]) * plan.shard_strides[0]
-                )
-
-    def _clear_past_end(self, version: _Version) -> None:
-        plan, shards = version.layout, version.shards
-        assert plan is not None
-        length, height, step = plan.shape[0], plan.coder.shape[0], plan.shard_strides[0]
-        for ordinal in shards.ordinals():
-            shard = (
-                ordinal // step,
-                *map(int, np.unravel_index(ordinal % step, plan.grid[1:] or 1)),
-            )
-            shard = shard[: len(plan.shape)]
-            if shard[0] >= plan.grid[0]:
-                shards.remove(ordinal)
-            elif (shard[0] + 1) * plan.shards[0] > length:
-                chunks = plan.coder.places(plan.shards) + np.multiply(shard, plan.per_shard)
-                with shards.exclusive(shard):
-                    found = shards.open(ordinal)
-                    assert found is not None
-                    chunks = chunks[
-                        ((chunks[:, 0] + 1) * height > length) & (found.entries[:, 1] >= 0)
-                    ]
-                    stored = [version.engine.cut_chunk(chunk, length) for chunk in chunks]
-                    if stored:
-                        Shards(self.document, plan, version.open).replace(shard, chunks, stored)
+            sharded.commit(self.document, plan, min(length, plan.shape[0]))
+            sharded.clear_past_end(Shards(self.document, self._layout(), version.open))
+            sharded.commit(self.document, self._layout(), length)
 
     @contextmanager
     def _held(self) -> Iterator[None]:
@@ -281,10 +260,11 @@ class ZarrArray(StoredNode, ArrayNode):
         found = [
             f"{folder}/{name}" for folder, _, names in os.walk(self.location) for name in names
         ]
-        return sorted(path for path in found if "/.lock" not in path[len(self.location) :])
+        return sorted(path for path in found if not _NOT_CONTENT.search(path))
 
     def stored_bytes(self) -> int:
-        return sum(min(s.st_size, s.st_blocks * 512) for s in map(os.lstat, self.files()))
+        with naming(self.location):
+            return sum(min(s.st_size, s.st_blocks * 512) for s in map(os.lstat, self.files()))
 
     def dimension_names(self) -> list[str | None] | None:
         names = self.document.current().get("dimension_names")
@@ -298,11 +278,6 @@ class ZarrArray(StoredNode, ArrayNode):
         version = self._now()
         if version.layout and (region := self._region(version)):
             memmap.check(region, version.layout)
-
-
-def _record_written(document: Json, touched: spans.Spans, limit: int = 1 << 63) -> None:
-    own = documents.ensure_private(document)
-    own["written"] = spans.below(spans.union(own.get("written", []), touched), limit)
 
 
 def _stream(region: Region, start: int, rows: np.ndarray) -> None:

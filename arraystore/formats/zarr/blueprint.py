@@ -21,10 +21,10 @@ from arraystore.engines.mapped import Region
 from arraystore.errors import UsageError
 from arraystore.formats import dtypes, items, npy
 from arraystore.formats.attributes import Attribute
-from arraystore.formats.zarr import attributes, datatypes, documents, layout, memmap, shards
+from arraystore.formats.zarr import attributes, datatypes, documents, layout, memmap, shard_index
 from arraystore.formats.zarr.documents import Json
 from arraystore.indexing import spans
-from arraystore.indexing.selection import Box, Selection, Shape, boxes
+from arraystore.indexing.selection import Box, Selection, Shape, boxes, grid_shape
 from arraystore.units import MIB
 
 _LITTLE = {"name": "bytes", "configuration": {"endian": "little"}}
@@ -71,7 +71,7 @@ class Blueprint:
             endian = "big" if dtype.str[0] == ">" and not width else "little"
             steps = [{"name": "bytes", "configuration": {"endian": endian}}]
         fill = items.pack(self.fill, dtype)
-        raw_fill = fill[()] if dtype.hasobject else as_bytes(fill).tobytes()
+        raw_fill = fill.item() if dtype.hasobject else as_bytes(fill).tobytes()
         own |= {"layout": "zarr", "dtype": dtypes.describe(dtype), "written": []}
         if raw_fill.strip(b"\0") or (dtype.hasobject and raw_fill):
             own["fill"] = base64.b64encode(raw_fill).decode()
@@ -86,6 +86,7 @@ class Blueprint:
             }
         else:
             chunks, file_shape = self.chunks, self.shards or self.chunks
+            own["across"] = list(grid_shape(shape[1:], file_shape[1:]))
             steps += _codec_entries(self.codec)
         if shape:  # zarr-python cannot shard a scalar
             settings = {"chunk_shape": [*chunks, *width], "codecs": steps}
@@ -149,12 +150,13 @@ class Blueprint:
         for part in boxes(packed.shape, plan.shards):
             corner = (b.start + p.start for b, p in zip(box, part, strict=True))
             shard = tuple(at // n for at, n in zip(corner, plan.shards, strict=True))
-            block = packed[(*part, ...)]
+            key: Any = (*part, ...)
+            block = packed[key]
             stored = list(plan.coder.encode_block(block, sparse=self.sparse and bool(self.shape)))
             kept = [place for place, chunk in enumerate(stored) if chunk is not None]
-            slots = shards.slots_of(plan, plan.coder.places(block.shape)[kept])
+            slots = shard_index.slots_of(plan, plan.coder.places(block.shape)[kept])
             written.append(f"{directory}/{plan.key(plan.ordinal(shard))}")
-            parts = shards.shard_parts(plan, slots.tolist(), [stored[place] for place in kept])
+            parts = shard_index.shard_parts(plan, slots.tolist(), [stored[place] for place in kept])
             file = files.create(written[-1], *parts)
             if send and block.nbytes >= MIB:
                 file.start_writeback()
@@ -181,7 +183,7 @@ class Blueprint:
         attrs: Mapping[str, Attribute],
         binary: bool = False,
     ) -> list[str]:
-        """Write the metadata. Return the files that must be synced before the array is published."""
+        """Write the metadata. Return the files to sync before the array is published."""
         document = self.document(shape, binary)
         own, paths = documents.private(document), []
         if self.chunks is None:

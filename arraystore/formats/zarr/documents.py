@@ -11,13 +11,14 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from arraystore.engines import files, locks
+from arraystore.engines import files, locks, system
 from arraystore.engines.cache import Cache
-from arraystore.engines.files import File
+from arraystore.engines.files import Buffer, File
 from arraystore.errors import (
     ArrayStoreError,
     DamagedError,
@@ -87,6 +88,7 @@ def interpreting(path: str) -> Iterator[None]:
         AttributeError,
         ArithmeticError,
         RecursionError,
+        MemoryError,
         SyntaxError,
     ) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
@@ -217,11 +219,18 @@ class Document:
     def edit(self) -> Iterator[Json]:
         """Give a copy of the metadata to change, and save it if the block ends well."""
         with self.locked() as before:
-            document = copy.deepcopy(before)
+            with interpreting(self.path):
+                document = copy.deepcopy(before)
             yield document
             if document != before:
-                files.replace(self.path, [serialise(document, self.path)], self.confirm)
+                self.replace_file(self.path, [serialise(document, self.path)])
                 self._load()
+
+    def replace_file(self, path: str, parts: Sequence[Buffer]) -> None:
+        """Replace one of the node's files, whose lock the caller holds."""
+        # That lock reaches neither other hosts nor the writers of a node that replaces this one.
+        tag = f"{system.host_id()}{zlib.crc32(ascii(self.token).encode()):08x}"
+        files.replace(path, parts, self.confirm, tag)
 
     def blob(self, record: Any) -> bytes:
         """The bytes that `keep_blob` recorded."""

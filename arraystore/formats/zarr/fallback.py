@@ -9,10 +9,19 @@ from typing import Any
 import numpy as np
 
 from arraystore.engines import files, locks
-from arraystore.errors import DamagedError, UnsupportedError
+from arraystore.errors import ArrayStoreError, DamagedError, UnsupportedError, storage_error
 from arraystore.formats import dtypes, items
-from arraystore.formats.zarr.documents import Document
-from arraystore.indexing.selection import Box, Selection, blank, chunk_box, gather_boxes, pieces
+from arraystore.formats.zarr import layout
+from arraystore.formats.zarr.documents import Document, interpreting
+from arraystore.indexing.selection import (
+    Box,
+    Selection,
+    Shape,
+    blank,
+    chunk_box,
+    gather_boxes,
+    pieces,
+)
 
 # These build Python objects from stored bytes, by unpickling them or otherwise.
 _UNSAFE_CODECS = {"pickle", "json2", "msgpack2"}
@@ -35,7 +44,9 @@ class Fallback:
 
         self.document, metadata = document, document.current()
         settings = [metadata.get(key) for key in ("codecs", "filters", "compressor")]
-        if unsafe := _UNSAFE_CODECS.intersection(_codec_names(settings)):
+        with interpreting(document.path):
+            codecs = set(_codec_names(settings))
+        if unsafe := _UNSAFE_CODECS & codecs:
             raise UnsupportedError(
                 f"{document.path} uses the {unsafe.pop()} codec, and arraystore never loads "
                 "serialised Python objects"
@@ -44,6 +55,8 @@ class Fallback:
             for path in (f"{folder}/{name}" for name in folders + names):
                 if os.path.islink(path):
                     files.confined(path, document.store.root)
+                if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
+                    raise DamagedError(f"{path} is not a regular file")
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -61,27 +74,38 @@ class Fallback:
             self.dtype = (
                 dtypes.BLOB if self.array.dtype == object else dtypes.given(self.array.dtype)
             )
-            if "vlen-utf8" in _codec_names(settings):
+            if "vlen-utf8" in codecs:
                 self.dtype = dtypes.TEXT
         except Exception as error:
             raise UnsupportedError(
                 f"{document.path} is damaged, or needs something that zarr-python lacks: {error}"
             ) from None
+        with interpreting(document.path):
+            self.chunks, self.shards = self._grid()
+            layout.check_extents(self.shape, self.chunks, self.shards, self.dtype.itemsize)
+            value = self.array.fill_value
+            usable = value is not None and not (self.dtype.hasobject and value == 0)
+            self.fill = items.as_array(value, self.dtype) if usable else items.default(self.dtype)
+
+    def _grid(self) -> tuple[Shape, Shape]:
         try:
-            self.chunks = tuple(self.array.chunks)
-            self.shards = tuple(self.array.shards or self.chunks)
+            return tuple(self.array.chunks), tuple(self.array.shards or self.array.chunks)
         except NotImplementedError:  # chunks of differing sizes
-            self.chunks = self.shards = tuple(max(sizes) for sizes in self.array.write_chunk_sizes)
-        value = self.array.fill_value
-        usable = value is not None and not (self.dtype.hasobject and value == 0)
-        self.fill = items.as_array(value, self.dtype) if usable else items.default(self.dtype)
+            largest = tuple(max(sizes) for sizes in self.array.write_chunk_sizes)
+            return largest, largest
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
+        directory = self.document.directory
         try:
             yield
-        except (ValueError, RuntimeError, EOFError, TypeError, IndexError) as error:
-            raise DamagedError(f"{self.document.directory} is damaged: {error}") from error
+        except ArrayStoreError:
+            raise
+        except Exception as error:  # each codec has errors of its own
+            self.document.confirm()
+            if isinstance(error, OSError) and error.errno:
+                raise storage_error(error, directory) from error
+            raise DamagedError(f"{directory} is damaged: {error!r}") from error
         self.document.confirm()
 
     def _read_box(self, box: Box) -> np.ndarray:

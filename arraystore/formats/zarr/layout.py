@@ -1,4 +1,4 @@
-"""What an array's metadata says about its files, for Zarr v2 and v3. Every number is checked here."""
+"""What an array's metadata says about its files, for Zarr v2 and v3. Every number is checked."""
 
 import base64
 import math
@@ -13,8 +13,8 @@ from arraystore.engines.codecs import Chain, Codec
 from arraystore.formats import dtypes
 from arraystore.formats.zarr import datatypes
 from arraystore.formats.zarr.documents import Json, private
+from arraystore.indexing import spans
 from arraystore.indexing.selection import Shape, grid_shape, strides
-from arraystore.indexing.spans import Spans
 from arraystore.units import GIB, show_size
 
 MOST_AXES = 32
@@ -34,7 +34,7 @@ class Layout:
     key_parts: tuple[str, str, str]  # prefix, separator, suffix
     index: str | None = None  # "start", "end", or None without sharding
     index_checksum: bool = False
-    own: Json = field(default_factory=dict)
+    own: Json = field(default_factory=dict)  # our field of the metadata, if we made the array
 
     def __post_init__(self) -> None:
         self.per_shard = grid_shape(self.shards, self.coder.shape)
@@ -43,18 +43,29 @@ class Layout:
         self.grid = grid_shape(self.shape, self.shards)
         self.shard_strides = strides([max(1, n) for n in self.grid])
         # The files that must exist, by their place in C order. Any other absent file is all fill.
-        self.written: Spans = [[int(a), int(b)] for a, b in self.own.get("written", [])]
+        self.written = spans.union(list(_lengths(s, 0, 2)) for s in self.own.get("written", []))
+        if self.own.get("across", self.across) != self.across:
+            self.written = []  # another writer has resized a later axis, which renumbers the files
+
+    @property
+    def across(self) -> list[int]:
+        """The number of files along each axis but the first."""
+        return list(self.grid[1:])
 
     def ordinal(self, shard: Shape) -> int:
         return sum(i * step for i, step in zip(shard, self.shard_strides, strict=True))
 
-    def key(self, ordinal: int) -> str:
-        prefix, separator, suffix = self.key_parts
-        numbers = [prefix] if prefix else []
+    def shard_at(self, ordinal: int) -> Shape:
+        numbers = []
         for step in self.shard_strides:
             number, ordinal = divmod(ordinal, step)
-            numbers.append(str(number))
-        return (separator.join(numbers) or "0") + suffix
+            numbers.append(number)
+        return tuple(numbers)
+
+    def key(self, ordinal: int) -> str:
+        prefix, separator, suffix = self.key_parts
+        parts = [*filter(None, [prefix]), *map(str, self.shard_at(ordinal))]
+        return (separator.join(parts) or "0") + suffix
 
 
 def _lengths(values: Any, least: int, rank: int | None = None) -> Shape:
@@ -83,7 +94,7 @@ def _codec(name: str, settings: Json, itemsize: int) -> Codec | None:
             return codecs.Crc32c()
         case "blosc" if settings.get("cname") in ("lz4", "lz4hc", "blosclz", "zstd", "zlib"):
             shuffle = settings.get("shuffle", 1)
-            shuffle = int(_BLOSC_SHUFFLES.get(shuffle, shuffle))
+            shuffle = _BLOSC_SHUFFLES[shuffle] if shuffle in _BLOSC_SHUFFLES else int(shuffle)
             size = int(settings.get("typesize") or itemsize)
             return codecs.Blosc(settings["cname"], int(settings.get("clevel", 5)), shuffle, size)
     return None
@@ -96,14 +107,25 @@ def parse(document: Json) -> Layout | None:
         return None
     if any(shard % chunk for shard, chunk in zip(layout.shards, layout.coder.shape, strict=True)):
         raise ValueError("its shards are not made of whole chunks")
-    if layout.coder.nbytes > LARGEST_CHUNK or layout.slots > MOST_CHUNKS_IN_A_SHARD:
+    _check_sizes(layout.shape, layout.coder.nbytes, layout.slots, layout.dtype.itemsize)
+    return layout
+
+
+def check_extents(shape: Any, chunks: Any, shards: Any, itemsize: int) -> None:
+    """Hold an array that zarr-python reads to the same limits."""
+    _lengths(list(shape), 0)
+    inner, outer = (_lengths(list(extents), 1, len(shape)) for extents in (chunks, shards))
+    _check_sizes(shape, math.prod(inner) * itemsize, math.prod(grid_shape(outer, inner)), itemsize)
+
+
+def _check_sizes(shape: Shape, chunk_bytes: int, slots: int, itemsize: int) -> None:
+    if chunk_bytes > LARGEST_CHUNK or slots > MOST_CHUNKS_IN_A_SHARD:
         raise ValueError(
-            f"it declares {layout.slots} chunks of {show_size(layout.coder.nbytes)} in a file; the "
+            f"it declares {slots} chunks of {show_size(chunk_bytes)} in a file; the "
             f"limits are {MOST_CHUNKS_IN_A_SHARD} chunks and {show_size(LARGEST_CHUNK)}"
         )
-    if math.prod(filter(None, layout.shape)) * layout.dtype.itemsize >= 1 << 63:
+    if math.prod(filter(None, shape)) * itemsize >= 1 << 63:
         raise ValueError("it declares more bytes than any file can hold")
-    return layout
 
 
 def _parse_v2(document: Json) -> Layout | None:
@@ -166,11 +188,8 @@ def _parse_v3(document: Json) -> Layout | None:
     serialisers = ("vlen-utf8", "vlen-bytes") if dtype.hasobject else ("bytes",)
     if chain is None or serialiser not in serialisers:
         return None
-    fill, own, suffix = (
-        datatypes.fill_from_json(document["fill_value"], dtype),
-        private(document),
-        "",
-    )
+    fill, suffix = datatypes.fill_from_json(document["fill_value"], dtype), ""
+    own = private(document) if "id" in private(document) else {}
     if "dtype" in own:
         exact = dtypes.described(own["dtype"])
         if datatypes.name_of(exact) is None:

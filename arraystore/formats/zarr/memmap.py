@@ -11,7 +11,6 @@ The file never shrinks, so no mapping of it can fault. After a crash between the
 readers may fail and `np.load` may miss the last rows, until the next write repairs the file.
 """
 
-import math
 import os
 from collections.abc import Callable
 
@@ -19,11 +18,11 @@ import numpy as np
 
 from arraystore.engines.files import File, as_bytes
 from arraystore.engines.mapped import Region
-from arraystore.errors import DamagedError
+from arraystore.errors import DamagedError, UsageError, naming
 from arraystore.formats import npy
 from arraystore.formats.zarr.documents import Document, Json, private
-from arraystore.formats.zarr.layout import Layout
-from arraystore.formats.zarr.shards import ABSENT, Shard, encode_index
+from arraystore.formats.zarr.layout import MOST_CHUNKS_IN_A_SHARD, Layout
+from arraystore.formats.zarr.shard_index import ABSENT, Shard, encode_index
 from arraystore.units import MIB
 
 _USUAL_SLOTS = 4096
@@ -69,8 +68,9 @@ def region_of(file: File, layout: Layout, use_map: bool) -> Region | None:
     header = npy.header_bytes(layout.shape, layout.dtype)
     # The number of rows is left out: it lags behind `zarr.json` while the array grows.
     fixed = header[: header.rindex(b"'shape': (")]
-    if layout.own["offset"] != len(header) or os.pread(file.fd, len(fixed), 0) != fixed:
-        return None
+    with naming(file.path):
+        if layout.own["offset"] != len(header) or os.pread(file.fd, len(fixed), 0) != fixed:
+            return None
     region = Region(file, len(header), layout.shape, layout.dtype, use_map=use_map)
     if file.size() < region.end:
         raise file.cut_short(region.end)
@@ -115,7 +115,9 @@ def set_length(
     height, capacity = layout.coder.shape[0], layout.shards[0]
     if length > capacity:
         height, capacity = grid_for(2 * length, row_bytes)
-    padded_end = offset + math.ceil(length / height) * height * row_bytes
+    if capacity // height > MOST_CHUNKS_IN_A_SHARD:
+        raise UsageError(f"{length} rows are more than one file can hold; use format='zarr'")
+    padded_end = offset + -(-length // height) * height * row_bytes
     old_size = size = file.size()
     old_index = min(layout.own["size"] - layout.index_bytes, size)
     if capacity != layout.shards[0] or padded_end > old_index or size != layout.own["size"]:

@@ -1,7 +1,7 @@
 """What arrays and groups of a Zarr hierarchy have in common."""
 
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from arraystore.formats import npy
@@ -9,6 +9,22 @@ from arraystore.formats.attributes import Attribute
 from arraystore.formats.nodes import GroupNode, Node
 from arraystore.formats.zarr import attributes, documents
 from arraystore.formats.zarr.documents import Document
+
+
+def _numbers(values: Any, least: int = 0) -> bool:
+    return isinstance(values, list) and all(type(n) is int and least <= n < 1 << 63 for n in values)
+
+
+# What an export takes on trust, with the check of each.
+_ORIGIN: dict[str, Callable[[Any], bool]] = {
+    **dict.fromkeys(("type", "named_type", "fill", "name", "comment"), lambda v: type(v) is str),
+    "chunks": lambda v: _numbers(v, 1),
+    "type_shape": _numbers,
+    "maxshape": lambda v: type(v) is list and _numbers([n for n in v if n is not None]),
+    "allocated": lambda v: type(v) is list and all(_numbers(s) and len(s) == 2 for s in v),
+    "filters": lambda v: type(v) is list and all(_numbers(f[:2]) and _numbers(f[2]) for f in v),
+    "fill_time": lambda v: v in (0, 1, 2),
+}
 
 
 class StoredNode(Node):
@@ -37,6 +53,9 @@ class StoredNode(Node):
     def origin(self) -> dict[str, Any]:
         with documents.interpreting(self.document.path):
             found = dict(documents.private(self.document.current()).get("hdf5", {}))
+            for key, is_valid in _ORIGIN.items():
+                if key in found and not is_valid(found[key]):
+                    raise ValueError(f"its record of the HDF5 object's {key} is malformed")
         if "user_block" in found:
             found["user_block"] = self.document.blob(found["user_block"])
         return found

@@ -16,7 +16,6 @@ Readers take no lock, and cache an index for as long as its file has not changed
 
 import os
 import re
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -24,107 +23,15 @@ import numpy as np
 
 from arraystore.engines import files, locks, readahead
 from arraystore.engines.cache import Cache
-from arraystore.engines.codecs import LARGEST_RAGGED_CHUNK, Crc32c
 from arraystore.engines.files import Buffer, File
 from arraystore.errors import DamagedError, NoSuchFileError, naming
-from arraystore.formats.zarr.documents import Document
+from arraystore.formats.zarr.documents import Document, Json, interpreting, private
 from arraystore.formats.zarr.layout import Layout
+from arraystore.formats.zarr.shard_index import ABSENT, Shard, encode_index, shard_parts, slots_of
 from arraystore.indexing import spans
 from arraystore.indexing.selection import Shape, strides
-from arraystore.units import KIB, MIB
 
 LOCK_FILES = 8
-ABSENT = -1  # both numbers of an index entry, read as signed
-
-
-def encode_index(entries: np.ndarray, checksum: bool = True) -> bytes:
-    raw = entries.astype("<i8").tobytes()
-    return Crc32c().encode(raw) if checksum else raw
-
-
-def shard_parts(layout: Layout, slots: Sequence[int], stored: Sequence[Buffer]) -> list[Buffer]:
-    """The contents of a file that holds these chunks."""
-    if layout.index is None:
-        return list(stored)
-    sizes = np.fromiter(map(len, stored), np.int64, len(stored))
-    entries = np.full((layout.slots, 2), ABSENT, np.int64)
-    first = layout.index_bytes if layout.index == "start" else 0
-    entries[slots, 0], entries[slots, 1] = first + np.cumsum(sizes) - sizes, sizes
-    index = encode_index(entries, layout.index_checksum)
-    return [index, *stored] if layout.index == "start" else [*stored, index]
-
-
-def slots_of(layout: Layout, chunks: np.ndarray) -> np.ndarray:
-    """The place of each chunk in its shard's index."""
-    return (
-        chunks
-        % np.array(layout.per_shard, np.int64)
-        @ np.array(strides(layout.per_shard), np.int64)
-    )
-
-
-class Shard:
-    """An open file with its index: the offset and size of each chunk."""
-
-    def __init__(self, file: File, layout: Layout) -> None:
-        self.file, self.torn = file, False
-        self.entries = self._read_index(layout)
-        offsets, sizes = self.entries.T
-        present = (self.entries != ABSENT).any(axis=1)
-        end = file.status.st_size - (layout.index_bytes if layout.index == "end" else 0)
-        coder = layout.coder
-        largest = LARGEST_RAGGED_CHUNK + MIB if coder.ragged else 2 * coder.nbytes + 64 * KIB
-        if (
-            present & ((offsets < 0) | (sizes < 0) | (sizes > end) | (offsets > end - sizes))
-        ).any():
-            raise DamagedError(f"{file.path} is damaged or cut short: its index points outside it")
-        if sizes.max() > largest:
-            raise DamagedError(f"{file.path} is damaged: it holds a chunk of {sizes.max()} bytes")
-        # A patch always leaves the file longer than it found it, except when it starts from a file
-        # that ends with a copy of the index. So only a settled file's size proves it unchanged.
-        last = max(int((offsets + sizes).max()), layout.index_bytes)
-        self.settled = layout.index != "start" or not layout.own or last == file.status.st_size
-
-    def _read_index(self, layout: Layout) -> np.ndarray:
-        file, size = self.file, layout.index_bytes
-        if layout.index is None:
-            return np.array([[0, file.status.st_size]])
-        if file.status.st_size < size:
-            raise file.cut_short(size)
-        if layout.index == "end":
-            entries = _decode_index(file.read(file.status.st_size - size, size), layout)
-        else:
-            entries = self._read_first_index(layout)
-            file.status = os.fstat(file.fd)
-        if entries is None:
-            raise DamagedError(f"{file.path} is damaged or cut short: its index fails its checksum")
-        return entries
-
-    def _read_first_index(self, layout: Layout) -> np.ndarray | None:
-        file, size = self.file, layout.index_bytes
-        first = file.read(0, size)
-        for pause in (0, 0.001, 0.01):  # a writer may have been caught in the middle of step 2
-            while (entries := _decode_index(first, layout)) is None:
-                with naming(file.path):
-                    spare = os.pread(file.fd, size, file.size() - size)
-                first, before = file.read(0, size), first
-                if first == before:
-                    break
-            else:
-                return entries
-            if len(spare) == size and (entries := _decode_index(spare, layout)) is not None:
-                self.torn = True
-                return entries
-            time.sleep(pause)
-        return None
-
-
-def _decode_index(raw: bytes, layout: Layout) -> np.ndarray | None:
-    try:
-        data = Crc32c().decode(raw, None, None) if layout.index_checksum else raw
-    except ValueError:
-        return None
-    return np.frombuffer(data, "<i8").reshape(-1, 2)
 
 
 class Shards:
@@ -154,16 +61,28 @@ class Shards:
         return self._cache.keep(ordinal, Shard(file, self.layout), 16 * self.layout.slots)
 
     def _open_file(self, ordinal: int, flags: int) -> File | None:
-        store, file = self.document.store, None
-        with suppress(NoSuchFileError):
-            file = File(self.path(ordinal), flags, within=store.root)
-        self.document.confirm()
-        if file is None and not store.fill_missing and spans.contains(self.layout.written, ordinal):
-            raise NoSuchFileError(
-                f"{self.path(ordinal)} is missing, so data was lost. If another Zarr writer removed "
-                "it because it held only the fill value, open the store with missing='fill'"
-            )
-        return file
+        store, before = self.document.store, None
+        while True:
+            file = None
+            with suppress(NoSuchFileError):
+                file = File(self.path(ordinal), flags, within=store.root)
+            metadata = self.document.confirm()
+            if file is not None or store.fill_missing or not self._is_expected(ordinal, metadata):
+                return file
+            if metadata is before:  # so no shrink or append came between the two looks
+                raise NoSuchFileError(
+                    f"{self.path(ordinal)} is missing, so data was lost. If another Zarr writer "
+                    "removed it because it held only the fill value, open the store with "
+                    "missing='fill'"
+                )
+            before = metadata
+
+    def _is_expected(self, ordinal: int, metadata: Json) -> bool:
+        """Whether a shard must have a file, both in our version of the metadata and in this one."""
+        if not spans.contains(self.layout.written, ordinal):
+            return False
+        with interpreting(self.document.path):
+            return any(low <= ordinal < high for low, high in private(metadata).get("written", ()))
 
     def fetch(self, chunks: np.ndarray) -> list[bytes | None]:
         shard, inner = np.divmod(chunks, self._per_shard)
@@ -208,9 +127,12 @@ class Shards:
 
     @contextmanager
     def exclusive(self, shard: Shape) -> Iterator[None]:
-        stripe = self.layout.ordinal(shard) % LOCK_FILES
-        with locks.locked(f"{self.document.directory}/.lock-{stripe}"):
+        ordinal = self.layout.ordinal(shard)
+        with locks.locked(f"{self.document.directory}/.lock-{ordinal % LOCK_FILES}"):
             self.document.confirm()
+            # NFS keeps a replaced file that is still open under another name, seemingly unchanged.
+            if (known := self._cache.get(ordinal)) is not None and not known.file.still_named():
+                self._cache.pop(ordinal, None)
             yield
 
     def replace(self, shard: Shape, chunks: np.ndarray, stored: Sequence[Buffer | None]) -> None:
@@ -230,7 +152,7 @@ class Shards:
         file = self._open_file(ordinal, os.O_RDWR)
         if file is None or not os.path.samestat(file.status, old.file.status):
             raise DamagedError(f"{old.file.path} was replaced by another writer during this write")
-        if old.torn:
+        if old.torn or not old.settled:  # a killed writer's copy is about to be buried
             file.write(0, encode_index(old.entries))
             file.sync()
         start, entries = file.status.st_size, old.entries.copy()
@@ -262,11 +184,21 @@ class Shards:
             return
         with naming(path):
             if self.layout.key_parts[1] == "/":
-                os.makedirs(os.path.dirname(path), exist_ok=True)
+                _make_directory(os.path.dirname(path))
             parts = shard_parts(self.layout, slots, [contents[slot] for slot in slots])
-            files.replace(path, parts, self.document.confirm, exclusive=True)
+            self.document.replace_file(path, parts)
         self._cache.pop(ordinal, None)
 
     def remove(self, ordinal: int) -> None:
         with naming(self.path(ordinal)), suppress(FileNotFoundError):
             os.unlink(self.path(ordinal))
+            files.sync_paths([os.path.dirname(self.path(ordinal))])
+
+
+def _make_directory(path: str) -> None:
+    """Make a directory and those above it, durably."""
+    if not os.path.isdir(path):
+        _make_directory(os.path.dirname(path))
+        with suppress(FileExistsError):
+            os.mkdir(path)
+        files.sync_paths([os.path.dirname(path)])

@@ -47,6 +47,8 @@ class NpySink(Sink):
         if node.dtype.hasobject or node.null:
             kind = "a null dataset" if node.null else f"elements of type {dtypes.show(node.dtype)}"
             raise UsageError(f"a .npy file cannot hold {kind}; write a store instead")
+        if node.dtype.names and not npy.names_fields(node.dtype):
+            warn("a .npy file cannot describe these fields, so each record is kept as plain bytes")
         if dropped := [name for item in tree.items for name in item.attributes]:
             warn(f"a .npy file has no attributes, so these are left out: {', '.join(dropped[:8])}")
 

@@ -1,0 +1,106 @@
+"""The index of one shard: how it is encoded, and reading it while a writer may be patching it."""
+
+import os
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from arraystore.engines.codecs import LARGEST_RAGGED_CHUNK, Crc32c
+from arraystore.engines.files import Buffer, File
+from arraystore.errors import DamagedError, naming
+from arraystore.formats.zarr.layout import Layout
+from arraystore.indexing.selection import strides
+from arraystore.units import KIB, MIB
+
+ABSENT = -1  # both numbers of an index entry, read as signed
+
+
+def encode_index(entries: np.ndarray, checksum: bool = True) -> bytes:
+    raw = entries.astype("<i8").tobytes()
+    return Crc32c().encode(raw) if checksum else raw
+
+
+def shard_parts(layout: Layout, slots: Sequence[int], stored: Sequence[Buffer]) -> list[Buffer]:
+    """The contents of a file that holds these chunks."""
+    if layout.index is None:
+        return list(stored)
+    sizes = np.fromiter(map(len, stored), np.int64, len(stored))
+    entries = np.full((layout.slots, 2), ABSENT, np.int64)
+    first = layout.index_bytes if layout.index == "start" else 0
+    entries[slots, 0], entries[slots, 1] = first + np.cumsum(sizes) - sizes, sizes
+    index = encode_index(entries, layout.index_checksum)
+    return [index, *stored] if layout.index == "start" else [*stored, index]
+
+
+def slots_of(layout: Layout, chunks: np.ndarray) -> np.ndarray:
+    """The place of each chunk in its shard's index."""
+    return (
+        chunks
+        % np.array(layout.per_shard, np.int64)
+        @ np.array(strides(layout.per_shard), np.int64)
+    )
+
+
+class Shard:
+    """An open file with its index: the offset and size of each chunk."""
+
+    def __init__(self, file: File, layout: Layout) -> None:
+        self.file, self.torn = file, False
+        self.entries = self._read_index(layout)
+        offsets, sizes = self.entries.T
+        present = (self.entries != ABSENT).any(axis=1)
+        end = file.status.st_size - (layout.index_bytes if layout.index == "end" else 0)
+        coder = layout.coder
+        largest = LARGEST_RAGGED_CHUNK + MIB if coder.ragged else 2 * coder.nbytes + 64 * KIB
+        if (
+            present & ((offsets < 0) | (sizes < 0) | (sizes > end) | (offsets > end - sizes))
+        ).any():
+            raise DamagedError(f"{file.path} is damaged or cut short: its index points outside it")
+        if sizes.max() > largest:
+            raise DamagedError(f"{file.path} is damaged: it holds a chunk of {sizes.max()} bytes")
+        # A patch always leaves the file longer than it found it, except when it starts from a file
+        # that ends with a copy of the index. So only a settled file's size proves it unchanged.
+        last = max(int((offsets + sizes).max()), layout.index_bytes)
+        self.settled = layout.index != "start" or not layout.own or last == file.status.st_size
+
+    def _read_index(self, layout: Layout) -> np.ndarray:
+        file, size = self.file, layout.index_bytes
+        if layout.index is None:
+            return np.array([[0, file.status.st_size]])
+        if file.status.st_size < size:
+            raise file.cut_short(size)
+        if layout.index == "end":
+            entries = _decode_index(file.read(file.status.st_size - size, size), layout)
+        else:
+            entries = self._read_first_index(layout)
+            file.status = os.fstat(file.fd)
+        if entries is None:
+            raise DamagedError(f"{file.path} is damaged or cut short: its index fails its checksum")
+        return entries
+
+    def _read_first_index(self, layout: Layout) -> np.ndarray | None:
+        file, size = self.file, layout.index_bytes
+        first = file.read(0, size)
+        for pause in (0, 0.001, 0.01):  # a writer may have been caught in the middle of step 2
+            while (entries := _decode_index(first, layout)) is None:
+                with naming(file.path):
+                    spare = os.pread(file.fd, size, file.size() - size)
+                first, before = file.read(0, size), first
+                if first == before:
+                    break
+            else:
+                return entries
+            if len(spare) == size and (entries := _decode_index(spare, layout)) is not None:
+                self.torn = True
+                return entries
+            time.sleep(pause)
+        return None
+
+
+def _decode_index(raw: bytes, layout: Layout) -> np.ndarray | None:
+    try:
+        data = Crc32c().decode(raw, None, None) if layout.index_checksum else raw
+    except ValueError:
+        return None
+    return np.frombuffer(data, "<i8").reshape(-1, 2)
