@@ -95,6 +95,7 @@ def test_parquet_columns_keep_their_types_and_values(parquet, convert, layout):
 def test_a_null_in_a_late_row_group_gets_a_mask_and_changes_no_type(parquet, convert, statistics):
     first = {"i": 2**62 + 1, "f": 0.5, "s": "a", "d": date(2024, 1, 2), "b": True}
     columns = {name: [value, None] for name, value in first.items()}
+    columns["s"] = pa.array(columns["s"], pa.string_view())
     columns |= {"full": [1, 2], "none": [None, None]}
     out = convert(parquet(columns, row_group_size=1, write_statistics=statistics))
     missing = {"i": 0, "f": "nan", "s": "", "d": None, "b": False}
@@ -265,7 +266,7 @@ def test_kinds_are_not_mixed(parquet, convert, tmp_path):
 
 
 def test_text_gives_a_row_for_every_line(read):
-    out = read('\ufeffa,"b\r\n\r\n 1 \u2028\x0c\n\nlast', "in.txt")
+    out = read('\ufeffa,"b\r\n\r\n 1 \u2028\x0c\n\nlast', "in.txt", encoding="UTF8")
     assert contents(out) == {"text": ['a,"b', "", " 1 \u2028\x0c", "", "last"]}
 
 

@@ -110,6 +110,8 @@ def _missing(dtype: np.dtype) -> np.ndarray:
 
 
 def _values(array: Any, dtype: np.dtype) -> np.ndarray:
+    if array.type in (pa.string_view(), pa.binary_view()):  # Arrow cannot filter these
+        array = array.cast(pa.large_string() if array.type in _TEXTS else pa.large_binary())
     if array.null_count:
         values = np.empty(len(array), dtype)
         values[...] = _missing(dtype)

@@ -1,5 +1,6 @@
 """The `csv=` options, given as Python values or as the strings of a command line."""
 
+import codecs
 import io
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -69,7 +70,8 @@ def _date_format(value: Any) -> str:
 
 
 def _encoding(value: Any) -> str:
-    return io.TextIOWrapper(io.BytesIO(), value).encoding
+    name = codecs.lookup(io.TextIOWrapper(io.BytesIO(), value).encoding).name
+    return "utf-8-sig" if name == "utf-8" else name
 
 
 def _names(value: Any) -> tuple[str, ...]:
