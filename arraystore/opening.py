@@ -31,7 +31,7 @@ def open(
         raise UsageError(f"missing must be 'error' or 'fill', not {missing!r}")
     full = detect.path_of(path)
     with naming(full):
-        if not os.path.lexists(full) or (os.path.isdir(full) and not os.listdir(full)):
+        if _is_absent(full):
             _handle_absent(full, mode)
         options = {
             "use_map": mmap,
@@ -39,6 +39,10 @@ def open(
             "follow_external": follow_external,
         }
         return wrap(detect.open_path(full, writable=mode != "r", **options))
+
+
+def _is_absent(path: str) -> bool:
+    return not os.path.lexists(path) or (os.path.isdir(path) and not os.listdir(path))
 
 
 def _handle_absent(path: str, mode: str) -> None:
@@ -70,7 +74,7 @@ def _handle_absent(path: str, mode: str) -> None:
         try:
             os.rename(built, path)  # which replaces an empty directory, and nothing else
         except OSError:
-            if not os.path.lexists(path):
+            if _is_absent(path):
                 raise
         files.sync_paths([os.path.dirname(path)])
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from arraystore.engines import files
-from arraystore.errors import StaleError, naming
+from arraystore.errors import StaleError, StorageError, naming, storage_error
 from arraystore.jobs import destination
 from arraystore.jobs.budget import Budget
 from arraystore.jobs.journal import Journal
@@ -57,8 +57,13 @@ class Job:
             if not journal.finished:
                 staging.empty()
                 destination.check_room(self.dest, disk)
-        with Runner(self.budget, journal, self.progress) as runner:
-            built, unsynced = build(runner, staging.work)
+        try:
+            with Runner(self.budget, journal, self.progress) as runner:
+                built, unsynced = build(runner, staging.work)
+        except OSError as error:
+            if isinstance(error, StorageError) or not str(error.filename).startswith(staging.work):
+                raise  # it may come from the user's own function
+            raise storage_error(error) from error
         with naming(self.dest):
             staging.confirm()
             journal.sync(unsynced)

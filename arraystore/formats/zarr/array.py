@@ -274,6 +274,15 @@ class ZarrArray(StoredNode, ArrayNode):
             return None
         return [name if isinstance(name, str) else None for name in names[: len(self.shape)]]
 
+    def origin(self) -> dict[str, Any]:
+        found = super().origin()
+        rank = len(self.shape) - len(found.get("type_shape", ()))
+        if any(len(found[key]) != rank for key in ("chunks", "maxshape") if key in found):
+            raise DamagedError(
+                f"{self.document.path} is damaged: its HDF5 dataset had another number of axes"
+            )
+        return found
+
     def check(self) -> None:
         version = self._now()
         if version.layout and (region := self._region(version)):

@@ -27,7 +27,7 @@ from arraystore.errors import (
     UnsupportedError,
     naming,
 )
-from arraystore.units import MIB, show_size
+from arraystore.units import GIB, MIB, show_size
 
 FORMAT_VERSION = 1
 ARRAY_FIELD, GROUP_ATTRIBUTE = "arraystore", "_nc_arraystore"
@@ -35,6 +35,7 @@ METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
 LARGEST_DOCUMENT = 64 * MIB
 MOST_CONTAINERS = 2_000_000  # lists and objects in one document, at about 100 bytes of memory each
 LARGEST_INLINE = MIB // 4
+LARGEST_SIDE_FILE = GIB
 
 Json = dict[str, Any]
 
@@ -91,7 +92,7 @@ def interpreting(path: str) -> Iterator[None]:
         MemoryError,
         SyntaxError,
     ) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error) or repr(error)
         raise DamagedError(f"{path} is damaged: {cause}") from None
 
 
@@ -241,9 +242,10 @@ class Document:
                 raise ValueError(f"{record['file']!r} cannot be the name of a side file")
         file = File(f"{self.directory}/.blob-{record['file']}", within=self.store.root)
         self.confirm()
-        if file.status.st_size != record.get("size"):
+        if file.status.st_size != record.get("size") or file.status.st_size > LARGEST_SIDE_FILE:
             raise DamagedError(f"{file.path} is damaged: it has the wrong size")
-        data = file.read(0, file.status.st_size)
+        with interpreting(file.path):
+            data = file.read(0, file.status.st_size)
         if _digest(data) != record["file"]:
             raise DamagedError(f"{file.path} is damaged: its checksum does not match")
         return data
@@ -257,6 +259,11 @@ def keep_blob(data: bytes, directory: str) -> Any:
     """A JSON record of some bytes: base64, or for many the name of a side file that has them."""
     if len(data) <= LARGEST_INLINE:
         return base64.b64encode(data).decode()
+    if len(data) > LARGEST_SIDE_FILE:
+        raise UnsupportedError(
+            f"cannot keep an attribute of {show_size(len(data))} in {directory}: the limit is "
+            f"{show_size(LARGEST_SIDE_FILE)}; store it as an array"
+        )
     name = _digest(data)
     files.create(f"{directory}/.blob-{name}", data).sync()
     files.sync_paths([directory])

@@ -7,12 +7,14 @@ Our reader needs only `zarr.json`, which is the commit point, and the header's p
   2. write the rows, and sync;
   3. replace `zarr.json`;
   4. bring the header up to date.
-The file never shrinks, so no mapping of it can fault. After a crash between the steps other Zarr
-readers may fail and `np.load` may miss the last rows, until the next write repairs the file.
+The file never shrinks below a size that was committed, so no mapping of it can fault. After a crash
+between the steps other Zarr readers may fail and `np.load` may miss the last rows, until the next
+write repairs the file.
 """
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
@@ -60,6 +62,8 @@ def claims_mapping(layout: Layout) -> bool:
         and layout.shards[0] >= shape[0]
         and layout.shards[1:] == layout.coder.shape[1:] == shape[1:]
         and type(own["offset"]) is type(own["size"]) is int
+        and own["size"] - own["offset"] - layout.index_bytes
+        >= -(-shape[0] // layout.coder.shape[0]) * layout.coder.nbytes
     )
 
 
@@ -110,32 +114,53 @@ def set_length(
 
     The caller holds the metadata's lock.
     """
-    file, offset, row_bytes = region.file, region.offset, region.row_bytes
-    grown = Region(file, offset, (length, *layout.shape[1:]), layout.dtype, use_map=False)
+    file, shape = region.file, (length, *layout.shape[1:])
+    grown = Region(file, region.offset, shape, layout.dtype, use_map=False)
     height, capacity = layout.coder.shape[0], layout.shards[0]
     if length > capacity:
-        height, capacity = grid_for(2 * length, row_bytes)
+        height, capacity = grid_for(2 * length, region.row_bytes)
     if capacity // height > MOST_CHUNKS_IN_A_SHARD:
         raise UsageError(f"{length} rows are more than one file can hold; use format='zarr'")
-    padded_end = offset + -(-length // height) * height * row_bytes
-    old_size = size = file.size()
-    old_index = min(layout.own["size"] - layout.index_bytes, size)
-    if capacity != layout.shards[0] or padded_end > old_index or size != layout.own["size"]:
-        at = max(padded_end, size)
-        size = write_index(file, offset, height * row_bytes, capacity // height, at)
-        # What was the index is now padding, which another writer's resize would uncover.
-        grown.fill(max(old_index, grown.end), old_size, b"\0")
-    if write_rows is not None:
-        write_rows(grown)
-    else:
-        fill = as_bytes(layout.coder.fill)
-        # Bytes that the file never had are zero already.
-        grown.fill(
-            region.end, grown.end if fill.any() else min(grown.end, old_size), fill.tobytes()
-        )
-    file.sync()
+    old_size = file.size()
+    try:
+        size = _move_index(grown, layout, height, capacity)
+        if write_rows is not None:
+            write_rows(grown)
+        else:
+            fill = as_bytes(layout.coder.fill)
+            # Bytes that the file never had are zero already.
+            stop = grown.end if fill.any() else min(grown.end, old_size)
+            grown.fill(region.end, stop, fill.tobytes())
+        file.sync()
+    except OSError:
+        if old_size == layout.own["size"]:
+            with suppress(OSError):
+                _give_back(region, layout)
+        raise
     with document.edit() as edited:
         edited["shape"][0] = length
         private(edited).update(rows=length, size=size)
         set_grid(edited, height, capacity)
-    file.write(0, npy.header_bytes(grown.shape, layout.dtype))
+    file.write(0, npy.header_bytes(shape, layout.dtype))
+
+
+def _move_index(grown: Region, layout: Layout, height: int, capacity: int) -> int:
+    """Write a new index past the end, unless the old one still serves. Return the file's size."""
+    file, chunk_bytes = grown.file, height * grown.row_bytes
+    padded_end = grown.offset + -(-grown.shape[0] // height) * chunk_bytes
+    size = file.size()
+    old_index = min(layout.own["size"] - layout.index_bytes, size)
+    if capacity == layout.shards[0] and padded_end <= old_index and size == layout.own["size"]:
+        return size
+    end = write_index(file, grown.offset, chunk_bytes, capacity // height, max(padded_end, size))
+    # What was the index is now padding, which another writer's resize would uncover.
+    grown.fill(max(old_index, grown.end), size, b"\0")
+    return end
+
+
+def _give_back(region: Region, layout: Layout) -> None:
+    """Undo growth that was never committed, and so never mapped: it may have filled the disk."""
+    file, size = region.file, layout.own["size"]
+    write_index(file, region.offset, layout.coder.nbytes, layout.slots, size - layout.index_bytes)
+    file.sync()
+    file.truncate(size)

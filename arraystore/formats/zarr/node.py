@@ -1,5 +1,6 @@
 """What arrays and groups of a Zarr hierarchy have in common."""
 
+import base64
 import os
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -17,7 +18,8 @@ def _numbers(values: Any, least: int = 0) -> bool:
 
 # What an export takes on trust, with the check of each.
 _ORIGIN: dict[str, Callable[[Any], bool]] = {
-    **dict.fromkeys(("type", "named_type", "fill", "name", "comment"), lambda v: type(v) is str),
+    **dict.fromkeys(("type", "named_type", "name", "comment"), lambda v: type(v) is str),
+    "fill": lambda v: type(v) is str and bool(base64.b64decode(v, validate=True)),
     "chunks": lambda v: _numbers(v, 1),
     "type_shape": _numbers,
     "maxshape": lambda v: type(v) is list and _numbers([n for n in v if n is not None]),
