@@ -228,6 +228,24 @@ def is_utf8(packed: np.ndarray) -> bool:
     return True
 
 
+def _words(values: np.ndarray) -> np.ndarray:
+    """The bits of fixed-size elements as unsigned integers, with a row for each element."""
+    size = values.dtype.itemsize
+    width = next(n for n in (8, 4, 2, 1) if size % n == 0)
+    return as_bytes(values).view(f"u{width}").reshape(-1, size // width)
+
+
+def _any_word(unequal: np.ndarray, shape: Shape) -> np.ndarray:
+    return (unequal if unequal.shape[1] == 1 else unequal.any(axis=1)).reshape(shape)
+
+
+def other_than(element: np.ndarray, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Where `values` differ from one element, in any bit."""
+    if dtype.hasobject:
+        return pack(values, dtype) != pack(element, dtype)
+    return _any_word(_words(values) != _words(element), values.shape)
+
+
 def differing(a: np.ndarray, b: np.ndarray, *, any_nan: bool = False) -> np.ndarray:
     """Where two arrays of one shape and like fixed-size types differ, bit for bit but for padding.
 
@@ -241,10 +259,4 @@ def differing(a: np.ndarray, b: np.ndarray, *, any_nan: bool = False) -> np.ndar
         return found
     if a.dtype.kind in "fc" and (any_nan or a.dtype.char in "gG"):  # long doubles have padding
         return (a != b) & ~(np.isnan(a) & np.isnan(b))
-    size = a.dtype.itemsize
-    width = next(n for n in (8, 4, 2, 1) if size % n == 0)
-    left, right = (as_bytes(x).view(f"u{width}") for x in (a, b.astype(a.dtype, copy=False)))
-    unequal = left != right
-    return (unequal if size == width else unequal.reshape(-1, size // width).any(1)).reshape(
-        a.shape
-    )
+    return _any_word(_words(a) != _words(b.astype(a.dtype, copy=False)), a.shape)

@@ -11,7 +11,7 @@ Patterns = str | Iterable[str] | None
 
 
 class Choice:
-    """`include` and `exclude`: paths or shell patterns, each of which covers all beneath a match."""
+    """`include` and `exclude`: paths or shell patterns, each covering all beneath a match."""
 
     def __init__(self, include: Patterns = None, exclude: Patterns = None) -> None:
         self.include, self.exclude = _patterns(include), _patterns(exclude)

@@ -106,48 +106,49 @@ class _Check:
         if self._differs(path, "the kind of object", _kind(a, a.path), _kind(b, b.path)):
             return
         for name in {**a.attributes, **b.attributes}:
-            if name not in a.attributes or name not in b.attributes:
-                self.problems.append(
-                    f"{path}: attribute {name!r} is only in the {_SIDES[name in b.attributes]}"
-                )
+            label = f"{path}: attribute {name!r}"
+            if name in a.attributes and name in b.attributes:
+                self._compare_attributes(label, a.attributes[name], b.attributes[name])
             else:
-                self._compare_attributes(
-                    f"{path}: attribute {name!r}", a.attributes[name], b.attributes[name]
-                )
-        if all(side.origin.get("ordered_attributes") for side in (a, b)):
-            if a.attributes.keys() == b.attributes.keys():
-                self._differs(
-                    path, "the order of attributes", *(list(s.attributes) for s in (a, b))
-                )
+                self.problems.append(f"{label} is only in the {_SIDES[name in b.attributes]}")
+        if _both_have("ordered_attributes", a, b) and a.attributes.keys() == b.attributes.keys():
+            self._differs(path, "the order of attributes", list(a.attributes), list(b.attributes))
         self._differs(path, "the comment", a.origin.get("comment"), b.origin.get("comment"))
         if a.origin.get("user_block", b"") != b.origin.get("user_block", b""):
             self.problems.append(f"{path}: the user block differs")
-        if isinstance(a.node, ArrayNode | TypeNode) and isinstance(b.node, ArrayNode | TypeNode):
-            alike = self._compare_types(path, a.node.dtype, b.node.dtype, a.origin, b.origin)
-            if (
-                isinstance(a.node, ArrayNode)
-                and not self._differs(path, "the shape", a.node.shape, b.array.shape)
-                and alike
-            ):
-                self.arrays.append((a, b))
-                self._compare_declarations(a, b)
-        if (
-            a.origin.get("ordered")
-            and b.origin.get("ordered")
-            and a.members.keys() == b.members.keys()
-        ):
-            self._differs(path, "the order of members", list(a.members), list(b.members))
+        if isinstance(a.node, TypeNode) and isinstance(b.node, TypeNode):
+            self._compare_types(path, a.node.dtype, b.node.dtype, a.origin, b.origin)
+        elif isinstance(a.node, ArrayNode):
+            self._compare_arrays(a, b)
+        else:
+            self._compare_members(a, b)
+
+    def _compare_members(self, a: Item, b: Item) -> None:
+        if _both_have("ordered", a, b) and a.members.keys() == b.members.keys():
+            self._differs(a.path, "the order of members", list(a.members), list(b.members))
         for name in sorted({*a.members, *b.members}):
-            inner, left, right = join_path(path, name), a.members.get(name), b.members.get(name)
+            inner, left, right = join_path(a.path, name), a.members.get(name), b.members.get(name)
             if left is None or right is None:
                 if inner not in self.unreadable:
                     self.problems.append(f"{inner}: only in the {_SIDES[left is None]}")
-            elif (
-                isinstance(left, Item) and isinstance(right, Item) and a.owns(name) and b.owns(name)
-            ):
+            elif a.owns(name) and b.owns(name):
+                assert isinstance(left, Item) and isinstance(right, Item)
                 self._compare(left, right)
             else:
                 self._differs(inner, "the link", _kind(left, inner), _kind(right, inner))
+
+    def _compare_arrays(self, a: Item, b: Item) -> None:
+        path, left, right = a.path, a.array, b.array
+        alike = self._compare_types(path, left.dtype, right.dtype, a.origin, b.origin)
+        if self._differs(path, "the shape", left.shape, right.shape) or not alike:
+            return
+        self.arrays.append((a, b))
+        if _both_have("type", a, b):  # both came from HDF5, which states these too
+            self._differs(path, "the maximum shape", _maxshape(a), _maxshape(b))
+            if first_difference(left.fill, right.fill, left.dtype, right.dtype, []):
+                self.problems.append(
+                    f"{path}: the fill value differs: {left.fill} against {right.fill}"
+                )
 
     def _compare_types(self, path: str, a: np.dtype, b: np.dtype, *origins: dict[str, Any]) -> bool:
         if essence(a) != essence(b):
@@ -166,28 +167,15 @@ class _Check:
             self._differs(path, "the named type", *(o.get("named_type") for o in origins))
         return True
 
-    def _compare_declarations(self, a: Item, b: Item) -> None:
-        """What only HDF5 states about an array, if both sides came from HDF5."""
-        if "type" not in a.origin or "type" not in b.origin:
-            return
-        left, right = a.array, b.array
-        if first_difference(left.fill, right.fill, left.dtype, right.dtype, []):
-            self.problems.append(
-                f"{a.path}: the fill value differs: {left.fill} against {right.fill}"
-            )
-        self._differs(a.path, "the maximum shape", _maxshape(a), _maxshape(b))
-
     def _compare_attributes(self, label: str, a: Attribute, b: Attribute) -> None:
         a, b = a.typed(), b.typed()
         assert a.dtype is not None and b.dtype is not None
         shapes = [None if side.values is None else side.values.shape for side in (a, b)]
-        if self._compare_types(label, a.dtype, b.dtype, a.origin, b.origin) and not self._differs(
-            label, "the shape", *shapes
-        ):
-            if a.values is not None and (
-                fault := first_difference(a.values, b.values, a.dtype, b.dtype, [0] * a.values.ndim)
-            ):
-                self.problems.append(f"{label}: {fault[1]}")
+        alike = self._compare_types(label, a.dtype, b.dtype, a.origin, b.origin)
+        if not alike or self._differs(label, "the shape", *shapes) or a.values is None:
+            return
+        if fault := first_difference(a.values, b.values, a.dtype, b.dtype, [0] * a.values.ndim):
+            self.problems.append(f"{label}: {fault[1]}")
 
     def _tasks(self) -> Iterator[Task]:
         for group in self.arrays:
@@ -246,10 +234,14 @@ class _Check:
 
 def _paired_roots(a: Tree, b: Tree) -> tuple[Item, Item]:
     """A lone array is compared with the only dataset of a file, which is where `export` puts it."""
-    if isinstance(a.root.node, ArrayNode) != isinstance(b.root.node, ArrayNode):
-        if len(a.arrays) == len(b.arrays) == 1:
-            return a.arrays[0], b.arrays[0]
+    unlike = isinstance(a.root.node, ArrayNode) != isinstance(b.root.node, ArrayNode)
+    if unlike and len(a.arrays) == len(b.arrays) == 1:
+        return a.arrays[0], b.arrays[0]
     return a.root, b.root
+
+
+def _both_have(fact: str, a: Item, b: Item) -> bool:
+    return fact in a.origin and fact in b.origin
 
 
 def _maxshape(item: Item) -> tuple[int | None, ...]:

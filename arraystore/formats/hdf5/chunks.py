@@ -41,6 +41,11 @@ class ChunkTable:
                 direct = None
             self.sound &= not file.on_disk or direct == file.raw().read(offset, size)
 
+    def has(self, chunk: Sequence[int]) -> bool:
+        ordinal = np.dot(chunk, strides(self.grid))
+        place = self.ordinals.searchsorted(ordinal)
+        return bool(place < len(self.ordinals) and self.ordinals[place] == ordinal)
+
     def places(self) -> np.ndarray:
         return np.stack(np.unravel_index(self.ordinals, [max(1, n) for n in self.grid]), axis=1)
 

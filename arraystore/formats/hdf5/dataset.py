@@ -1,4 +1,4 @@
-"""An HDF5 dataset, read by the engines where its bytes are plain to us, and by libhdf5 otherwise."""
+"""An HDF5 dataset, read by the engines where its bytes are plain to us, else by libhdf5."""
 
 import base64
 import math
@@ -21,7 +21,15 @@ from arraystore.formats.hdf5.file import Hdf5File
 from arraystore.formats.hdf5.node import Hdf5Node, type_origin
 from arraystore.formats.nodes import ArrayNode, Node
 from arraystore.indexing import spans
-from arraystore.indexing.selection import Box, Selection, Shape, gather_boxes, grid_shape, run_shape
+from arraystore.indexing.selection import (
+    Box,
+    Selection,
+    Shape,
+    gather_boxes,
+    grid_shape,
+    pieces,
+    run_shape,
+)
 from arraystore.units import KIB
 
 _tables = Cache()  # by file and dataset, so that a task's own copy of a node finds its table built
@@ -173,15 +181,40 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
             found = self._virtual.read(box[:rank], self._read_by_library)
         elif self._facts.linked:
             found = self._external.read(box[:rank])
+        elif self._has_holes_to_fill:
+            found = self._read_around_holes(box[:rank])
         else:
             found = self._read_by_library(box[:rank])
         return found[(..., *box[rank:])].copy() if box[rank:] else found
+
+    @cached_property
+    def _has_holes_to_fill(self) -> bool:
+        """libhdf5 cannot fill a hole with a variable-length value unless it may write the file."""
+        facts = self._facts
+        stated = facts.dtype.hasobject and facts.declared_fill is not None
+        return bool(stated and facts.chunks and facts.allocated and not self._has_every_chunk)
+
+    def _read_around_holes(self, box: Box) -> np.ndarray:
+        facts, selection = self._facts, Selection.of_box(box)
+        chunks, table = facts.chunks or (), self._table()
+        if not table.sound:
+            return self._read_by_library(box)
+        assert facts.declared_fill is not None
+        found = np.empty(selection.shape + facts.type_shape, facts.dtype)
+        found[...] = facts.declared_fill
+        for chunk, inner, outer in pieces(selection, chunks):
+            if table.has(chunk):
+                parts = zip(inner.key, np.multiply(chunk, chunks).tolist(), strict=True)
+                part = tuple(slice(at + s.start, at + s.stop, s.step) for s, at in parts)
+                found[outer] = self._read_by_library(part)
+        return found
 
     def _read_by_library(self, box: Box) -> np.ndarray:
         facts, handle, shape = self._facts, self.file.handle(), Selection.of_box(box).shape
         with library.reading(self.label):
             if facts.linked:  # opened anew each time, so that its other files are closed again
-                dataset = self.open()
+                dataset = handle.open(self.name)
+                handle.last = None, None
             else:
                 dataset = handle.datasets.get(self.name) or handle.datasets.keep(
                     self.name, self.open(), 1 << 23
@@ -253,7 +286,8 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
                         and source._external.relative
                     ):
                         raise UnsupportedError(
-                            f"its virtual source {source.label} has external storage, which libhdf5 would seek in the working directory"
+                            f"its virtual source {source.label} has external storage, "
+                            "which libhdf5 would seek in the working directory"
                         )
             self._other_files()
         except ArrayStoreError as error:

@@ -30,7 +30,7 @@ class Element:
             self.element = types.storable(dtype)
             self.kind = types.type_for(self.element)
         self.dtype, self.type_shape = dtypes.split_block(self.element)
-        if "type" in origin and self.dtype != dtype:
+        if "type" in origin and self.dtype != dtypes.split_block(dtype)[0]:
             raise DamagedError(
                 f"the store's metadata is damaged: {dtype} is recorded as {self.dtype}"
             )

@@ -30,10 +30,11 @@ class Handle:
     def __init__(self, identifier: Any, stamp: tuple[int, ...] = ()) -> None:
         self.id, self.stamp = identifier, stamp
         self.datasets = Cache()
+        self.last: tuple[str | None, Any] = None, None
 
     @cached_property
     def paths(self) -> dict[int, str]:
-        """The shortest path to each object, by address. libhdf5 would walk the file for each one."""
+        """The shortest path to each object, by address. libhdf5 would walk the file for each."""
         root = h5g.open(self.id, b"/")
         found, queue = {library.address(root): "/"}, deque([""])
         while queue:
@@ -55,9 +56,12 @@ class Handle:
         )
         return h5i.wrap_identifier(found)
 
-    def at(self, address: int) -> Any:
-        """The object whose header lies at an address. Raises `OSError` if none does."""
-        return self._dereference(_OBJECT, np.array([address], np.uint64))
+    def open(self, path: str) -> Any:
+        start = self.id
+        if is_unnamed(path):
+            address, _, path = path[2:].partition("/")
+            start = self._dereference(_OBJECT, np.array([int(address)], np.uint64))
+        return h5o.open(start, library.encoded(path or "."))
 
     def reference(self, raw: int | bytes) -> Reference:
         if isinstance(raw, int):
@@ -158,6 +162,11 @@ class Hdf5File:
         try:
             identifier = h5f.open(os.fsencode(self.path), h5f.ACC_RDONLY, library.private_access())
         except OSError as error:
+            if "already open for write" in str(error):
+                raise UnsupportedError(
+                    f"{self.path} is marked as open for writing; close it first, or pass the open "
+                    "h5py object instead. If its writer was killed, 'h5clear -s' removes the mark"
+                ) from None
             cause = "is cut short" if "truncated file" in str(error) else "cannot be opened as HDF5"
             raise DamagedError(f"{self.path} {cause}: {error}") from None
         if not self.raw().still_named():
@@ -165,11 +174,13 @@ class Hdf5File:
         return identifier
 
     def open_object(self, path: str) -> Any:
+        """Surveying an object asks for it many times in a row, so the last one stays open."""
         handle = self.handle()
-        if not is_unnamed(path):
-            return h5o.open(handle.id, library.encoded(path))
-        address, _, rest = path[2:].partition("/")
-        return h5o.open(handle.at(int(address)), library.encoded(rest or "."))
+        last_path, found = handle.last
+        if last_path != path or not found.valid:
+            found = handle.open(path)
+            handle.last = path, found
+        return found
 
     def candidates(self, name: str) -> list[str]:
         """Where libhdf5 looks for a file that this one names."""

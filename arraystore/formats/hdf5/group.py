@@ -1,4 +1,4 @@
-"""An HDF5 group. Links are followed here, not by libhdf5, so that our rules for other files hold."""
+"""An HDF5 group. We follow links ourselves, so that our rules for other files hold."""
 
 import os
 import threading
@@ -43,7 +43,7 @@ class Hdf5Group(Hdf5Node, GroupNode):
         if self.name == "/" and name.startswith(UNNAMED):
             return self._unnamed(path)
         with library.reading(f"{path!r} in {self.location}"):
-            group = self.open()
+            group = self.file.handle().open(self.name)
             if "\0" in name or not group.links.exists(raw):
                 return None
             kind = group.links.get_info(raw).type

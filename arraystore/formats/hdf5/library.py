@@ -54,7 +54,7 @@ def filters_partial_chunks(creation: Any) -> bool:
 
 
 def address(identifier: Any) -> int:
-    """Where an object's header lies: its identity within a file, and the value of a reference to it."""
+    """Where an object's header lies: its identity in a file, and the value of a reference to it."""
     low, high = h5py.h5g.get_objinfo(identifier).objno
     return int(low + (high << 32))
 

@@ -34,7 +34,7 @@ DEEPEST_VIRTUAL = 16
 
 
 class External:
-    """The raw files that hold a dataset. We read them, as libhdf5 would look in the working directory."""
+    """The raw files that hold a dataset. libhdf5 would look for them in the working directory."""
 
     def __init__(self, file: Hdf5File, dataset: Any, element: np.dtype) -> None:
         if element.hasobject:
@@ -123,7 +123,8 @@ class Virtual:
 
     def _too_many(self, count: int) -> UnsupportedError:
         return UnsupportedError(
-            f"it needs {count} source files open at once; raise the limit with 'ulimit -n {4 * count}'"
+            f"it needs {count} source files open at once; "
+            f"raise the limit with 'ulimit -n {4 * count}'"
         )
 
     def _resolve(

@@ -23,26 +23,11 @@ def type_origin(kind: Any, file: Hdf5File) -> dict[str, Any]:
     return origin
 
 
-def _tracks_attributes(identifier: Any) -> bool:
-    return bool(identifier.get_create_plist().get_attr_creation_order() & h5p.CRT_ORDER_TRACKED)
-
-
 class _Attributes(Mapping[str, Attribute]):
     """Each attribute is read when it is asked for, so one that is unreadable hides no other."""
 
     def __init__(self, node: "Hdf5Node") -> None:
-        self._node, self._label = node, f"the attributes of {node.label}"
-        with library.reading(self._label):
-            self._owner = node.open()
-
-    @cached_property
-    def _names(self) -> list[str]:
-        found: list[bytes] = []
-        with library.reading(self._label):
-            # libhdf5's count cannot stand in for this: it is 0 in files that JLD2 wrote.
-            index = h5.INDEX_CRT_ORDER if _tracks_attributes(self._owner) else h5.INDEX_NAME
-            h5a.iterate(self._owner, found.append, index_type=index, order=h5.ITER_INC)
-        return list(map(library.decoded, found))
+        self._node, self._names = node, node.attribute_names
 
     def __len__(self) -> int:
         return len(self._names)
@@ -51,17 +36,14 @@ class _Attributes(Mapping[str, Attribute]):
         return iter(self._names)
 
     def __contains__(self, name: object) -> bool:
-        if not isinstance(name, str) or not name or "\0" in name:
-            return False
-        with library.reading(self._label):
-            return bool(h5a.exists(self._owner, library.encoded(name)))
+        return name in self._names
 
     def __getitem__(self, name: str) -> Attribute:
-        if name not in self:
+        if name not in self._names:
             raise KeyError(name)
         file = self._node.file
         with library.reading(f"attribute {name!r} of {self._node.label}"):
-            attribute = h5a.open(self._owner, library.encoded(name))
+            attribute = h5a.open(self._node.open(), library.encoded(name))
             kind, space = attribute.get_type(), attribute.get_space()
             dtype, found = types.dtype_of(kind), None
             if space.get_simple_extent_type() != h5s.NULL:
@@ -69,7 +51,8 @@ class _Attributes(Mapping[str, Attribute]):
                     lambda memory, image: library.call("H5Aread", attribute, memory, image),
                     kind, dtype, space.shape, file.handle(),
                 )  # fmt: skip
-            return Attribute(found, dtypes.split_block(dtype)[0], type_origin(kind, file))
+                dtype = dtypes.split_block(dtype)[0]
+            return Attribute(found, dtype, type_origin(kind, file))
 
 
 class Hdf5Node(Node):
@@ -94,13 +77,27 @@ class Hdf5Node(Node):
         with library.reading(self.label):
             return self.location, library.address(self.open())
 
+    @cached_property
+    def _orders_attributes(self) -> bool:
+        order = self.open().get_create_plist().get_attr_creation_order()
+        return bool(order & h5p.CRT_ORDER_TRACKED)
+
+    @cached_property
+    def attribute_names(self) -> dict[str, None]:
+        found: list[bytes] = []
+        with library.reading(f"the attributes of {self.label}"):
+            # libhdf5's count cannot stand in for this: it is 0 in files that JLD2 wrote.
+            index = h5.INDEX_CRT_ORDER if self._orders_attributes else h5.INDEX_NAME
+            h5a.iterate(self.open(), found.append, index_type=index, order=h5.ITER_INC)
+        return dict.fromkeys(map(library.decoded, found))
+
     def attributes(self) -> Mapping[str, Attribute]:
         return _Attributes(self)
 
     def origin(self) -> dict[str, Any]:
         with library.reading(self.label):
             identifier, origin = self.open(), dict[str, Any]()
-            if _tracks_attributes(identifier):
+            if self._orders_attributes:
                 origin["ordered_attributes"] = True
             if comment := library.comment(identifier):
                 origin["comment"] = comment

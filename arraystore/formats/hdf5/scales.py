@@ -48,7 +48,7 @@ def _numbered_dimension(node: Node, number: object) -> Node | None:
                 member = group.entry(name)
             except ArrayStoreError:
                 continue
-            if isinstance(member, ArrayNode):
-                if _listed(member.attributes(), "_Netcdf4Dimid") == [number]:
-                    return member
+            attributes = member.attributes() if isinstance(member, ArrayNode) else {}
+            if isinstance(member, Node) and _listed(attributes, "_Netcdf4Dimid") == [number]:
+                return member
     return None

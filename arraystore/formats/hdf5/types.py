@@ -1,4 +1,4 @@
-"""HDF5 types: the dtype that stands for each, and the form in which its values pass through memory."""
+"""HDF5 types: the dtype that stands for each, and the form that its values take in memory."""
 
 import base64
 import functools
@@ -36,7 +36,7 @@ def recorded_dtype(text: str) -> np.dtype:
 
 
 def alike(a: str, b: str) -> bool:
-    """Whether two recorded types are the same, although different releases may have encoded them."""
+    """Whether two recorded types are the same, although two releases may have encoded them."""
     if a == b:
         return True
     # libhdf5's own comparison overlooks the encoding of variable-length strings.
@@ -152,7 +152,7 @@ def memory_type(kind: Any, dtype: np.dtype, *, writing: bool) -> Any:
 
 
 def storable(dtype: np.dtype) -> np.dtype:
-    """The dtype that stands in for one which HDF5 lacks: text for `U`, h5py's opaque form for dates."""
+    """A stand-in for a dtype that HDF5 lacks: text for `U`, h5py's opaque form for dates."""
 
     def leaf(item: np.dtype) -> np.dtype:
         if dtypes.holds(item) == "ragged":

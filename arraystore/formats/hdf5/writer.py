@@ -98,7 +98,7 @@ class Writer:
             raise UnsupportedError(f"cannot write {what} to HDF5: {error}") from error
 
     def _probe_disk(self) -> None:
-        """Raise the system's own error if the file cannot grow; libhdf5's may not give the cause."""
+        """Raise the system's own error if the file cannot grow; libhdf5's may lack the cause."""
         if file := getattr(self, "_file", None):
             file.write(file.size(), bytes(1 << 16))
 
@@ -117,7 +117,7 @@ class Writer:
         return self._dataset[1]
 
     def named_type(self, key: Any, element: Element, origin: dict[str, Any]) -> Any:
-        """A committed type, made on first use. It may get its link later, to keep creation order."""
+        """A committed type, made on first use. It may be linked later, to keep creation order."""
         if key not in self._types:
             kind = self._types[key] = element.kind.copy()
             creation = _tracking(kind.get_create_plist(), origin)
@@ -125,7 +125,7 @@ class Writer:
         return self._types[key]
 
     def link(self, path: str, target: Any) -> None:
-        """Link to a committed type, to the path of an object, or as a soft or external link says."""
+        """Link to a committed type, to the path of an object, or as a soft or external link."""
         name, options = self._naming(path)
         root = h5g.open(self.id, b"/")
         if isinstance(target, SoftLink):
@@ -266,7 +266,7 @@ class Writer:
         self._file.write(0, self._user_block)
 
     def abandon(self) -> None:
-        """Close a file that failed. Its writes go nowhere, since libhdf5 insists on finishing them."""
+        """Close a file that failed. libhdf5 insists on finishing its writes, so they go nowhere."""
         if self.id.valid:
             sink = system.anonymous_file()
             os.dup2(sink, self.id.get_vfd_handle())

@@ -63,7 +63,7 @@ def open_node(store: Store, directory: str, name: str, top: GroupNode | None) ->
 
 
 def open_directory(store: Store) -> Node:
-    """Open what lies at `store.root`. Part of a store of ours is opened through that store's root."""
+    """Open what lies at `store.root`. Part of a store of ours is opened through its root."""
     node = open_node(store, store.root, "/", None)
     assert isinstance(node, StoredNode)
     own, parent = documents.private(node.document.current()), os.path.dirname(store.root)
@@ -157,8 +157,9 @@ class ZarrGroup(StoredNode, GroupNode):
         if link is None:
             if name in tables.members:
                 raise DamagedError(
-                    f"{self.location}/{tables.directories.get(name, name)}/zarr.json is missing, so "
-                    f"{name!r} was lost; if that was meant, delete it from its group in mode 'r+'"
+                    f"{self.location}/{tables.directories.get(name, name)}/zarr.json is missing, "
+                    f"so {name!r} was lost; if that was meant, delete it from its group "
+                    "in mode 'r+'"
                 )
             return None
         if "hard" not in link:
@@ -168,9 +169,9 @@ class ZarrGroup(StoredNode, GroupNode):
                 else ExternalLink(link["file"], link["path"])
             )
         root = self.root()
-        if isinstance(root, ZarrGroup) and documents.private(root.document.current()).get("top"):
-            if target := self._stored_at(self.current_path(link["hard"])):
-                return target
+        whole = isinstance(root, ZarrGroup) and "top" in documents.private(root.document.current())
+        if whole and (target := self._stored_at(self.current_path(link["hard"]))):
+            return target
         raise DamagedError(
             f"{name!r} in {self.location} is a hard link to {link['hard']!r}, which is missing"
         )
@@ -284,7 +285,7 @@ class ZarrGroup(StoredNode, GroupNode):
                 yield from child._hard_links(outside)
 
     def _rescue_linked(self, doomed: str) -> None:
-        """Move whatever lies at or under `doomed` and has another hard link to that link's place."""
+        """Move what lies at or under `doomed` and has another hard link to that link's place."""
         root = self.root()
         assert isinstance(root, ZarrGroup)
         while documents.private(root.document.current()).get("hard_links"):
@@ -305,7 +306,8 @@ class ZarrGroup(StoredNode, GroupNode):
             parent_path, _, own_name = target.rpartition("/")
             parent = self._stored_at(parent_path)
             assert isinstance(parent, ZarrGroup)
-            parent._unlist(own_name)
+            with parent.document.edit() as edited:  # a cycle of links may yet save the parent
+                documents.private(edited).setdefault("links", {})[own_name] = {"hard": target}
             system.rename_new(node.location, f"{group.location}/{inner}")
             files.sync_paths([group.location, parent.location])
 

@@ -1,14 +1,13 @@
 """Output into an HDF5 file: workers encode chunks, and the job's own thread writes them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from arraystore.engines.chunks import ChunkCoder
-from arraystore.engines.codecs import Chain
 from arraystore.errors import warn
-from arraystore.formats import chunking, dtypes, items
+from arraystore.formats import chunking, items
 from arraystore.formats.chunking import Chunks
 from arraystore.formats.hdf5 import filters, types
 from arraystore.formats.hdf5.element import Element
@@ -16,7 +15,7 @@ from arraystore.formats.hdf5.writer import Storage, Writer
 from arraystore.formats.nodes import ArrayNode, GroupNode, TypeNode, join_path
 from arraystore.formats.references import UNNAMED, Reference
 from arraystore.indexing import spans
-from arraystore.indexing.selection import Box, Shape, boxes, grid_shape, strides
+from arraystore.indexing.selection import Box, Shape, boxes, chunk_box, grid_shape, strides
 from arraystore.jobs.sinks.base import Hints, Sink, Target, chunks_by_item
 from arraystore.jobs.tasks import Done
 from arraystore.jobs.tree import Item, Tree
@@ -30,42 +29,41 @@ class Hdf5Target(Target):
     ) -> None:
         self.unit, self.compressed, self.keeps_holes = unit, compressed, allocated is not None
         self.coder: ChunkCoder | None = None  # set if libhdf5 is not needed for encoding
-        self._allocated, self._dtype = allocated, node.dtype
-        self._blank = ChunkCoder((), items.pack(node.fill, node.dtype), Chain())
+        self._allocated = np.array(allocated or [], np.int64).ravel()
+        self._dtype, self._fill = node.dtype, node.fill
         self._strides = strides(grid_shape(node.shape, unit)) if unit else ()
 
-    def _is_hole(self, corner: list[int], values: np.ndarray) -> bool:
-        """Whether a chunk that was unallocated, or might have been, still holds only fill."""
-        if self._allocated is None:
-            return False
-        places = zip(corner, self.unit or (), self._strides, strict=False)
-        if spans.contains(self._allocated, sum(at // n * step for at, n, step in places)):
-            return False
-        return self._blank.is_fill(items.pack(values, self._dtype))
+    def _cells(self, box: Box, values: np.ndarray) -> Iterator[Box]:
+        """The chunks of a block, but for those that were holes and still hold only fill."""
+        unit = self.unit or values.shape
+        if not self.keeps_holes:
+            return boxes(values.shape, unit)
+        kept = items.other_than(self._fill, values, self._dtype)
+        for axis, length in enumerate(unit):
+            kept = np.logical_or.reduceat(kept, range(0, kept.shape[axis], length), axis)
+        if self._allocated.size:
+            places = np.moveaxis(np.indices(kept.shape), 0, -1)
+            ordinals = (
+                places + [s.start // n for s, n in zip(box, unit, strict=True)]
+            ) @ self._strides
+            kept |= self._allocated.searchsorted(ordinals, "right") % 2 == 1  # inside a span
+        return (chunk_box(place, unit, values.shape) for place in np.argwhere(kept).tolist())
 
     def put(self, box: Box, values: np.ndarray) -> Done:
-        if self.coder is None and self._allocated is None:
+        if self.coder is None and not self.keeps_holes:
             return Done(payload=(box, [], [(box, values)]))
-        corners, parts = [], []
-        for inner in boxes(values.shape, self.unit or values.shape):
-            corner, part = (
-                [b.start + i.start for b, i in zip(box, inner, strict=True)],
-                values[(*inner, ...)],
+        chunks, parts = [], []
+        for cell in self._cells(box, values):
+            part = values[(*cell, ...)]
+            where = tuple(
+                slice(b.start + c.start, b.start + c.stop, 1)
+                for b, c in zip(box, cell, strict=True)
             )
-            if self._is_hole(corner, part):
-                continue
             if self.coder is None:
-                parts.append(
-                    (
-                        tuple(
-                            slice(at, at + n, 1) for at, n in zip(corner, part.shape, strict=True)
-                        ),
-                        part,
-                    )
-                )
+                parts.append((where, part))
             else:
-                corners.append((corner, self.coder.encode(part)))
-        return Done(payload=(box, corners, parts))
+                chunks.append(([s.start for s in where], self.coder.encode(part)))
+        return Done(payload=(box, chunks, parts))
 
 
 class Hdf5Sink(Sink):
@@ -204,7 +202,7 @@ class Hdf5Sink(Sink):
         if isinstance(node, GroupNode):
             writer.group(path, item.origin)
         elif isinstance(node, TypeNode):
-            element = Element(dtypes.split_block(node.dtype)[0], item.origin)
+            element = Element(node.dtype, item.origin)
             writer.link(path, writer.named_type(item.path, element, item.origin))
         else:
             target, element, storage = self._planned[item]

@@ -1,8 +1,8 @@
-"""Output into a store. No array or group has metadata, and so none opens, until all data is there."""
+"""Output into a store. Nothing in it has metadata, and so nothing opens, until all data is there."""
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,11 +17,12 @@ from arraystore.formats.zarr import attributes, documents, names
 from arraystore.formats.zarr.blueprint import Blueprint, axis_names
 from arraystore.formats.zarr.group import group_document, write_group
 from arraystore.indexing import spans
-from arraystore.indexing.selection import Box, Shape, grid_shape
+from arraystore.indexing.selection import Box, Shape, chunk_box, grid_shape, run_shape
+from arraystore.jobs import blocks
 from arraystore.jobs.sinks.base import Hints, Sink, Target, chunks_by_item
 from arraystore.jobs.tasks import Done
 from arraystore.jobs.tree import Item, Tree
-from arraystore.units import MIB
+from arraystore.units import KIB, MIB
 
 
 class StoreTarget(Target):
@@ -29,10 +30,27 @@ class StoreTarget(Target):
         self.blueprint, self.directory, self.unit = blueprint, directory, blueprint.shards
         self.compressed = blueprint.codec is not None
         self.keeps_holes = blueprint.sparse
+        self.occupied: np.ndarray | None = None  # the ordinals of the only shards that are needed
 
     def put(self, box: Box, values: np.ndarray) -> Done:
-        paths, binary = self.blueprint.put(self.directory, box, values)
-        return Done(paths, note=binary or None)
+        written = [self.blueprint.put(self.directory, *part) for part in self._parts(box, values)]
+        paths = [path for found, _ in written for path in found]
+        return Done(paths, note=any(binary for _, binary in written) or None)
+
+    def _parts(self, box: Box, values: np.ndarray) -> Iterator[tuple[Box, np.ndarray]]:
+        if self.occupied is None or self.unit is None:
+            yield box, values
+            return
+        layout, shape = self.blueprint.layout, self.blueprint.shape
+        for low, high in self.blueprint.ordinals(box):
+            for ordinal in self.occupied[slice(*self.occupied.searchsorted([low, high]))]:
+                place = tuple(map(int, np.unravel_index(ordinal, layout.grid)))
+                shard = chunk_box(place, self.unit, shape)
+                inner = zip(shard, box, strict=True)
+                yield (
+                    shard,
+                    values[tuple(slice(s.start - b.start, s.stop - b.start) for s, b in inner)],
+                )
 
     def file_count(self, shape: Shape) -> int:
         return 1 + (math.prod(grid_shape(shape, self.unit)) if self.unit is not None else 1)
@@ -44,7 +62,9 @@ class StoreTarget(Target):
         self, shape: Shape, put: list[Box] | None, names: list[str], attrs: Any, binary: bool
     ) -> list[str]:
         written = [[0, count]] if (count := self.file_count(shape) - 1) else []
-        if put is not None and self.unit is not None:
+        if self.occupied is not None:
+            written = spans.of_numbers(self.occupied)
+        elif put is not None and self.unit is not None:
             written = spans.union(*map(self.blueprint.ordinals, put))
         return self.blueprint.finish(self.directory, shape, written, names, attrs, binary)
 
@@ -85,8 +105,14 @@ class StoreSink(Sink):
         )
         if hints.block_rows and blueprint.chunks and blueprint.shards:
             blueprint = _dividing(blueprint, hints.block_rows, hints.item_bytes)
+        stored = node.stored() if blueprint.sparse and blueprint.chunks else None
+        if stored is not None:
+            blueprint = _snug(blueprint, stored, hints.item_bytes)
         blueprint.check()
         target = self._targets[item] = StoreTarget(blueprint)
+        if stored is not None and blueprint.shards:
+            places = blocks.occupied(blueprint.shape, blueprint.shards, stored) or []
+            target.occupied = np.array([blueprint.layout.ordinal(p) for p in places], np.int64)
         return target
 
     def start(self, tree: Tree, path: str) -> None:
@@ -94,20 +120,16 @@ class StoreSink(Sink):
         pending = [tree.root]
         while pending:
             item = pending.pop()
-            directory, taken = self._directories[item], set[str]()
+            directory = self._directories[item]
             os.makedirs(directory, exist_ok=True)
             if item in self._targets:
                 self._targets[item].directory = directory
-            for name in filter(item.owns, item.members):
-                member = item.members[name]
-                assert isinstance(member, Item)
-                inner = names.directory_for(name, taken)
-                if isinstance(member.node, ArrayNode) and is_bare_dimension(member.attributes):
-                    inner = f"{names.DIMENSIONS}/{inner}"
+            owned = {n: m for n, m in item.members.items() if isinstance(m, Item) and item.owns(n)}
+            for name, inner in _directories(owned).items():
                 if inner != name:
                     self._renamed.setdefault(item, {})[name] = inner
-                self._directories[member] = f"{directory}/{inner}"
-                pending.append(member)
+                self._directories[owned[name]] = f"{directory}/{inner}"
+                pending.append(owned[name])
 
     def accept(self, item: Item, done: Done) -> None:
         if done.note:
@@ -165,6 +187,45 @@ class StoreSink(Sink):
         document = group_document(own)
         attributes.apply(document, item.attributes, directory)
         return paths + write_group(directory, document)
+
+
+def _directories(members: dict[str, Item]) -> dict[str, str]:
+    """Where each member of a group goes, so that xarray lists the variables that netCDF would."""
+    bare = {
+        name
+        for name, member in members.items()
+        if isinstance(member.node, ArrayNode) and is_bare_dimension(member.attributes)
+    }
+    found, taken, taken_below = {}, set[str](), set[str]()
+    for name in members:
+        # This is netCDF's spelling for a variable that is named like a dimension.
+        short = name.removeprefix("_nc4_non_coord_")
+        if name in bare:
+            found[name] = f"{names.DIMENSIONS}/{names.directory_for(name, taken_below)}"
+        else:
+            found[name] = names.directory_for(short if short in bare else name, taken)
+    return found
+
+
+def _snug(blueprint: Blueprint, stored: tuple[Shape, np.ndarray], item_bytes: float) -> Blueprint:
+    """The same array with smaller shards, if its data is so scattered that this adds few files.
+
+    Every job that meets a shard works through all of it, however little it holds.
+    """
+    chunks, shape, shards = blueprint.chunks, blueprint.shape, blueprint.shards
+    assert chunks and shards
+    size, files = math.prod(shards) * item_bytes, len(blocks.occupied(shape, shards, stored) or ())
+    if files * size <= chunking.SHARD_BYTES:
+        return blueprint
+    for wanted in (256 * KIB, 2 * MIB):
+        counts = run_shape(
+            grid_shape(shards, chunks), math.ceil(math.prod(chunks) * item_bytes), wanted
+        )
+        smaller = tuple(count * n for count, n in zip(counts, chunks, strict=True))
+        fits = math.prod(stored[0]) <= math.prod(smaller)
+        if fits and len(blocks.occupied(shape, smaller, stored) or ()) <= 2 * files:
+            return replace(blueprint, shards=smaller)
+    return blueprint
 
 
 def _dividing(blueprint: Blueprint, rows: int, item_bytes: float) -> Blueprint:
