@@ -165,7 +165,7 @@ class Disk:
         return {path.stat().st_ino: path for path in (self.root, *self.root.rglob("*"))}
 
     def follow(self, call):
-        """Take note of a call, and return the changes that may have reached the disk out of turn."""
+        """Note a call, and return the changes that may have reached the disk out of turn."""
         if call.name == "sync":
             self._record(self._paths()[os.fstat(call.arguments[0]).st_ino])
             return {}

@@ -108,6 +108,12 @@ def test_scattered_write_that_fills_the_disk_is_no_bus_error(mounted):
     in_child(write)
 
 
+def test_reading_more_unwritten_rows_than_a_tmpfs_holds_is_no_bus_error(mounted):
+    array = ars.open(mounted / "s", "a").create_array("x", NOISE.shape, "u1")
+    for opened in (array, ars.open(mounted / "s" / "x" / "c.0.0")):
+        assert not in_child(lambda opened=opened: opened[np.arange(len(NOISE))].any())
+
+
 def check_read_only(source, dest, layout):
     np.testing.assert_array_equal(ars.convert(source, dest, format=layout), FEW)
     np.testing.assert_array_equal(ars.open(dest)[[5, 1]], FEW[[5, 1]])

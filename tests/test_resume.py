@@ -228,6 +228,12 @@ def test_work_left_by_another_host_is_resumed_once_it_is_still(source, dest, cop
     assert copied and 0 not in copied
 
 
+def test_stray_file_among_leftover_work_does_not_stop_a_job(source, dest):
+    os.mkdir(top := staging.directory_for(str(dest)))
+    (dest.parent / top / ".DS_Store").touch()
+    np.testing.assert_array_equal(ars.convert(source, dest)["x"], DATA)
+
+
 def test_link_in_place_of_the_work_directory_is_not_followed(source, dest, tmp_path):
     (tmp_path / "mine" / "papers").mkdir(parents=True)
     os.utime(tmp_path / "mine" / "papers", (0, 0))

@@ -71,6 +71,16 @@ def reserve(fd: int, offset: int, size: int) -> bool:
     return LINUX and _call("fallocate", fd, 0, ctypes.c_int64(offset), ctypes.c_int64(size))
 
 
+def may_map(fd: int, start: int, stop: int) -> bool:
+    """False for a range with holes on tmpfs, where reading one takes space, or is a bus error."""
+    found, tmpfs = ctypes.create_string_buffer(256), 0x01021994
+    if not (LINUX and _call("fstatfs", fd, found)) or struct.unpack_from("l", found)[0] != tmpfs:
+        return True
+    with suppress(OSError):  # the range begins past the end
+        return os.lseek(fd, start, os.SEEK_HOLE) >= stop
+    return True
+
+
 def start_writeback(fd: int, offset: int, size: int) -> None:
     """Start sending a range to the disk, so that a later sync has little left to wait for."""
     if LINUX:

@@ -110,6 +110,13 @@ def read_header(file: File) -> Header:
     return Header(shape, dtype, fortran, skip + length)
 
 
+def region_in(file: File, offset: int, shape: Shape, dtype: np.dtype, use_map: bool) -> Region:
+    """The array that follows a header, read through a mapping if that is both wanted and safe."""
+    with naming(file.path):
+        safe = system.may_map(file.fd, offset, offset + math.prod(shape) * dtype.itemsize)
+    return Region(file, offset, shape, dtype, use_map=use_map and safe)
+
+
 def map_region(region: Region, writable: bool) -> np.ndarray:
     """A region as an `np.memmap`. For writing its space is reserved, or a full disk would crash."""
     if region.end == region.offset:
@@ -160,7 +167,7 @@ class NpyArray(ArrayNode):
         if _identity(file) != self._identity or read_header(file) != self.header:
             raise StaleError(f"{self.location} was replaced after it was opened; open it again")
         if region is None:
-            region = Region(file, self.header.size, self.shape, self.dtype, use_map=self.use_map)
+            region = region_in(file, self.header.size, self.shape, self.dtype, self.use_map)
         if file.status.st_size < region.end:
             raise file.cut_short(region.end)
         return self._open.keep(writing, region)

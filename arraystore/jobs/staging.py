@@ -13,6 +13,7 @@ import glob
 import hashlib
 import os
 import shutil
+import stat
 import threading
 import time
 from collections.abc import Iterator
@@ -50,12 +51,14 @@ class Staging:
         return bool(self._abandoned)
 
     def _others(self) -> dict[str, int]:
+        """The other work directories, and when each was last touched."""
         found = {}
         with suppress(FileNotFoundError):
             for name in os.listdir(self._top):
+                path = f"{self._top}/{name}"
                 with suppress(FileNotFoundError):
-                    if name != "lock" and f"{self._top}/{name}" != self.work:
-                        found[f"{self._top}/{name}"] = os.stat(f"{self._top}/{name}").st_mtime_ns
+                    if path != self.work and stat.S_ISDIR((status := os.lstat(path)).st_mode):
+                        found[path] = status.st_mtime_ns
         return found
 
     def _is_dead(self, path: str, touched: int) -> bool:
@@ -132,9 +135,7 @@ class Staging:
         for path in (*self._abandoned, self.work):
             if not self._holds_only_copy(path):
                 _discard(path)
-        with suppress(OSError):
-            os.unlink(f"{self._top}/lock")
-        os.rmdir(self._top)
+        os.unlink(f"{self._top}/lock")
 
 
 def _job_of(work: str) -> str | None:
@@ -168,7 +169,14 @@ def clear(dest: str) -> None:
         pass
 
 
+def _remove_if_empty(directory: str) -> None:
+    with suppress(OSError):
+        os.rmdir(directory)
+
+
 def _lock(stack: ExitStack, top: str) -> bool:
+    """Make the top directory and take its lock. Return False if the file system has no locks."""
+    stack.callback(_remove_if_empty, top)  # last, since NFS keeps a removed file while it is open
     while True:
         with suppress(FileExistsError):
             os.mkdir(top)
@@ -180,10 +188,6 @@ def _lock(stack: ExitStack, top: str) -> bool:
             return False
         except NoSuchFileError:
             continue  # the job before ours has just cleared up
-        except OSError:
-            with suppress(OSError):
-                os.rmdir(top)
-            raise
         return True
 
 

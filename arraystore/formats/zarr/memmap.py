@@ -75,7 +75,7 @@ def region_of(file: File, layout: Layout, use_map: bool) -> Region | None:
     with naming(file.path):
         if layout.own["offset"] != len(header) or os.pread(file.fd, len(fixed), 0) != fixed:
             return None
-    region = Region(file, len(header), layout.shape, layout.dtype, use_map=use_map)
+    region = npy.region_in(file, len(header), layout.shape, layout.dtype, use_map)
     if file.size() < region.end:
         raise file.cut_short(region.end)
     return region

@@ -16,6 +16,12 @@ def _numbers(values: Any, least: int = 0) -> bool:
     return isinstance(values, list) and all(type(n) is int and least <= n < 1 << 63 for n in values)
 
 
+def _is_filter(step: Any) -> bool:
+    number, flags, parameters = step
+    largest = 9 if number == 1 else (1 << 32) - 1  # gzip's only parameter is its level
+    return _numbers([number, flags]) and _numbers(parameters) and max([0, *parameters]) <= largest
+
+
 # What an export takes on trust, with the check of each.
 _ORIGIN: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(("type", "named_type", "name", "comment"), lambda v: type(v) is str),
@@ -24,7 +30,7 @@ _ORIGIN: dict[str, Callable[[Any], bool]] = {
     "type_shape": _numbers,
     "maxshape": lambda v: type(v) is list and _numbers([n for n in v if n is not None]),
     "allocated": lambda v: type(v) is list and all(_numbers(s) and len(s) == 2 for s in v),
-    "filters": lambda v: type(v) is list and all(_numbers(f[:2]) and _numbers(f[2]) for f in v),
+    "filters": lambda v: type(v) is list and all(map(_is_filter, v)),
     "fill_time": lambda v: v in (0, 1, 2),
 }
 
