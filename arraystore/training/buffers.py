@@ -1,0 +1,149 @@
+"""Reading ahead for fields whose chunks hold many rows, so that each is decoded once an epoch."""
+
+import math
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from arraystore.engines import threads
+from arraystore.formats import items
+from arraystore.formats.nodes import ArrayNode
+from arraystore.jobs import blocks
+from arraystore.training.samples import Samples
+from arraystore.units import KIB, MIB
+
+_CHEAP_CHUNK = 16 * KIB  # decoding this much for one row costs about what fetching the row does
+_SEQUENTIAL_POOL = 16 * MIB
+
+
+class Strategy:
+    """How each field is read: held whole if it is small, through pools, or a batch at a time."""
+
+    def __init__(
+        self, nodes: list[ArrayNode], samples: Samples, buffer: int, shuffle: bool
+    ) -> None:
+        self.held: list[int] = []
+        self.pooled: list[int] = []
+        self.blocks: np.ndarray | None = None
+        sizes = {}
+        for number, node in enumerate(nodes):
+            if node.chunks and node.chunks[0] > 1:
+                item = blocks.item_memory(node.dtype, blocks.item_bytes(node))
+                sizes[number] = math.prod(node.shape[1:]) * item
+        room = buffer // 8
+        for number in sorted(sizes, key=sizes.__getitem__):
+            node, height = nodes[number], (nodes[number].chunks or (1,))[0]
+            if sizes[number] * node.shape[0] <= room and not node.dtype.hasobject:
+                self.held.append(number)
+                room -= sizes[number] * node.shape[0]
+            elif height * sizes[number] > _CHEAP_CHUNK and height > (samples.window or 1):
+                self.pooled.append(number)
+        self.pool_samples = len(samples) or 1
+        if self.pooled and len(samples):
+            edges = nodes[self.pooled[-1]].chunk_edges()  # of the field with the most to decode
+            assert edges is not None
+            self.blocks = np.unique([0, *samples.count_before(edges), len(samples)])
+            rows = min(samples.stride, samples.window or 1)
+            sample_bytes = 32 * (samples.window or 1) + rows * sum(sizes[n] for n in self.pooled)
+            longest = int(np.diff(self.blocks).max())
+            # One pool is in use while the next is decoded.
+            size = (
+                buffer // 2
+                if shuffle
+                else min(buffer // 2, max(_SEQUENTIAL_POOL, 8 * longest * sample_bytes))
+            )
+            self.pool_samples = max(longest, size // sample_bytes)
+
+    def pools(self, count: int, world_size: int) -> int:
+        """A multiple of the number of ranks, so that no two decode the same pool."""
+        return world_size * max(1, -(-count // (world_size * self.pool_samples)))
+
+
+class Rows(NamedTuple):
+    """Some decoded rows of each buffered field. `rows` of None means all of them."""
+
+    rows: np.ndarray | None
+    values: dict[int, np.ndarray]
+
+    def pick(self, rows: np.ndarray) -> dict[int, np.ndarray]:
+        places = rows if self.rows is None else self.rows.searchsorted(rows)
+        return {number: _owned(values.take(places, 0)) for number, values in self.values.items()}
+
+
+def _owned(values: np.ndarray) -> np.ndarray:
+    """Copy ragged elements too, which overlapping windows would otherwise share."""
+    if values.dtype != object or not values.size or not isinstance(values.flat[0], np.ndarray):
+        return values
+    return items.objects([row.copy() for row in values.flat], values.shape, values.dtype)
+
+
+class Decoder:
+    """Decodes pools, one at a time, on threads of its own."""
+
+    def __init__(self, nodes: list[ArrayNode]) -> None:
+        self._nodes = nodes
+        self._thread = ThreadPoolExecutor(1, "arraystore-buffer")
+        self._helpers = ThreadPoolExecutor(threads.MOST_THREADS, "arraystore-buffer")
+        self._stopped = threading.Event()
+
+    def start(self, fields: list[int], rows: np.ndarray | None) -> "Future[Rows]":
+        return self._thread.submit(self._load, fields, rows)
+
+    def _load(self, fields: list[int], rows: np.ndarray | None) -> Rows:
+        rows = None if rows is None else np.unique(rows)
+        found = {}
+        with threads.helped_by(self._helpers):
+            for number in fields:
+                node = self._nodes[number]
+                if not self._stopped.is_set():
+                    whole = tuple(slice(0, n) for n in node.shape)
+                    found[number] = node.read_box(whole) if rows is None else node.take(rows)
+        return Rows(rows, found)
+
+    def close(self) -> None:
+        self._stopped.set()
+        self._thread.shutdown(cancel_futures=True)
+        self._helpers.shutdown()
+
+
+class Planned(NamedTuple):
+    """One batch, as stretches of samples with the pool that has the rows of each."""
+
+    position: int
+    stretches: list[tuple[np.ndarray, "Future[Rows] | None"]]
+
+
+def plan_batches(
+    segments: Iterator[tuple[int, np.ndarray]],
+    size: int,
+    strategy: Strategy,
+    samples: Samples,
+    decoder: Decoder,
+) -> Iterator[Planned]:
+    def started(segment: tuple[int, np.ndarray] | None) -> tuple | None:
+        if segment is None or not strategy.pooled:
+            return segment and (*segment, None)
+        return (*segment, decoder.start(strategy.pooled, samples.rows(segment[1])))
+
+    batch, missing = Planned(0, []), size
+    following = started(next(segments, None))
+    while following is not None:
+        position, indices, pool = following
+        # The next pool is started a little way into this one, when the one before has been let go.
+        following, looked, done = None, False, 0
+        while done < len(indices):
+            if not batch.stretches:
+                batch = Planned(position + done, [])
+            stretch = indices[done : done + missing]
+            batch.stretches.append((stretch, pool))
+            done, missing = done + len(stretch), missing - len(stretch)
+            if not looked and 4 * done >= len(indices):
+                following, looked = started(next(segments, None)), True
+            if not missing:
+                yield batch
+                batch, missing = Planned(0, []), size
+    if batch.stretches:
+        yield batch

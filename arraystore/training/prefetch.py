@@ -1,0 +1,137 @@
+"""Make one epoch's batches ahead of the training loop, and hand them over in order."""
+
+import inspect
+import itertools
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from arraystore.engines import threads
+from arraystore.training import batches
+from arraystore.training.buffers import Decoder, Planned, Rows, Strategy, plan_batches
+from arraystore.training.dataset import Dataset
+
+
+def takes_generator(transform: Callable[..., Any]) -> str | None:
+    """How a transform wants a generator: by the "name" `rng`, in second "place", or not at all."""
+    try:
+        parameters = list(inspect.signature(transform).parameters.values())
+    except (TypeError, ValueError):
+        return None
+    if any(p.name == "rng" and p.kind != p.POSITIONAL_ONLY for p in parameters[1:]):
+        return "name"
+    needed = [
+        p
+        for p in parameters
+        if p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+    ]
+    return "place" if len(needed) == 2 else None
+
+
+@dataclass
+class Maker:
+    """Turns sample numbers into a batch. This is what goes to worker processes."""
+
+    dataset: Dataset
+    pad: Any
+    transform: Callable[..., Any] | None
+    key: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        self._generator = self.transform and takes_generator(self.transform)
+        ragged = self.dataset.transform or any(node.dtype.hasobject for node in self.dataset._nodes)
+        self._pads = self.pad is not None and bool(ragged)
+
+    def __call__(self, position: int, indices: np.ndarray, given: dict[int, np.ndarray]) -> Any:
+        batch = self.dataset._batch(indices, given)
+        if self._pads:
+            batch = batches.padded(batch, self.pad)
+        if self.transform is None:
+            return batch
+        if not self._generator:
+            return self.transform(batch)
+        rng = np.random.default_rng([*self.key, position])
+        return (
+            self.transform(batch, rng=rng)
+            if self._generator == "name"
+            else self.transform(batch, rng)
+        )
+
+
+@dataclass
+class Prefetcher:
+    maker: Maker
+    strategy: Strategy
+    finish: Callable[[Any], Any] | None
+    workers: int
+    in_processes: bool
+    ahead: int  # tasks in hand or done, and not yet delivered
+    batches_in_a_task: int
+
+    def run(
+        self, segments: Iterator[tuple[int, np.ndarray]], batch_size: int
+    ) -> Generator[Any, None, None]:
+        """Yield the batches. Closing the generator ends every thread and process that it started."""
+        dataset, owner = self.maker.dataset, os.getpid()
+        decoder, stopped = Decoder(dataset._nodes), threading.Event()
+        pool = ThreadPoolExecutor(max(1, self.workers), "arraystore-loader")
+        processes = None
+
+        def make_all(task: list[Planned]) -> list[Any]:
+            with threads.helped_by(None):
+                return [self._one(planned, held, make) for planned in task if not stopped.is_set()]
+
+        try:
+            make: Callable[..., Any] = self.maker
+            if self.in_processes:
+                from arraystore.training.processes import Processes
+
+                make = processes = Processes(self.maker, self.workers)
+            held = decoder.start(self.strategy.held, None) if self.strategy.held else None
+            plan = plan_batches(segments, batch_size, self.strategy, dataset._samples, decoder)
+            if not self.workers:
+                yield from (self._one(planned, held, make) for planned in plan)
+                return
+            sizes = itertools.chain([1], itertools.repeat(self.batches_in_a_task))
+            tasks = itertools.takewhile(
+                bool, (list(itertools.islice(plan, size)) for size in sizes)
+            )
+            pending = deque(
+                pool.submit(make_all, task) for task in itertools.islice(tasks, self.ahead)
+            )
+            while pending:
+                ready = deque(pending.popleft().result())
+                pending.extend(pool.submit(make_all, task) for task in itertools.islice(tasks, 1))
+                while ready:
+                    yield ready.popleft()
+        finally:
+            if (
+                os.getpid() == owner
+            ):  # a forked child has a copy of this frame, and none of its workers
+                stopped.set()
+                pool.shutdown(wait=False, cancel_futures=True)
+                if processes is not None:
+                    processes.kill()
+                decoder.close()
+                pool.shutdown()
+                if processes is not None:
+                    processes.close()
+
+    def _one(self, planned: Planned, held: "Future[Rows] | None", make: Callable[..., Any]) -> Any:
+        stretches, samples = planned.stretches, self.maker.dataset._samples
+        indices = (
+            stretches[0][0] if len(stretches) == 1 else np.concatenate([s for s, _ in stretches])
+        )
+        given = held.result().pick(samples.rows(indices).ravel()) if held else {}
+        picked = [pool.result().pick(samples.rows(s).ravel()) for s, pool in stretches if pool]
+        for number in picked[0] if picked else ():
+            found = [each[number] for each in picked]
+            given[number] = found[0] if len(found) == 1 else np.concatenate(found)
+        batch = make(planned.position, indices, given)
+        return self.finish(batch) if self.finish else batch

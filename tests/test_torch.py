@@ -1,0 +1,110 @@
+"""With PyTorch: tensors, its own DataLoader, and real ranks."""
+
+import json
+import os
+import subprocess
+import sys
+
+import h5py
+import numpy as np
+import pytest
+
+import arraystore as ars
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture
+def source(tmp_path):
+    """Images whose brightness tells their class."""
+    labels = np.arange(103) % 3
+    noise = np.random.default_rng(0).integers(0, 60, (103, 8, 8, 3))
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset(
+            "x", data=(noise + 80 * labels[:, None, None, None]).astype("u1"), compression="gzip"
+        )
+        file["y"], file["row"] = labels, np.arange(103, dtype=">i4")
+    return tmp_path / "a.h5"
+
+
+def test_tensors_are_native_writable_and_share_the_batchs_memory(source):
+    made = []
+    loader = ars.Loader(ars.open(source), 103, to="torch", transform=lambda b: made.append(b) or b)
+    (batch,) = loader
+    assert batch["row"].tolist() == list(range(103))
+    assert batch["x"].data_ptr() == made[0]["x"].ctypes.data
+    batch["row"].zero_()
+    assert next(iter(loader))["row"][5] == 5
+
+
+def test_tensors_are_pinned_where_there_is_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: ("pinned", tensor.tolist()))
+    assert list(ars.Loader(np.arange(2), 2, to="torch")) == [("pinned", [0, 1])]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_pytorchs_dataloader_takes_a_dataset(method, source):
+    data = ars.Dataset(ars.open(source))
+    data[0]
+    loader = torch.utils.data.DataLoader(
+        data, 10, shuffle=True, num_workers=2, multiprocessing_context=method
+    )
+    batches = list(loader)
+    assert sorted(torch.cat([batch["row"] for batch in batches]).tolist()) == list(range(103))
+    assert all((batch["row"] % 3 == batch["y"]).all() for batch in batches)
+
+
+def test_pytorchs_dataloader_reads_each_batch_in_one_call(monkeypatch):
+    data, sizes = ars.Dataset(np.arange(10)), []
+    take = data._nodes[0].take
+    monkeypatch.setattr(data._nodes[0], "take", lambda rows: sizes.append(len(rows)) or take(rows))
+    list(torch.utils.data.DataLoader(torch.utils.data.Subset(data, range(9)), 4))
+    assert sizes == [4, 4, 1]
+
+
+RANK = """
+import json, sys, torch, arraystore as ars
+torch.distributed.init_process_group("gloo", f"file://{sys.argv[2]}", rank=int(sys.argv[1]), world_size=2)
+store = ars.convert("a.h5", "a.zarr")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(192, 3))
+optimiser, rows = torch.optim.SGD(model.parameters(), 0.01), []
+for batch in ars.Loader(store, 17, shuffle=True, to="torch"):
+    torch.nn.functional.cross_entropy(model(batch["x"].flatten(1) / 255), batch["y"]).backward()
+    optimiser.step()
+    rows.append(batch["row"].tolist())
+print(json.dumps([rows, model.module.bias.tolist()]))
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_two_real_ranks_both_convert_and_then_train_in_step(source, tmp_path):
+    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-c", RANK, str(rank), tmp_path / "meet"],
+            cwd=tmp_path,
+            stdout=subprocess.PIPE,
+            env=os.environ | loopback,
+        )
+        for rank in range(2)
+    ]
+    try:
+        (rows_0, bias_0), (rows_1, bias_1) = (
+            json.loads(rank.communicate(timeout=200)[0]) for rank in ranks
+        )
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert len(rows_0) == len(rows_1) == 4
+    assert {row for batch in rows_0 + rows_1 for row in batch} == set(range(103))
+    assert bias_0 == bias_1
+
+
+def test_the_training_example_lowers_its_loss(source, tmp_path):
+    from examples import train
+
+    losses = train.train(source, "x", "y", tmp_path / "s", epochs=6)
+    assert losses[-1] < losses[0] / 2
