@@ -1,0 +1,1 @@
+"""The `arraystore` command. Each subcommand imports what it needs only when it runs."""

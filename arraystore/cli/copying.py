@@ -1,0 +1,122 @@
+"""The `convert` and `export` commands."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from arraystore.errors import StorageError, UsageError, optional
+from arraystore.formats import chunking, detect
+from arraystore.jobs import convert, destination, joining
+from arraystore.jobs.budget import Budget
+from arraystore.jobs.job import Job
+from arraystore.jobs.sources import Source
+from arraystore.jobs.tree import Choice
+from arraystore.units import show_size
+
+
+def _chunks(given: tuple[str, ...]) -> Any:
+    found: dict[str, Any] = {}
+    for text in given:
+        name, _, shape = text.rpartition("=")
+        numbers = re.split(r"[\s,x×]+", shape.lower().strip("()[], "))  # noqa: RUF001
+        is_shape = all(re.fullmatch(r"-?[0-9]+", number) for number in numbers)
+        found[name] = tuple(map(int, numbers)) if is_shape else shape.lower()
+        if not is_shape:
+            chunking.chunks_for(found[name], (1,), 1)
+    if "" in found and len(given) > 1:
+        raise UsageError("give --chunks once for all arrays, or as NAME=SHAPE for each")
+    return found.get("", found or None)
+
+
+def _pairs(given: tuple[str, ...]) -> dict[str, str]:
+    if odd := [text for text in given if "=" not in text]:
+        raise UsageError(f"--csv takes KEY=VALUE, not {odd[0]!r}")
+    return dict(text.split("=", 1) for text in given)
+
+
+def _source(sources: tuple[str, ...]) -> str | list[str]:
+    if len(sources) == 1:
+        return sources[0]
+    # A shell expands a pattern alphabetically, which would put run10 before run2.
+    alphabetical = list(sources) in (
+        sorted(sources),
+        sorted(sources, key=lambda s: re.sub(r"[\W_]", "", s).lower()),
+    )
+    return sorted(sources, key=joining.natural) if alphabetical else list(sources)
+
+
+@contextlib.contextmanager
+def _executor(executor: str | None, scheduler: str | None) -> Iterator[Any]:
+    if scheduler is None:
+        yield executor
+        return
+    if executor is not None:
+        raise UsageError("give --executor or --scheduler, not both")
+    try:
+        client = optional("distributed", "dask", "--scheduler").Client(
+            scheduler, set_as_default=False
+        )
+    except (OSError, ValueError) as error:
+        raise StorageError(f"cannot reach a Dask scheduler at {scheduler}: {error}") from None
+    with client:
+        yield client
+
+
+def run(
+    command: str,
+    sources: tuple[str, ...],
+    dest: str,
+    dry_run: bool,
+    scheduler: str | None,
+    **options: Any,
+) -> None:
+    options |= {"chunks": _chunks(options["chunks"]), "csv": _pairs(options["csv"])}
+    with _executor(options.pop("executor"), scheduler) as executor:
+        if dry_run:
+            click.echo(_dry_run(command, _source(sources), dest, executor, options))
+        else:
+            getattr(convert, command)(_source(sources), dest, executor=executor, **options)
+
+
+def _dry_run(command: str, given: Any, dest: str, executor: Any, options: dict[str, Any]) -> str:
+    path = detect.path_of(dest)
+    if command == "convert":
+        sink = convert.store_sink(
+            path, options["format"], options["chunks"], options["compression"]
+        )
+    else:
+        from arraystore.jobs.sinks.hdf5 import Hdf5Sink
+
+        sink = Hdf5Sink(options["chunks"], options["compression"])
+    choice = Choice(options["include"], options["exclude"])
+    source = Source(given, choice, options["join"], options["follow_external"], options["csv"])
+    budget = Budget.of(executor, options["workers"], options["memory"])
+    destination.check_place(path)
+    destination.check_apart(path, source.paths)
+    plan, inputs = convert.prepare(source, sink, Job(path, options["overwrite"], budget, False))
+    needs = plan.needs()
+    disk = f"at most {show_size(needs.disk_at_most)}"
+    counts = f"files:   {needs.files}\ntasks:   {needs.tasks}, {budget.workers} at a time"
+    if source.stream is not None:
+        disk, counts = "not known until the rows have been read", f"files:   at least {needs.files}"
+    lines = [f"arrays:  {needs.arrays}", f"disk:    {disk}"]
+    lines += [
+        f"memory:  {show_size(needs.memory)} of a budget of {show_size(budget.memory)}",
+        counts,
+    ]
+    others = [
+        p
+        for p in inputs.paths or ()
+        if os.path.exists(p) and not any(p == s or p.startswith(s + "/") for s in source.paths)
+    ]
+    if others:
+        lines += ["other files read:", *(f"  {other}" for other in others)]
+    if os.path.lexists(path):
+        lines.append(f"{dest} exists{', and would be replaced' if options['overwrite'] else ''}")
+    else:
+        destination.check_room(path, needs.disk_certain)
+    return "\n".join(lines)

@@ -1,0 +1,170 @@
+"""Commands and flags, and how errors end: one message and an exit status, never a traceback."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from arraystore import __version__
+from arraystore.errors import ArrayStoreError
+
+TROUBLE = 2  # as for diff and grep, where 1 means "different"
+
+
+def _options(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def apply(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+_follow_external = click.option(
+    "--follow-external", is_flag=True, help="Let an HDF5 file refer to files outside its directory."
+)
+_resources = _options(
+    click.option("--workers", type=int, metavar="N", help="Tasks at a time.  [default: all cores]"),
+    click.option("--memory", metavar="SIZE", help="The memory budget, such as 2GiB."),
+    click.option("--progress/--no-progress", default=True, help="Show a bar, if on a terminal."),
+)
+_job = _options(
+    click.argument("sources", nargs=-1, required=True, metavar="SOURCE..."),
+    click.argument("dest"),
+    click.option(
+        "--include", multiple=True, metavar="PATTERN", help="Copy only these. Repeatable."
+    ),
+    click.option(
+        "--exclude", multiple=True, metavar="PATTERN", help="Leave these out. Repeatable."
+    ),
+    click.option("--join", metavar="PATTERN", help="Join matching groups, such as 'data/demo_*'."),
+    click.option(
+        "--chunks",
+        multiple=True,
+        metavar="[NAME=]SHAPE",
+        help="rows, blocks, columns, or a shape such as 1,224,224,3. Repeatable with NAME.",
+    ),
+    click.option(
+        "--compression", metavar="NAME[:LEVEL]", help="zstd, gzip, blosc, blosc-zstd or none."
+    ),
+    click.option("--csv", multiple=True, metavar="KEY=VALUE", help="How to read CSV. Repeatable."),
+    _follow_external,
+    click.option("--overwrite", is_flag=True, help="Replace DEST if it is a store or array file."),
+    click.option("--dry-run", is_flag=True, help="Say what would be needed, and write nothing."),
+    click.option("--executor", type=click.Choice(["threads", "processes"], case_sensitive=False)),
+    click.option("--scheduler", metavar="ADDRESS", help="Run on the Dask cluster at this address."),
+    _resources,
+)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="arraystore")
+def commands() -> None:
+    """Convert HDF5 into stores that many processes read quickly and safely, and back."""
+
+
+@commands.command()
+@click.option(
+    "--format", metavar="memmap|zarr", help="[default: memmap; zarr with --chunks or --compression]"
+)
+@_job
+def convert(**options: Any) -> None:
+    """Copy SOURCE into the store or .npy file DEST.
+
+    SOURCE is HDF5, Zarr, .npy, Parquet, CSV or text. Several, or a pattern such as 'runs/*.h5',
+    are joined along their first axis.
+    """
+    from arraystore.cli import copying
+
+    copying.run("convert", **options)
+
+
+@commands.command()
+@_job
+def export(**options: Any) -> None:
+    """Copy SOURCE into the HDF5 file DEST, restoring original types, chunks and filters."""
+    from arraystore.cli import copying
+
+    copying.run("export", **options)
+
+
+@commands.command()
+@click.argument("path")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@_follow_external
+def info(path: str, as_json: bool, follow_external: bool) -> None:
+    """Show the tree of a store or file, with shapes, types, chunks, sizes and read paths."""
+    from arraystore.cli import info
+
+    click.echo(info.report(path, as_json, follow_external))
+
+
+@commands.command()
+@click.argument("a")
+@click.argument("b", required=False)
+@_follow_external
+@_resources
+def verify(a: str, b: str | None, **options: Any) -> None:
+    """Read all of A, or compare it with B. Exits with 0 if all is well, 1 if not, 2 on trouble."""
+    from arraystore.jobs.verify import verify
+
+    report = verify(a, b, **options)
+    click.echo(report if not report.ok else "ok" if b is None else "same")
+    sys.exit(0 if report.ok else 1)
+
+
+@commands.command()
+@click.argument("file")
+@click.option("--include", multiple=True, metavar="PATTERN", help="[default: the largest dataset]")
+@click.option("--sample", default="128MiB", show_default=True, metavar="SIZE", help="Data to try.")
+@click.option(
+    "--seconds",
+    default=40.0,
+    show_default=True,
+    type=click.FloatRange(0, min_open=True),
+    help="Roughly how long to take.",
+)
+@click.option("--workers", type=int, metavar="N", help="Reading processes.  [default: up to 4]")
+@click.option("--directory", metavar="DIR", help="Where to try the stores.  [default: beside FILE]")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--plot", metavar="FILE.png", help="Draw the results too.")
+@_follow_external
+def bench(**options: Any) -> None:
+    """Try each format on a sample of FILE, and recommend one."""
+    from arraystore.cli import bench
+
+    bench.run(**options)
+
+
+def _complain(message: object, label: str = "error") -> None:
+    click.echo(f"arraystore: {label}: {message}", err=True)
+
+
+def _explained(error: BaseException) -> str:
+    known = isinstance(error, OSError) and error.strerror and error.filename
+    text = f"{error.filename}: {error.strerror}" if known else str(error)  # type: ignore[attr-defined]
+    return "\n".join([text, *getattr(error, "__notes__", ())])
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: _complain(message, "warning")
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        commands.main(prog_name="arraystore", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(TROUBLE)
+    except click.Abort as error:
+        resumable = getattr(error.__cause__, "__notes__", None)
+        _complain(
+            "run the same command again to resume" if resumable else "nothing was written",
+            "interrupted",
+        )
+        os._exit(130)  # without waiting for threads that are in the middle of a block
+    except (ArrayStoreError, OSError, MemoryError) as error:
+        _complain(_explained(error) or "out of memory")
+        sys.exit(TROUBLE)

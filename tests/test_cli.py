@@ -1,0 +1,183 @@
+"""The command line, run as users run it."""
+
+import json
+import os
+import pty
+import shlex
+import signal
+import subprocess
+import sys
+import time
+
+import h5py
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import arraystore as ars
+
+COMMAND = [sys.executable, "-m", "arraystore"]
+X = np.arange(600 * 8, dtype="f4").reshape(600, 8)
+
+
+@pytest.fixture
+def cli(tmp_path):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file.create_dataset("g/x", data=X, compression="gzip")
+        file["y"], file["link"] = [1, 2], h5py.SoftLink("/g/x")
+
+    def run(line, status=0):
+        done = subprocess.run(
+            [*COMMAND, *shlex.split(line)], cwd=tmp_path, capture_output=True, text=True
+        )
+        assert done.returncode == status, done.stderr
+        return done
+
+    return run
+
+
+def test_a_round_trip_is_silent_in_a_pipe_and_verifies(cli, tmp_path):
+    for line in (
+        "convert in.h5 s --format ZARR --chunks g/x=10x8 --memory '1 gb'",
+        "export s out.h5",
+    ):
+        done = cli(line)
+        assert done.stdout == done.stderr == ""
+    assert ars.open(tmp_path / "s")["g/x"].chunks == (10, 8)
+    assert cli("verify in.h5 out.h5").stdout == "same\n"
+    ars.open(tmp_path / "s", "r+")["g/x"][5, 2] = -1
+    assert "[5, 2]" in cli("verify in.h5 s", 1).stdout
+    assert cli("verify s").stdout == "ok\n"
+
+
+def test_info_shows_the_tree_and_each_npy_file(cli):
+    cli("convert in.h5 s")
+    found = json.loads(cli("info s --json").stdout)["members"]
+    array = found["g"]["members"]["x"]
+    assert (array["shape"], array["dtype"], array["read_path"]) == ([600, 8], "float32", "mapped")
+    assert_array_equal(np.load(array["npy_file"]), X)
+    text = cli("info in.h5").stdout
+    assert all(
+        words in text for words in ("└─ x", "(600, 8)", "chunked", "soft link: /g/x", "18.8 KiB")
+    )
+
+
+def test_names_from_a_file_cannot_drive_the_terminal(cli, tmp_path):
+    ars.export({"\x1b[2Jname": [1]}, tmp_path / "odd.h5")
+    assert "\\x1b[2Jname" in cli("info odd.h5").stdout
+
+
+def test_dry_run_foretells_the_files_and_writes_nothing(cli, tmp_path):
+    with h5py.File(tmp_path / "outer.h5", "w") as file:
+        file["x"] = h5py.ExternalLink("in.h5", "/g/x")
+    text = cli("convert outer.h5 s --dry-run").stdout
+    assert sorted(os.listdir(tmp_path)) == ["in.h5", "outer.h5"]
+    assert all(
+        words in text for words in ("disk:", "memory:", f"other files read:\n  {tmp_path}/in.h5")
+    )
+    cli("convert outer.h5 s")
+    assert f"files:   {sum(path.is_file() for path in (tmp_path / 's').rglob('*'))}\n" in text
+
+
+def test_sources_that_a_shell_expanded_join_in_natural_order(cli, tmp_path):
+    for number in (1, 2, 10):
+        np.save(tmp_path / f"r{number}.npy", [number])
+    for number, sources in enumerate(
+        ["r1.npy r10.npy r2.npy", "'r*.npy'", "r10.npy r2.npy r1.npy"]
+    ):
+        cli(f"convert {sources} {number}.zarr")
+    assert [ars.open(tmp_path / f"{n}.zarr")[...].tolist() for n in range(3)] == [
+        [1, 2, 10],
+        [1, 2, 10],
+        [10, 2, 1],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("convert nope.h5 s", "nope.h5"),
+        ("convert in.h5 s --include g/xx", "'g/x'"),
+        ("convert in.h5 s --chunks big", "rows, blocks, columns"),
+        ("convert in.h5 s --speed 11", "--speed"),
+        ("export in.h5 in.h5", "is the source"),
+        ("info .", "not HDF5"),
+        ("verify in.h5 nope", "nope"),
+        ("bench in.h5 --include z", "'z'"),
+    ],
+)
+def test_bad_input_gets_one_message_and_no_traceback(cli, line, words, tmp_path):
+    done = cli(line, 2)
+    assert words in done.stderr and "Traceback" not in done.stderr
+    assert os.listdir(tmp_path) == ["in.h5"]
+
+
+def test_a_terminal_gets_a_bar_with_rate_and_time_left(cli, tmp_path):
+    ours, theirs = pty.openpty()
+    subprocess.run(
+        [*COMMAND, "convert", "in.h5", "s"],
+        cwd=tmp_path,
+        stderr=theirs,
+        check=True,
+        env=os.environ | {"TERM": "xterm"},
+    )
+    shown = os.read(ours, 65536).decode()
+    os.close(ours), os.close(theirs)
+    assert all(words in shown for words in ("copying", "KiB", "0:00:00"))
+
+
+SLOW = """
+import signal, time
+signal.signal(signal.SIGINT, signal.default_int_handler)
+from arraystore.jobs import copying
+copying.copy_blocks = lambda copies: open("started", "w") and time.sleep(600)
+from arraystore.cli.main import main
+main()
+"""
+
+
+def test_ctrl_c_stops_in_the_middle_of_a_block_and_says_how_to_resume(cli, tmp_path):
+    with subprocess.Popen(
+        [sys.executable, "-c", SLOW, "convert", "in.h5", "s"],
+        cwd=tmp_path,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as job:
+        while not (tmp_path / "started").exists() and job.poll() is None:
+            time.sleep(0.05)
+        job.send_signal(signal.SIGINT)
+        assert "same command again to resume" in job.communicate(timeout=60)[1]
+    assert job.returncode == 130
+    cli("convert in.h5 s")
+    assert sorted(os.listdir(tmp_path)) == ["in.h5", "s", "started"]
+
+
+def test_bench_recommends_a_command_that_works_and_leaves_nothing(cli, tmp_path):
+    done = cli("bench in.h5 --seconds 1 --json --plot p.png")
+    (found,) = json.loads(done.stdout)["datasets"]
+    assert done.stderr == ""
+    assert sorted(os.listdir(tmp_path)) == ["in.h5", "p.png"]
+    assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+    assert found["dataset"] == "/g/x" and "too small" in found["notes"][0]
+    assert [result["name"] for result in found["results"]][:3] == [
+        "h5py",
+        "arraystore, in place",
+        "memmap",
+    ]
+    assert all(result["rates"]["columns, warm, 2 processes"] > 0 for result in found["results"])
+    cli(found["recommendation"]["command"].removeprefix("arraystore "))
+    assert ars.verify(tmp_path / "in.h5", tmp_path / "in.zarr").ok
+
+
+def test_bench_notices_a_format_that_gives_other_values(cli, tmp_path, monkeypatch):
+    from arraystore.bench import compare, readers
+
+    monkeypatch.setattr(
+        compare, "convert", lambda sample, path, **_: ars.convert(sample[...] + 1, path)
+    )
+    node, subject = (
+        ars.open(tmp_path / "in.h5")["g/x"]._node,
+        readers.Subject(str(tmp_path / "in.h5"), "/g/x", 0),
+    )
+    with pytest.raises(OSError, match="different values"):
+        compare.compare(node, subject, True, 2**20, 1, str(tmp_path), None, 1)
