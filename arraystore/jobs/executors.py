@@ -66,6 +66,7 @@ class Pool:
         self._threads = ThreadPoolExecutor(budget.workers, "arraystore-job")
         self._last_seen: float | None = None
         self._remote: Any = None
+        self.check_alive()
 
     def _remote_executor(self) -> Any:
         executor = self._budget.executor

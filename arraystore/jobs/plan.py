@@ -65,10 +65,16 @@ class Needs(NamedTuple):
     disk_at_most: int
 
 
-def plan_array(item: Item, sink: Sink, budget: Budget, block_rows: int | None = None) -> ArrayPlan:
-    node, largest = item.array, budget.largest_block
+def _is_streamed(node: ArrayNode) -> bool:
+    return isinstance(node, Growing) and not node.shape[0]
+
+
+def plan_array(
+    item: Item, sink: Sink, budget: Budget, largest: int, block_rows: int | None
+) -> ArrayPlan:
+    node = item.array
     shape, stored, item_bytes = node.shape, node.stored(), blocks.item_bytes(node)
-    growing = isinstance(node, Growing) and not shape[0]
+    growing = _is_streamed(node)
     target = sink.target(item, Hints(item_bytes, largest, growing, stored is not None, block_rows))
     itemsize, unit = blocks.item_memory(node.dtype, item_bytes), target.unit
     bounds = (_ENDLESS, *shape[1:]) if growing else shape
@@ -101,7 +107,10 @@ class Plan:
     ) -> None:
         self.tree, self.sink, self.budget = tree, sink, budget
         sink.check(tree)
-        self.arrays = [plan_array(item, sink, budget, block_rows) for item in tree.arrays]
+        # Every field of a stream fills a block of its own, all at the same time.
+        streamed = sum(_is_streamed(item.array) for item in tree.arrays)
+        largest = min(budget.largest_block, max(1, budget.memory // (4 * streamed or 1)))
+        self.arrays = [plan_array(item, sink, budget, largest, block_rows) for item in tree.arrays]
 
     def recipe(self) -> Any:
         """What must be the same for one run's tasks to count in another."""

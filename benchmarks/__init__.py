@@ -1,0 +1,1 @@
+"""arraystore beside its peers and the physical limits. Run with `make bench`."""

@@ -1,0 +1,36 @@
+"""python -m benchmarks [CASE ...] [--directory DIR] [--markdown FILE] [--plot FILE.png]"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+
+def main():
+    # Imported here, since spawned workers run this module too.
+    from benchmarks import jobs, loading, reads, report, scaling, writes
+
+    cases = reads.CASES | jobs.CASES | writes.CASES | loading.CASES | scaling.CASES
+    known = " ".join(cases).split()
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(known)}; all by default")
+    parser.add_argument("--directory", default=".", help="a disk with 5 GB free")
+    parser.add_argument("--markdown", type=Path, help="write the tables here")
+    parser.add_argument("--plot", help="draw the headline results here")
+    options = parser.parse_args()
+    if unknown := set(options.cases) - set(known):
+        parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
+    results = []
+    for names, case in cases.items():
+        if not options.cases or set(options.cases) & set(names.split()):
+            with tempfile.TemporaryDirectory(prefix=".bench-", dir=options.directory) as folder:
+                for result in case(Path(folder).resolve()):
+                    results.append(result)
+                    print(report.line(result), flush=True)
+    if options.markdown:
+        options.markdown.write_text(report.markdown(results))
+    if options.plot:
+        report.draw(results, options.plot)
+
+
+if __name__ == "__main__":
+    main()

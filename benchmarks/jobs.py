@@ -1,0 +1,212 @@
+"""Whole jobs: convert (T5, T6), export (T7) and transform (T8). Every side ends with a sync."""
+
+import os
+
+import dask.array
+import deflate
+import h5py
+import numcodecs.zstd
+import numpy as np
+import zarr
+
+import arraystore as ars
+from arraystore.bench.timing import race
+from benchmarks.harness import MIB, OURS, Fact, Row, data_for, disk_size, remove, sensor, sync
+from benchmarks.reads import on_all_cores
+from examples import decimate
+
+
+def writing(out, work):
+    """A contestant that makes `out` afresh."""
+
+    def prepare(repeat):
+        remove(out)
+        return work
+
+    return prepare
+
+
+def raw_write(data, out):
+    """The disk's limit: large writes, each sent on its way at once, and one sync."""
+    from arraystore.engines.files import File
+
+    file, flat = File(str(out), os.O_RDWR | os.O_CREAT), data.reshape(-1).view("u1")
+    for start in range(0, len(flat), 8 * MIB):
+        file.write(start, flat[start : start + 8 * MIB])
+        file.start_writeback(start, 8 * MIB)
+    file.sync()
+
+
+def conversions(folder):
+    data, source, out = data_for("150 KB"), folder / "in.h5", folder / "out"
+    ars.export(data, source, chunks="rows", compression="gzip")
+    with h5py.File(source) as file:
+        stored = [file["data"].id.read_direct_chunk((row, 0, 0, 0))[1] for row in range(len(data))]
+
+    def inflate(chunk):
+        return deflate.zlib_decompress(chunk, data[0].nbytes)
+
+    def slabs(height):
+        with h5py.File(source, rdcc_nbytes=0) as file:
+            for start in range(0, len(data), height):
+                yield start, file["data"][start : start + height]
+
+    def h5py_loop():
+        with open(out, "wb") as file:
+            for _, slab in slabs(56):
+                file.write(slab.data)
+        sync(out)
+
+    contestants = {
+        OURS: writing(out, lambda: ars.convert(source, out)),
+        "h5py slab loop": writing(out, h5py_loop),
+        "raw synced write": writing(out, lambda: raw_write(data, out)),
+        "libdeflate alone": lambda _: on_all_cores(inflate, stored),
+    }
+    timings = race(contestants, 5)
+    limit = max(("raw synced write", "libdeflate alone"), key=lambda name: timings[name].median)
+    yield Row(
+        "T5 convert gzip HDF5 to memmap",
+        data.nbytes,
+        timings,
+        {"h5py slab loop": 3, "raw synced write": 0.85},
+        limit,
+    )
+
+    remove(out)
+    ars.convert(source, out, format="zarr")
+    like = zarr.open_array(out / "data", mode="r")
+    settings = {"chunks": like.chunks, "shards": like.shards, "compressors": like.compressors}
+
+    def zarr_loop():
+        array = zarr.create_array(out, shape=data.shape, dtype=data.dtype, **settings)
+        for start, slab in slabs(like.shards[0]):
+            array[start : start + len(slab)] = slab
+        sync(out)
+
+    contestants = {
+        OURS: writing(out, lambda: ars.convert(source, out, format="zarr")),
+        "h5py and zarr-python": writing(out, zarr_loop),
+        "codecs alone": lambda _: on_all_cores(
+            lambda c: numcodecs.zstd.compress(inflate(c), 1, True), stored
+        ),
+    }
+    yield Row(
+        "T6 convert gzip HDF5 to zarr",
+        data.nbytes,
+        race(contestants, 5),
+        {"h5py and zarr-python": 4},
+        "codecs alone",
+    )
+    remove(out), remove(source)
+
+
+def exports(folder):
+    data, outs = data_for("150 KB")[:800], [folder / "ours.h5", folder / "theirs.h5"]
+    store = ars.convert(data, folder / "in.zarr")
+
+    def h5py_write():
+        with h5py.File(outs[1], "w") as file:
+            file.create_dataset(
+                "data",
+                data=data,
+                chunks=(1, *data.shape[1:]),
+                compression="gzip",
+                compression_opts=4,
+            )
+        sync(outs[1])
+
+    contestants = {
+        OURS: writing(
+            outs[0], lambda: ars.export(store, outs[0], chunks="rows", compression="gzip:4")
+        ),
+        "h5py, level 4": writing(outs[1], h5py_write),
+        "libdeflate alone": lambda _: on_all_cores(lambda row: deflate.zlib_compress(row, 4), data),
+    }
+    yield Row(
+        "T7 export gzip",
+        data.nbytes,
+        race(contestants, 5),
+        {"h5py, level 4": 3},
+        "libdeflate alone",
+    )
+    growth = disk_size(outs[0]) / disk_size(outs[1])
+    yield Fact("T7 file size", f"{growth:.3f} times h5py's (target: at most 1.05)", growth <= 1.05)
+    for path in (*outs, folder / "in.zarr"):
+        remove(path)
+
+
+def decimation(folder):
+    data, source, out = sensor((32,), "f4", 122 * MIB)[:999_600], folder / "in.h5", folder / "out"
+    ars.export(data, source, chunks=(8192, 32), compression="gzip")
+
+    def with_dask():
+        with h5py.File(source) as file:
+            columns = dask.array.from_array(file["data"], chunks=(-1, 1))
+            lazy = columns.map_blocks(
+                decimate.decimate, chunks=(len(data) // 400, 1), meta=data[:0]
+            )
+            with open(out, "wb") as saved:
+                np.save(saved, lazy.compute(scheduler="threads"))
+        sync(out)
+
+    columns = [data[:, [column]].copy() for column in range(32)]
+    contestants = {
+        OURS: writing(out, lambda: decimate.by_channel(ars.open(source)["data"], out)),
+        "Dask threads over h5py": writing(out, with_dask),
+        "SciPy alone": lambda _: on_all_cores(decimate.decimate, columns),
+    }
+    yield Row(
+        "T8 decimate 32 channels",
+        data.nbytes,
+        race(contestants, 3),
+        {"Dask threads over h5py": 15},
+        "SciPy alone",
+    )
+    remove(out), remove(source)
+
+
+def busy(block):
+    """Holds the GIL, as a loop in Python does."""
+    return np.array([sum(i * value % 7 for i in range(400)) for value in block.tolist()])
+
+
+def processes(folder):
+    values, out = ars.convert(np.arange(400_000), folder / "in"), folder / "out"
+
+    def on(workers):
+        return writing(
+            out,
+            lambda: ars.transform(
+                busy, values, out, block=10_000, executor="processes", workers=workers
+            ),
+        )
+
+    timings = race({OURS: on(2), "one process": on(1)}, 3)
+    yield Row("CPU-bound transform, two processes", values.nbytes, timings, {"one process": 1.7})
+    remove(out), remove(folder / "in")
+
+
+def many_datasets(folder):
+    seconds = {}
+    for count in (2000, 20_000):
+        with h5py.File(source := folder / "in.h5", "w") as file:
+            for number in range(count):
+                file[f"d{number}"] = np.arange(16) + number
+        out = folder / "out"
+        seconds[count] = race(
+            {OURS: writing(out, lambda: ars.convert(source, out))}, 3 if count < 9999 else 1
+        )[OURS].median  # noqa: B023
+    opening = race({OURS: lambda n: lambda: ars.open(out)[f"d{n}"][...]}, 9)[OURS].median
+    text = f"2,000 in {seconds[2000]:.1f} s, 20,000 in {seconds[20_000]:.1f} s; opening and reading one takes {opening * 1000:.1f} ms"
+    yield Fact("Convert small datasets", text)
+    remove(out), remove(source)
+
+
+CASES = {
+    "T5 T6": conversions,
+    "T7": exports,
+    "T8": decimation,
+    "processes": processes,
+    "datasets": many_datasets,
+}

@@ -1,0 +1,268 @@
+"""Reading: shuffled batches (T1 to T4), single rows, scans and columns."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import deflate
+import h5py
+import numcodecs.zstd
+import numpy as np
+
+import arraystore as ars
+from arraystore.bench.timing import chill, race
+from arraystore.engines.system import usable_cpus
+from benchmarks import peers
+from benchmarks.harness import MIB, OURS, ROWS, Row, data_for, remove
+
+CORES = usable_cpus()
+_seeds = itertools.count()
+_pool = ThreadPoolExecutor(CORES)
+
+
+def batches(length, size, count):
+    """Fresh indices, for every batch of every contestant."""
+    rng = np.random.default_rng(next(_seeds))
+    return [rng.choice(length, size, replace=False) for _ in range(count)]
+
+
+def gathering(read, data, size, count):
+    """A contestant that reads `count` shuffled batches. Its first is checked against the data."""
+    rows = batches(len(data), size, 1)[0]
+    np.testing.assert_array_equal(read(rows), data[rows])
+
+    def contestant(repeat):
+        chosen = batches(len(data), size, count)
+        return lambda: [read(rows) is None for rows in chosen]
+
+    return contestant
+
+
+def on_all_cores(function, items):
+    """The limit: bare calls, split evenly over threads."""
+    shares = [items[core::CORES] for core in range(CORES)]
+    return lambda: list(_pool.map(lambda share: [function(i) is None for i in share], shares))
+
+
+def memory_copy(data, size, count):
+    """Copying as many bytes from places in memory that are as far apart, on every core."""
+    flat = data.reshape(len(data), -1)
+    return lambda repeat: on_all_cores(
+        lambda rows: flat.take(rows, 0), batches(len(data), size, count)
+    )
+
+
+def mapped(folder):
+    for label, (_, _, size, _) in ROWS.items():
+        data = data_for(label)
+        ours = ars.convert(data, folder / "a.zarr")
+        npy = ours._node.npy_file()
+        theirs = np.load(npy, mmap_mode="r")
+        for start in range(0, len(data), 64):  # fill both sides' page tables
+            rows = np.arange(start, min(start + 64, len(data)))
+            ours[rows], theirs[rows]
+        count = max(4, min(400, 256 * MIB // data[:size].nbytes))
+        entrants = {OURS: ours.__getitem__, "np.memmap": theirs.__getitem__}
+        contestants = {name: gathering(read, data, size, count) for name, read in entrants.items()}
+        timings = race(contestants | {"memory copy": memory_copy(data, size, count)}, 15)
+        target = {"np.memmap": 0.7 if label == "512 B" else 0.9}
+        yield Row(
+            f"T1 shuffled, warm, {label}",
+            count * data[:size].nbytes,
+            timings,
+            target,
+            "memory copy",
+        )
+        del ours, theirs, entrants, contestants
+        if label in ("3 KB", "150 KB"):
+            yield cold(folder / "a.zarr", npy, data, label, size)
+        remove(folder / "a.zarr")
+
+
+def cold(store, npy, data, label, size):
+    count = 1 if label == "3 KB" else 4  # few enough that little of the file comes to be cached
+
+    def contestant(opener):
+        def prepare(repeat):
+            if not chill(str(store)):
+                raise SystemExit(
+                    "the page cache cannot be emptied here; pass --directory on a disk"
+                )
+            array, chosen = opener(), batches(len(data), size, count)
+            return lambda: [array[rows] is None for rows in chosen]
+
+        return prepare
+
+    openers = {OURS: lambda: ars.open(store), "np.memmap": lambda: np.load(npy, mmap_mode="r")}
+    timings = race({name: contestant(opener) for name, opener in openers.items()}, 11)
+    target = {"np.memmap": 15 if label == "3 KB" else 2.5}
+    return Row(f"T2 shuffled, cold, {label}", count * data[:size].nbytes, timings, target)
+
+
+def one_row(folder):
+    for label in ("512 B", "3 KB", "150 KB"):
+        data = data_for(label)[: 64 * MIB // data_for(label)[0].nbytes]
+        store = ars.convert(data, folder / "a.zarr")
+        in_place = ars.export(data, folder / "a.h5")["data"]
+
+        def contestant(array, data=data):
+            def prepare(repeat):
+                rows = np.random.default_rng(next(_seeds)).integers(0, len(data), 3000).tolist()
+                return lambda: [array[row] is None for row in rows]
+
+            return prepare
+
+        with h5py.File(folder / "a.h5") as file:
+            arrays = {OURS: store, "arraystore, HDF5 in place": in_place, "h5py": file["data"]}
+            timings = race({name: contestant(array) for name, array in arrays.items()}, 15)
+        yield Row(f"a[i], {label}", 3000 * data[0].nbytes, timings, {"h5py": 1})
+        remove(folder / "a.zarr"), remove(folder / "a.h5")
+
+
+def zstd_alone(data, size, count):
+    frames = [numcodecs.zstd.compress(row, 1, True) for row in data[: size * min(count, 8)]]
+    share = max(1, size // CORES) if data[0].nbytes < 2**16 else 1
+    joined = [b"".join(frames[at : at + share]) for at in range(0, len(frames), share)]
+    work = list(itertools.islice(itertools.cycle(joined), size * count // share))
+    return lambda repeat: on_all_cores(numcodecs.zstd.decompress, work)
+
+
+def compressed(folder):
+    for label, (shape, _, size, nbytes) in ROWS.items():
+        data = data_for(label)
+        data = data[: len(data) * min(nbytes, 256 * MIB) // nbytes]
+        path = folder / "a.zarr"
+        entrants = {OURS: ars.convert(data, path, chunks=(1, *shape)).__getitem__}
+        for name, cache in (("TensorStore", 0), ("TensorStore, cached", 8 * MIB)):
+            array = peers.open_tensorstore(path, cache)
+            entrants[name] = lambda rows, array=array: array[rows].read().result()
+        count = max(2, min(8, 64 * MIB // data[:size].nbytes))
+        for name, pipeline in peers.PIPELINES.items():
+            entrants[name] = peers.open_zarr(path, pipeline).oindex.__getitem__
+        contestants = {name: gathering(read, data, size, count) for name, read in entrants.items()}
+        timings = race(contestants | {"zstd alone": zstd_alone(data, size, count)}, 7)
+        best = min(("TensorStore", "TensorStore, cached"), key=lambda name: timings[name].median)
+        target = {best: 2 if data[0].nbytes < 4096 else 1.2}
+        yield Row(
+            f"T3 shuffled, zstd, {label}", count * data[:size].nbytes, timings, target, "zstd alone"
+        )
+        remove(path)
+
+
+def in_place(folder):
+    data = data_for("150 KB")[:1500]
+    ours = ars.export(data, folder / "a.h5", chunks="rows", compression="gzip")["data"]
+    with h5py.File(folder / "a.h5", rdcc_nbytes=0) as file:
+        theirs = file["data"]
+        stored = [theirs.id.read_direct_chunk((row, 0, 0, 0))[1] for row in range(256)]
+        entrants = {
+            OURS: ours.__getitem__,
+            "h5py, row by row": lambda rows: peers.h5py_rows(theirs, rows),
+            "h5py, sorted": lambda rows: peers.h5py_sorted(theirs, rows),
+        }
+        contestants = {name: gathering(read, data, 64, 4) for name, read in entrants.items()}
+        inflate = on_all_cores(lambda chunk: deflate.zlib_decompress(chunk, data[0].nbytes), stored)
+        timings = race(contestants | {"libdeflate alone": lambda repeat: inflate}, 9)
+    best = min((name for name in timings if "h5py" in name), key=lambda name: timings[name].median)
+    yield Row(
+        "T4 shuffled, gzip HDF5 in place, 150 KB",
+        data[:256].nbytes,
+        timings,
+        {best: 3},
+        "libdeflate alone",
+    )
+    remove(folder / "a.h5")
+
+
+def scans(folder):
+    """A (time, channels) recording, read in slabs of 8 MiB and by single columns."""
+    data = data_for("10 MB").reshape(-1, 32)[: 2**21]
+    slabs = [slice(start, start + 2**16) for start in range(0, len(data), 2**16)]
+    columns = [(slice(None), column) for column in (3, 20)]
+
+    def run(label, readers, keys, limit=None):
+        for read in readers.values():
+            np.testing.assert_array_equal(read(keys[1]), data[keys[1]])
+        contestants = {
+            n: lambda _, read=read: lambda: [read(k) is None for k in keys]
+            for n, read in readers.items()
+        }
+        nbytes = sum(data[key].nbytes for key in keys)
+        return Row(
+            label,
+            nbytes,
+            race(contestants | (limit or {}), 7, 20),
+            limit=next(iter(limit or [None])),
+        )
+
+    ours = ars.convert(data, folder / "a.zarr")
+    mapping = np.load(ours._node.npy_file(), mmap_mode="r")
+    ars.export(data, folder / "a.h5")
+    with h5py.File(folder / "a.h5") as file:
+        readers = {
+            OURS: ours.__getitem__,
+            "np.memmap": lambda key: np.array(mapping[key]),
+            "h5py": file["data"].__getitem__,
+        }
+        for label, keys in (("scan", slabs), ("columns", columns)):
+            copy = on_all_cores(lambda key: data[key].copy(), keys)
+            yield run(f"{label}, memmap", readers, keys, {"memory copy": lambda _, copy=copy: copy})
+    remove(folder / "a.h5")
+    for label, chunks, keys in (
+        ("scan", "blocks", slabs),
+        ("scan", "rows", slabs[:8]),
+        ("columns", "columns", columns),
+    ):
+        remove(path := folder / "a.zarr")
+        readers = {OURS: ars.convert(data, path, chunks=chunks).__getitem__}
+        readers["TensorStore"] = lambda key, array=peers.open_tensorstore(path): (
+            array[key].read().result()
+        )  # noqa: B008
+        readers |= {
+            name: peers.open_zarr(path, pipeline).__getitem__
+            for name, pipeline in peers.PIPELINES.items()
+        }
+        yield run(f"{label}, zstd, chunks={chunks}", readers, keys)
+    remove(folder / "a.zarr")
+
+
+def ragged(folder):
+    """Items of about 100 KB, as JPEGs are, and lists of about 200 tokens."""
+    rng = np.random.default_rng(0)
+    kinds = {
+        "100 KB bytes": ([rng.bytes(n) for n in rng.integers(50_000, 150_000, 2000)], 64),
+        "200 tokens": (
+            [rng.integers(0, 50_000, n, "i4") for n in rng.integers(50, 350, 50_000)],
+            256,
+        ),
+    }
+    for label, (rows, size) in kinds.items():
+        ours = ars.convert(rows, folder / "a.zarr")
+        ars.export(ours, folder / "a.h5")
+        with h5py.File(folder / "a.h5") as file:
+            entrants = {
+                OURS: ours.__getitem__,
+                "h5py": lambda rows: peers.h5py_sorted(file["data"], rows),
+            }
+
+            def contestant(read, length=len(rows), size=size):  # noqa: B008
+                return lambda _: (
+                    lambda chosen=batches(length, size, 20): [read(c) is None for c in chosen]
+                )  # noqa: B008
+
+            timings = race({name: contestant(read) for name, read in entrants.items()}, 9)
+        yield Row(
+            f"shuffled, ragged, {label}",
+            20 * size * memoryview(b"".join(rows)).nbytes // len(rows),
+            timings,
+        )
+        remove(folder / "a.zarr"), remove(folder / "a.h5")
+
+
+CASES = {
+    "T1 T2": mapped,
+    "row": one_row,
+    "T3": compressed,
+    "T4": in_place,
+    "scans": scans,
+    "ragged": ragged,
+}

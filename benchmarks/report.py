@@ -1,0 +1,73 @@
+"""Results as Markdown tables, and as the plot in the README."""
+
+import os
+import platform
+from importlib.metadata import version
+
+from arraystore.bench import plot
+from benchmarks.harness import OURS, Fact, Row
+
+PEERS = ("numpy", "h5py", "zarr", "zarrs", "tensorstore", "torch", "tensordict", "dask")
+HEADLINES = (
+    "T2 shuffled, cold, 3 KB",
+    "T3 shuffled, zstd, 3 KB",
+    "T5",
+    "T7",
+    "T8",
+    "T10 epoch, warm, 3 KB",
+)
+RACES = "| Work | arraystore, MB/s | Times as fast as | Target | Times the limit's time |\n| --- | --- | --- | --- | --- |"
+FACTS = "| Figure | Measured |\n| --- | --- |"
+
+
+def number(value):
+    return (
+        f"{value:,.0f}"
+        if value >= 100
+        else f"{value:.3g}"
+        if value >= 10
+        else f"{value:.2g}"
+        if value < 0.1
+        else f"{value:.2f}"
+    )
+
+
+def line(result):
+    if isinstance(result, Fact):
+        verdict = {None: "", True: ": met", False: ": **missed**"}[result.met]
+        return f"| {result.label} | {result.text}{verdict} |"
+    timings = result.timings
+    others = [name for name in timings if name not in (OURS, result.limit)]
+    ratios = [
+        f"{name} **{number(result.ratio(name))}** ±{timings[name].spread:.0%}" for name in others
+    ]
+    wanted = " or ".join(
+        f"{least} over {name}" if len(timings) > 2 else str(least)
+        for name, least in result.targets.items()
+    )
+    cells = [
+        result.label,
+        f"{number(result.rate(OURS))} ±{timings[OURS].spread:.0%}",
+        "; ".join(filter(None, [*ratios, result.note])),
+        wanted and f"{wanted}: {'met' if result.met else '**missed**'}",
+        f"{1 / result.ratio(result.limit):.2f} ({result.limit})" if result.limit else "",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def markdown(results):
+    versions = ", ".join(f"{name} {version(name)}" for name in PEERS)
+    machine = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}; {versions}."
+    races, facts = ([line(r) for r in results if isinstance(r, kind)] for kind in (Row, Fact))
+    return "\n".join([machine, "", RACES, *races, "", FACTS, *facts]) + "\n"
+
+
+def draw(results, path):
+    panels = {
+        row.label.split(" ", 1)[1]: {
+            name: row.rate(name) for name in row.timings if "alone" not in name
+        }
+        for row in results
+        if isinstance(row, Row) and row.label.startswith(HEADLINES)
+    }
+    plot.draw(panels, path, "MB/s (more is better)", marked=OURS)

@@ -1,0 +1,128 @@
+"""Appending (T9), and writing back from several processes (T11). Every side syncs what it writes."""
+
+import multiprocessing
+import os
+import statistics
+import time
+
+import h5py
+import hdf5plugin
+import numpy as np
+
+import arraystore as ars
+from arraystore.bench.timing import race
+from benchmarks import peers
+from benchmarks.harness import OURS, Fact, Row, data_for, disk_size, remove, sync
+from benchmarks.jobs import writing
+from examples import write_batches
+
+BATCHES = 10
+
+
+def appends(folder):
+    batch, out = next(write_batches.batches(1)), folder / "out"
+    features, first, last = batch["features"], [], []
+
+    def ours():
+        array = ars.open(out, "a").create_array("x", (0, *features.shape[1:]), "f4")
+        moments = [time.perf_counter()]
+        for _ in range(BATCHES):
+            array.append(features)
+            moments.append(time.perf_counter())
+        first.append(moments[1] - moments[0]), last.append(moments[-1] - moments[-2])
+
+    def raw():
+        with open(out, "wb", buffering=0) as file:
+            for _ in range(BATCHES):
+                file.write(features.data)
+                os.fsync(file.fileno())
+
+    nbytes = BATCHES * features.nbytes
+    timings = race({OURS: writing(out, ours), "raw synced write": writing(out, raw)}, 5)
+    yield Row(
+        "T9 append 98 MB batches, memmap",
+        nbytes,
+        timings,
+        {"raw synced write": 0.8},
+        "raw synced write",
+    )
+    ratio = statistics.median(last) / statistics.median(first)
+    yield Fact("T9 last batch", f"takes {ratio:.2f} times as long as the first", ratio < 1.2)
+
+    sizes = {}
+
+    def streamed():
+        write_batches.all_at_once((batch for _ in range(BATCHES)), out, "zarr")
+        sizes[OURS] = disk_size(out)
+
+    def with_h5py():
+        with h5py.File(out, "w") as file:
+            shape = features.shape[1:]
+            blosc = hdf5plugin.Blosc("lz4")
+            x = file.create_dataset(
+                "x", (0, *shape), "f4", maxshape=(None, *shape), chunks=(10, *shape), **blosc
+            )
+            y = file.create_dataset("y", (0,), "i8", maxshape=(None,))
+            for _ in range(BATCHES):
+                for dataset, rows in ((x, features), (y, batch["labels"])):
+                    dataset.resize(len(dataset) + len(rows), 0)
+                    dataset[-len(rows) :] = rows
+        sync(out)
+        sizes["h5py"] = disk_size(out)
+
+    os.environ["BLOSC_NTHREADS"] = str(os.cpu_count())
+    contestants = {
+        OURS: writing(out, streamed),
+        "arraystore, append": writing(
+            out, lambda: write_batches.as_they_come([batch] * BATCHES, out, "zarr")
+        ),
+        "h5py, Blosc LZ4": writing(out, with_h5py),
+    }
+    timings = race(contestants, 3)
+    del os.environ["BLOSC_NTHREADS"]
+    note = f"our output is {sizes[OURS] / sizes['h5py']:.2f} times the size"
+    yield Row(
+        "Write 98 MB batches with labels, zarr", nbytes, timings, {"h5py, Blosc LZ4": 1}, note=note
+    )
+    remove(out)
+
+
+def write_rows(path, library, rows, worker):
+    array = ars.open(path, "r+") if library == OURS else peers.open_tensorstore(path)
+    for row in range(worker, len(rows), 4):
+        array[row] = rows[row]
+
+
+def interleaved(folder):
+    rows, out, lost = data_for("3 KB")[:800], folder / "out", {}
+    with multiprocessing.get_context("spawn").Pool(4) as pool:
+
+        def contestant(library):
+            def prepare(repeat):
+                remove(out)
+                ars.convert(np.zeros_like(rows), out, format="zarr")
+
+                def work():
+                    pool.starmap(
+                        write_rows, [(out, library, rows, worker) for worker in range(4)], 1
+                    )
+                    wrong = (ars.open(out)[...] != rows).any(axis=(1, 2, 3)).sum()
+                    lost[library] = lost.get(library, 0) + int(wrong)
+
+                return work
+
+            return prepare
+
+        contestants = {name: contestant(name) for name in (OURS, "TensorStore")}
+        race(contestants, 1)  # the workers' imports
+        timings = race(contestants, 3)
+    yield Row(
+        "T11 four processes write interleaved rows, zarr", rows.nbytes, timings, {"TensorStore": 1}
+    )
+    yield Fact(
+        "T11 rows lost", f"{lost[OURS]} (TensorStore: {lost['TensorStore']})", not lost[OURS]
+    )
+    remove(out)
+
+
+CASES = {"T9": appends, "T11": interleaved}

@@ -1,0 +1,229 @@
+"""`transform`, against the same function on the whole array."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
+
+import h5py
+import numpy as np
+import pytest
+import scipy.signal
+from numpy.testing import assert_allclose, assert_array_equal
+
+import arraystore as ars
+from test_convert import decoded  # noqa: F401
+
+X = np.random.default_rng(0).normal(size=(5003, 6))
+
+
+@pytest.fixture(params=["memmap", "zarr", "npy", "hdf5"])
+def run(request, tmp_path):
+    """Transform into each kind of destination, and give the resulting array."""
+
+    def call(func, source, **options):
+        name = {"npy": "out.npy", "hdf5": "out.h5"}.get(request.param, "out")
+        options |= {"format": request.param} if name == "out" else {}
+        made = ars.transform(func, source, tmp_path / name, overwrite=True, **options)
+        assert sorted(os.listdir(tmp_path)) == [name]
+        return made["data"] if isinstance(made, ars.Group) else made
+
+    return call
+
+
+FUNCTIONS = {
+    "same shape": lambda b: b * 2,
+    "other type and axes": lambda b: (b[:, None, :2] > 0).astype("u1"),
+    "fewer axes": lambda b: b.sum(1),
+    "filter": lambda b: b[b[:, 0] > 1],
+    "late filter": lambda b: b[b[:, 0] != X[4000, 0]],
+    "empty start": lambda b: b[np.isin(b[:, 0], X[4000:, 0])],
+    "nothing": lambda b: b[:0],
+    "repeat": lambda b: b.repeat(3, 0),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_results_equal_the_function_on_the_whole_array(run, name):
+    assert_array_equal(run(FUNCTIONS[name], X, block=512), FUNCTIONS[name](X), strict=True)
+
+
+def test_splitting_another_axis_joins_along_it(run):
+    func = lambda b: np.cumsum(b, 0)[::7].repeat(2, 1)  # noqa: E731
+    assert_array_equal(run(func, X, split_axis=-1, block=4), func(X))
+
+
+@pytest.mark.parametrize("drop", [False, True])
+def test_large_blocks_go_straight_into_shards_and_survive_a_late_change_of_length(drop, tmp_path):
+    values = np.arange(5 * 2**19, dtype="i8").reshape(-1, 512)
+    func = lambda b: b[b[:, 0] != (values[3500, 0] if drop else -1)]  # noqa: E731
+    assert_array_equal(
+        ars.transform(func, values, tmp_path / "out", format="zarr", block=1024), func(values)
+    )
+
+
+@pytest.mark.parametrize("block", [100, 999])
+@pytest.mark.parametrize("workers", [1, 4])
+def test_a_filter_with_overlap_equals_the_whole_array_result(block, workers, tmp_path):
+    func = lambda b: scipy.signal.convolve(b, np.hanning(31)[:, None], "same", "direct")  # noqa: E731
+    made = ars.transform(func, X, tmp_path / "out", overlap=15, block=block, workers=workers)
+    assert_allclose(made[...], func(X), atol=1e-12)
+
+
+@pytest.mark.parametrize(("up", "down", "ratio"), [(1, 7, 1 / 7), (3, 2, (3, 2)), (4, 1, 4)])
+def test_resampling_with_overlap_equals_the_whole_array_result(run, up, down, ratio):
+    func = lambda b: scipy.signal.resample_poly(b, up, down)  # noqa: E731
+    assert_allclose(run(func, X, ratio=ratio, overlap=100, block=333), func(X), atol=1e-12)
+
+
+def test_overlap_with_an_undeclared_change_of_length_is_an_error(tmp_path):
+    with pytest.raises(ValueError, match="ratio"):
+        ars.transform(lambda b: b[::2], X, tmp_path / "out", overlap=4, block=100)
+
+
+def test_default_blocks_do_not_depend_on_workers_or_timing(tmp_path):
+    def means(block):
+        time.sleep(np.random.default_rng().random() / 100)
+        return block.mean(keepdims=True)
+
+    values = np.arange(2.0**19)
+    made = [ars.transform(means, values, tmp_path / str(n), workers=n)[...] for n in (1, 5)]
+    assert len(made[0]) > 4
+    assert_array_equal(*made)
+
+
+@pytest.mark.parametrize("name", ["out", "out.h5"])
+def test_dicts_go_in_and_come_out_in_step(name, tmp_path):
+    def keep(block):
+        rows = block["y"] % 3 == 0
+        return {"x": block["x"][rows], "more/text": [str(y) for y in block["y"][rows]]}
+
+    made = ars.transform(keep, {"x": X, "y": np.arange(len(X))}, tmp_path / name, block=700)
+    assert_array_equal(made["x"], X[::3])
+    assert list(map(int, made["more/text"])) == list(range(0, len(X), 3))
+
+
+def test_the_function_may_change_its_block_without_harming_the_source(tmp_path):
+    values = X.copy()
+    made = ars.transform(
+        lambda b: np.negative(b, out=b), values, tmp_path / "out", block=999, overlap=3
+    )
+    assert_array_equal(values, X)
+    assert_array_equal(made, -X)
+
+
+def test_the_source_itself_can_be_replaced_keeping_attributes_and_neighbours(layout, tmp_path):
+    ars.convert({"x": X, "y": [1, 2]}, tmp_path / "s", format=layout)
+    store = ars.open(tmp_path / "s", "r+")
+    store["x"].attrs["units"] = "V"
+    with pytest.raises(ValueError, match="would lose /y"):
+        ars.transform(abs, store["x"], tmp_path / "s", overwrite=True)
+    with pytest.raises(FileExistsError):
+        ars.transform(abs, store["x"], store["x"])
+    ars.transform(abs, store["x"], store["x"], overwrite=True, block=999)
+    assert_array_equal(store["x"], abs(X))
+    assert (store["x"].attrs["units"], store["y"][1]) == ("V", 2)
+
+
+@pytest.mark.parametrize(
+    ("chunks", "axis", "overlap"),
+    [((500, 32), 1, 0), ((20000, 1), 0, 0), ((1000, 32), 0, 10), ((777, 5), 0, 0)],
+)
+def test_each_source_chunk_is_decoded_about_once(chunks, axis, overlap, decoded, tmp_path):  # noqa: F811
+    values = np.random.default_rng(0).integers(0, 99, (20000, 32), "i4")
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file.create_dataset("x", data=values, chunks=chunks, compression="gzip")
+    made = ars.transform(
+        abs,
+        ars.open(tmp_path / "in.h5")["x"],
+        tmp_path / "out",
+        split_axis=axis,
+        overlap=overlap,
+        memory="4MiB",
+    )
+    assert sum(decoded) <= 1.5 * values.nbytes
+    assert_array_equal(made, values)
+
+
+@pytest.fixture(params=["threads", "processes", "thread pool", "process pool"])
+def executor(request):
+    if "pool" not in request.param:
+        yield request.param
+        return
+    threaded = "thread" in request.param
+    with (
+        ThreadPoolExecutor(2) if threaded else ProcessPoolExecutor(2, get_context("spawn")) as pool
+    ):
+        yield pool
+
+
+def test_lambdas_run_on_every_executor_and_errors_come_back_with_their_block(executor, tmp_path):
+    made = ars.transform(lambda b: b + 1, X, tmp_path / "out", executor=executor, block=999)
+    assert_array_equal(made, X + 1)
+
+    def fragile(block):
+        return block * (1 / (int(block[0]) - 300))
+
+    with pytest.raises(ZeroDivisionError, match="block 300:400") as caught:
+        ars.transform(fragile, np.arange(1000), tmp_path / "bad", executor=executor, block=100)
+    assert "in fragile" in "".join(traceback.format_exception(caught.value))
+    assert os.listdir(tmp_path) == ["out"]
+
+
+def test_a_killed_worker_is_an_error_and_publishes_nothing(tmp_path):
+    with pytest.raises(ars.ArrayStoreError, match="worker process died"):
+        ars.transform(
+            lambda b: b if b[0] < 500 else os._exit(9),
+            np.arange(999),
+            tmp_path / "out",
+            executor="processes",
+            block=100,
+        )
+    assert os.listdir(tmp_path) == []
+
+
+def test_errors_and_functions_that_cannot_be_pickled_are_explained(tmp_path):
+    lock = threading.Lock()
+
+    def raises(block):
+        raise RuntimeError("odd", threading.Lock())
+
+    with pytest.raises(ValueError, match="executor='threads'"):
+        ars.transform(lambda b: lock and b, X, tmp_path / "out", executor="processes")
+    with pytest.raises(ars.ArrayStoreError, match="odd"):
+        ars.transform(raises, X, tmp_path / "out", executor="processes")
+
+
+def test_processes_need_no_main_guard(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import arraystore as ars\nprint('once')\ndef twice(b): return 2 * b\n"
+        "print(ars.transform(twice, [1, 2, 3], 'out', executor='processes', block=1)[...])\n"
+    )
+    done = subprocess.run(
+        [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (done.stdout, done.stderr) == ("once\n[2 4 6]\n", "")
+
+
+@pytest.mark.parametrize(
+    ("func", "source", "words"),
+    [
+        (lambda b: b.astype("f4") if b[0] else b, np.arange(9), "only lengths may differ"),
+        (lambda b: b.sum(), np.arange(9), "no axis 0"),
+        (lambda b: None, np.arange(9), "expected an array"),
+        (lambda b: {"a": b, "b": b[:1]}, np.arange(9), "equally long"),
+        (abs, {"a": np.arange(9), "b": np.arange(8)}, "equally long"),
+    ],
+)
+def test_results_that_cannot_be_joined_are_explained(func, source, words, tmp_path):
+    with pytest.raises(ars.ArrayStoreError, match=words):
+        ars.transform(func, source, tmp_path / "out", block=3)
+    assert os.listdir(tmp_path) == []
+
+
+def test_an_empty_source_gives_an_empty_result_of_the_right_kind(run):
+    assert_array_equal(run(lambda b: b[:, :2] > 0, X[:0]), np.empty((0, 2), bool), strict=True)
