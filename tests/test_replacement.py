@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 import zarr
-from fault_injection import finish, start
+from fault_injection import finish, in_child, start
 
 import arraystore as ars
 from arraystore.engines import files, system
@@ -65,6 +65,19 @@ def test_handles_from_before_a_replacement_never_give_new_data(publish):
         assert_old_or_stale(woken, 1)
 
 
+def test_npy_file_that_got_the_inode_number_of_its_predecessor_is_told_from_it(tmp_path):
+    np.save(path := tmp_path / "x.npy", DATA)
+    asleep, inode = in_child(lambda: pickle.dumps(ars.open(path))), path.stat().st_ino
+    time.sleep(0.03)  # file times advance in ticks
+    path.unlink()
+    np.save(path, -DATA)
+    with open(path) as stream:
+        if path.stat().st_ino != inode or system.birth(stream.fileno()) is None:
+            pytest.skip("the number was not used again, or this file system keeps no birth times")
+    with pytest.raises(StaleError):
+        pickle.loads(asleep)[0]
+
+
 def test_live_readers_see_one_version_or_a_clear_error(publish, tmp_path):
     flags = mmap.mmap(-1, 2)  # whether to stop; the version last read
     publish(1)
@@ -111,6 +124,8 @@ def test_file_replaced_just_as_it_is_opened_is_not_cached_for_good(tmp_path, mon
     ars.convert(DATA[:4], tmp_path / "d", format="zarr")
     writer, real, raced = ars.open(tmp_path / "d", "r+"), os.open, []
 
+    asleep = pickle.dumps(ars.open(tmp_path / "d"))
+
     def racing_open(path, *arguments, **options):
         fd = real(path, *arguments, **options)
         if str(path).endswith(f"/{name}") and not raced:
@@ -121,11 +136,15 @@ def test_file_replaced_just_as_it_is_opened_is_not_cached_for_good(tmp_path, mon
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "open", racing_open)
-        reader = ars.open(tmp_path / "d")
-        reader[...]
-    writer.append(DATA[4:6])
+        reader = pickle.loads(asleep)
+        reader[...] if name == "c.0.0" else len(reader)
     assert raced
-    np.testing.assert_array_equal(reader, DATA[:6])
+    if name == "c.0.0":
+        writer[...] = 7
+        assert (reader[...] == 7).all()
+    else:
+        writer.append(DATA[4:6])
+        assert len(reader) == 6
 
 
 def test_write_that_races_a_shrink_lists_no_shard_that_is_gone(tmp_path, monkeypatch):

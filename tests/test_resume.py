@@ -2,6 +2,8 @@
 
 import errno
 import fcntl
+import functools
+import json
 import os
 import shutil
 from types import SimpleNamespace
@@ -9,7 +11,7 @@ from types import SimpleNamespace
 import h5py
 import numpy as np
 import pytest
-from fault_injection import KILLED, finish, in_child, snapshot, start
+from fault_injection import KILLED, Disk, finish, in_child, snapshot, start, watching
 
 import arraystore as ars
 from arraystore.engines import system
@@ -109,6 +111,27 @@ def test_interrupted_conversion_says_how_to_resume_and_does(source, dest, copied
     assert "again to resume" in in_child(interrupted)[0]
     np.testing.assert_array_equal(ars.convert(source, dest, format=layout, **SMALL)["x"], DATA)
     assert copied and 0 not in copied
+
+
+def test_journal_records_only_work_that_a_power_cut_would_keep(source, dest, layout):
+    disk, checked = Disk(dest.parent), []
+
+    def after(call):
+        disk.follow(call)
+        if call.name == "pwrite" and call.data.startswith(b'\n["copy'):
+            work = disk.image({}, next(dest.parent.glob(".*/*/journal")).parent.stat().st_ino)
+            for line in call.data.splitlines()[1:]:
+                key, _, names = json.loads(line)
+                row = int(key.split()[2].rstrip(","))
+                for name in names:
+                    synced = functools.reduce(dict.get, name.split("/"), work)
+                    assert DATA[row].tobytes() in synced
+                    checked.append(row)
+
+    with watching(dest.parent, after=after):
+        ars.convert(source, dest, format=layout, compression="none", **SMALL)
+    disk.close()
+    assert len(checked) > 5
 
 
 def test_changed_source_starts_afresh(source, dest, layout):
