@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import shutil
 
 import h5py
 import numpy as np
@@ -109,6 +110,25 @@ def test_reference_to_a_deleted_object_becomes_null_with_a_warning(path):
     assert not store["reference"][()]
 
 
+def test_remains_of_a_deleted_dataset_count_as_lost_once_they_are_unreadable(path):
+    with h5py.File(path, "w") as file:
+        doomed = file.create_dataset("doomed", data=np.arange(99), compression="gzip")
+        file["reference"], chunk = doomed.ref, doomed.id.get_chunk_info(0)
+        keep_without_a_name(doomed)
+    with open(path, "r+b") as raw:
+        raw.seek(chunk.byte_offset)
+        raw.write(bytes(chunk.size))
+    with pytest.warns(UserWarning, match="a deleted object"):
+        assert not ars.convert(path, path.with_suffix(".zarr"))["reference"][()]
+
+
+def test_unnamed_object_that_a_store_has_lost_is_damage(path):
+    write_unnamed(path)
+    ars.convert(path, path.with_suffix(".zarr"))
+    shutil.rmtree(min(path.with_suffix(".zarr").glob("~*")))
+    assert "was lost" in str(ars.verify(path.with_suffix(".zarr")))
+
+
 def test_fill_value_may_refer_to_an_object_that_comes_later(path, layout):
     with h5py.File(path, "w") as file:
         file["z/target/inner"] = [1]
@@ -136,6 +156,14 @@ def test_dimension_scales_stay_attached(path, layout):
     write_scales(path)
     with h5py.File(assert_carried(path, layout)[1]) as file:
         assert [axis[0].name for axis in file["data"].dims] == ["/time", "/axes/x"]
+
+
+def test_dataset_deleted_while_attached_to_a_scale_stays_deleted(path):
+    write_scales(path)
+    with h5py.File(path, "r+") as file:
+        del file["other"]
+    with h5py.File(there_and_back(path, "memmap")[1]) as file:
+        assert [file[user].name for user, _ in file["time"].attrs["REFERENCE_LIST"]] == ["/data"]
 
 
 def test_excluded_scales_and_their_excluded_users_are_detached(path, layout):

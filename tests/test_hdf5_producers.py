@@ -1,10 +1,15 @@
 """The software that wrote a file reads its export, and xarray reads a converted netCDF file."""
 
+import subprocess
+import sys
+
+import h5py
+import hdf5plugin
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from hdf5_oracle import there_and_back
+from hdf5_oracle import assert_same_file, there_and_back
 
 netCDF4 = pytest.importorskip("netCDF4")
 tables = pytest.importorskip("tables")
@@ -60,9 +65,20 @@ def test_xarray_sees_the_same_dataset_in_a_converted_netcdf_file(netcdf, layout,
     for name, variable in want.variables.items():
         assert got[name].dims == variable.dims
         if variable.dtype.kind == "f":
-            np.testing.assert_allclose(got[name], variable, rtol=1e-6)
+            # JSON cannot say that a scale factor is float32, so xarray unpacks to float64.
+            np.testing.assert_allclose(got[name], variable, 0, 1e-6 if name == "packed" else 0)
         else:
             assert got[name].values.tolist() == variable.values.tolist()
+
+
+def test_plugin_filters_work_although_netcdf4_was_imported_first(tmp_path):
+    plugins = {"blosc": hdf5plugin.Blosc(), "bzip2": hdf5plugin.BZip2(), "zstd": hdf5plugin.Zstd()}
+    with h5py.File(tmp_path / "original.h5", "w") as file:
+        for name, options in plugins.items():
+            file.create_dataset(name, data=np.arange(1000), **options)
+    program = "import netCDF4, arraystore; arraystore.export('original.h5', 'out.h5')"
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+    assert_same_file(tmp_path / "out.h5", tmp_path / "original.h5")
 
 
 def test_pandas_reads_and_queries_the_export_of_its_file(tmp_path, layout):

@@ -100,9 +100,10 @@ def _plain(value: Any, strict: bool = False) -> Any:
     """JSON for a value. If `strict`, refuse what JSON could only approximate."""
     if isinstance(value, np.ndarray | np.generic):
         if value.dtype.names and not strict:
-            if value.ndim:
-                return [_plain(item) for item in value]
-            return {name: _plain(value[name]) for name in value.dtype.names}
+            records: Any = value
+            if records.ndim:
+                return [_plain(record) for record in records]
+            return {name: _plain(records[name]) for name in value.dtype.names}
         if value.dtype.kind in "fc":
             with np.errstate(all="ignore"):
                 value = value.astype(float if value.dtype.kind == "f" else complex)

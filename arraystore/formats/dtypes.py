@@ -9,7 +9,7 @@ An object dtype says in its metadata what it holds:
     {"ref": h5py's class}              a `Reference`
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,13 +32,17 @@ def reference(region: bool = False) -> np.dtype:
     return h5py.regionref_dtype if region else h5py.ref_dtype
 
 
+def marks_of(dtype: np.dtype) -> Mapping[str, Any]:
+    return dtype.metadata or {}
+
+
 def holds(dtype: np.dtype) -> str:
     """What an element is: fixed, record, block, text, blob, string, ragged, object or region."""
     if not dtype.hasobject:
         return "fixed"
     if dtype.names or dtype.subdtype:
         return "record" if dtype.names else "block"
-    marks = dtype.metadata or {}
+    marks = marks_of(dtype)
     if "ref" in marks:
         return "region" if marks["ref"].__name__ == "RegionReference" else "object"
     if "vlen" not in marks:
@@ -63,8 +67,8 @@ def fields(dtype: np.dtype) -> list[tuple[str, np.dtype, int]]:
 def split_block(dtype: np.dtype) -> tuple[np.dtype, tuple[int, ...]]:
     """The items and the shape of an array type, however deeply it is nested."""
     shape: tuple[int, ...] = ()
-    while dtype.subdtype:
-        dtype, shape = dtype.subdtype[0], shape + dtype.subdtype[1]
+    while inner := dtype.subdtype:
+        dtype, shape = inner[0], shape + inner[1]
     return dtype, shape
 
 
@@ -148,7 +152,7 @@ def describe(dtype: np.dtype, depth: int = 0) -> Any:
     """A dtype as JSON, with the marks that `==` ignores. Two types are alike if this is equal."""
     if depth > DEEPEST_TYPE:
         raise UnsupportedError(f"a type is nested more than {DEEPEST_TYPE} levels deep")
-    marks = dtype.metadata or {}
+    marks = marks_of(dtype)
     if dtype.subdtype:
         return {"array": describe(dtype.subdtype[0], depth + 1), "shape": list(dtype.subdtype[1])}
     if dtype.names is not None:

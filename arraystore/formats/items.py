@@ -236,7 +236,7 @@ def _words(values: np.ndarray) -> np.ndarray:
 
 
 def _any_word(unequal: np.ndarray, shape: Shape) -> np.ndarray:
-    return (unequal if unequal.shape[1] == 1 else unequal.any(axis=1)).reshape(shape)
+    return np.reshape(unequal if unequal.shape[1] == 1 else unequal.any(axis=1), shape)
 
 
 def other_than(element: np.ndarray, values: np.ndarray, dtype: np.dtype) -> np.ndarray:

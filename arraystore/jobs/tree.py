@@ -3,6 +3,7 @@
 import base64
 import glob
 import itertools
+import os
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -31,8 +32,6 @@ from arraystore.formats.references import UNNAMED, Reference, is_unnamed, readab
 from arraystore.jobs import blocks
 from arraystore.jobs.choice import Choice
 from arraystore.jobs.choice import Patterns as Patterns
-
-_REFERENCES_AT_ONCE = 1 << 16
 
 
 @dataclass(eq=False)
@@ -93,7 +92,11 @@ class Tree:
 
     def refuse_unreadable(self, label: str) -> None:
         if self.problems:
-            paths = [glob.escape(path[1:]) for path, _ in self.problems if path != "/"]
+            paths = [
+                glob.escape(path[1:])
+                for path, _ in self.problems
+                if path != "/" and not is_unnamed(path)
+            ]
             advice = (
                 f"To go on without them, pass exclude={paths!r} (--exclude for each)."
                 if paths
@@ -196,15 +199,21 @@ class Tree:
         for path in dict.fromkeys(filter(is_unnamed, _paths_named_by(item))):
             try:
                 target = item.node.referent(Reference(path))
-            except ArrayStoreError:
+            except ArrayStoreError as error:
+                self.problems.append((path, str(error)))
                 continue
-            if target is not None and target.identity not in self._placed:
-                name, known = f"{UNNAMED}{next(self._numbers)}", len(self.problems)
-                if adopted := self._visit(target, f"/{name}", True):
-                    self.root.members[name] = adopted
-                    self._settle_links()
-                else:  # as a rule the remains of a deleted object; its references count as lost
-                    del self.problems[known:]
+            if target is None or target.identity in self._placed:
+                continue
+            # Only HDF5 keeps the remains of deleted objects. In a store, damage is an error.
+            in_hdf5 = os.path.isfile(target.location or "")
+            if in_hdf5 and not _is_readable(target):
+                continue
+            name, known = f"{UNNAMED}{next(self._numbers)}", len(self.problems)
+            if adopted := self._visit(target, f"/{name}", True):
+                self.root.members[name] = adopted
+                self._settle_links()
+            elif in_hdf5:
+                del self.problems[known:]  # its references are reported as lost
 
     def _new_path(self, node: Node, path: str) -> str:
         """Where the object that `node` knows by `path` goes, or "" if it is not copied."""
@@ -270,20 +279,42 @@ def _fill_references(item: Item) -> np.ndarray | None:
 def _paths_named_by(item: Item) -> Iterator[str]:
     """The path of each named type that an object uses, and of each target of its references."""
     yield item.origin.get("named_type", "")
-    for _, attribute in sorted(item.attributes.items()):
+    for name, attribute in sorted(item.attributes.items()):
         yield attribute.origin.get("named_type", "")
-        if attribute.dtype is not None and attribute.values is not None:
+        # A dimension scale goes on listing a dataset that was deleted without being detached.
+        if (
+            attribute.dtype is not None
+            and attribute.values is not None
+            and name != "REFERENCE_LIST"
+        ):
             yield from items.reference_paths(attribute.values, attribute.dtype)
     node = item.node
     if not isinstance(node, ArrayNode) or not dtypes.has_references(node.dtype) or not node.root():
         return
     if (fill := _fill_references(item)) is not None:
         yield from items.reference_paths(fill, node.dtype)
-    shape = node.shape
-    block = blocks.grown((1,) * len(shape), shape, 1, _REFERENCES_AT_ONCE)
     with suppress(ArrayStoreError):  # damage is reported when the array is copied or compared
-        for box in blocks.each_box(shape, block, blocks.occupied(shape, block, node.stored())):
-            yield from items.reference_paths(node.read_box(box), node.dtype)
+        for values in _stored_blocks(node):
+            yield from items.reference_paths(values, node.dtype)
+
+
+def _stored_blocks(node: ArrayNode) -> Iterator[np.ndarray]:
+    shape = node.shape
+    itemsize = blocks.item_memory(node.dtype, node.dtype.itemsize)
+    block = blocks.grown(node.chunks or (1,) * len(shape), shape, itemsize, blocks.USUAL_BLOCK)
+    return map(
+        node.read_box, blocks.each_box(shape, block, blocks.occupied(shape, block, node.stored()))
+    )
+
+
+def _is_readable(node: Node) -> bool:
+    """False for what a reference finds of a deleted dataset, once its space has been used again."""
+    try:
+        for _ in _stored_blocks(node) if isinstance(node, ArrayNode) else ():
+            pass
+    except ArrayStoreError:
+        return False
+    return True
 
 
 def _without_dead_scales(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
@@ -292,6 +323,6 @@ def _without_dead_scales(name: str, values: np.ndarray, dtype: np.dtype) -> np.n
         alive = values[[bool(target) for target in values[dtype.names[0]]]]
         return alive if len(alive) else None
     if name == "DIMENSION_LIST" and dtypes.holds(dtype) == "ragged" and values.ndim == 1:
-        alive = [scales[[bool(scale) for scale in scales]] for scales in values]
-        return items.objects(alive, values.shape, dtype) if any(map(len, alive)) else None
+        axes = [scales[[bool(scale) for scale in scales]] for scales in values]
+        return items.objects(axes, values.shape, dtype) if any(map(len, axes)) else None
     return values

@@ -149,7 +149,7 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
     @cached_property
     def _coder(self) -> ChunkCoder | None:
         facts = self._facts
-        return facts.chain and ChunkCoder(self.chunks or (), facts.fill, facts.chain)
+        return ChunkCoder(self.chunks or (), facts.fill, facts.chain) if facts.chain else None
 
     def read(self, selection: Selection) -> np.ndarray:
         if 0 in selection.shape:
@@ -185,7 +185,7 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
             found = self._read_around_holes(box[:rank])
         else:
             found = self._read_by_library(box[:rank])
-        return found[(..., *box[rank:])].copy() if box[rank:] else found
+        return found[(slice(None),) * rank + box[rank:]].copy() if box[rank:] else found
 
     @cached_property
     def _has_holes_to_fill(self) -> bool:

@@ -156,7 +156,10 @@ class Hdf5File:
                 if handle is not None:  # libhdf5 would go on using what it cached of the old file
                     h5py.File(handle.id).close()
                 handle = _handles[key] = Handle(self._open(), self.stamp)
-        return handle if _recent.get(key) is handle else _recent.keep(key, handle, 1 << 20)
+        assert handle is not None
+        if _recent.get(key) is not handle:
+            _recent.keep(key, handle, 1 << 20)
+        return handle
 
     def _open(self) -> Any:
         try:

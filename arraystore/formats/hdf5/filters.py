@@ -1,6 +1,10 @@
 """HDF5 filters: which the chunked engine runs itself, and which an export may restore."""
 
+import ctypes
+import functools
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from h5py import h5z
@@ -36,8 +40,30 @@ def name(number: int) -> str:
 def available(number: int) -> bool:
     """Whether libhdf5 can run a filter. This is also what registers the plugins in each process."""
     if number > SCALE_OFFSET:
-        import hdf5plugin  # noqa: F401
+        _load_plugins()
     return bool(h5z.filter_avail(number))
+
+
+@functools.cache
+def _load_plugins() -> None:
+    """Register hdf5plugin's filters, also in place of those that come with netCDF4.
+
+    Importing netCDF4 puts its plugins on every libhdf5's search path, and hdf5plugin gives way
+    to them, but they work only with netCDF4's own libhdf5. `hdf5plugin.register` cannot mend
+    that while a dataset with such a filter is open.
+    """
+    import hdf5plugin
+
+    if "netCDF4" not in os.environ.get("HDF5_PLUGIN_PATH", ""):
+        return
+    for plugin, where in hdf5plugin.get_config().registered_filters.items():
+        own = Path(hdf5plugin.PLUGIN_PATH).glob(f"libh5{plugin}.*") if where == "unknown" else ()
+        for path in own:
+            loaded = ctypes.CDLL(str(path))
+            if hasattr(loaded, "init_filter"):
+                loaded.init_filter(os.fsencode(h5z.__file__))
+            loaded.H5PLget_plugin_info.restype = ctypes.c_void_p
+            h5z.register_filter(loaded.H5PLget_plugin_info())
 
 
 def _codec(number: int, parameters: Sequence[int], itemsize: int) -> Codec | None:

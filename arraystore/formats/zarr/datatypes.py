@@ -38,9 +38,7 @@ def dtype_of(name: Any, endian: str) -> np.dtype | None:
     order = ">" if endian == "big" else "<"
     if isinstance(name, str):
         ragged = {TEXT: dtypes.TEXT, BYTES: dtypes.BLOB, "bytes": dtypes.BLOB}
-        return (
-            np.dtype(np.dtype(name).newbyteorder(order).str) if name in _CORE else ragged.get(name)
-        )  # type: ignore[call-overload]
+        return np.dtype(order + np.dtype(name).str[1:]) if name in _CORE else ragged.get(name)
     settings = name.get("configuration", {})
     if name["name"] in _SIZED:
         kind, width = _SIZED[name["name"]]

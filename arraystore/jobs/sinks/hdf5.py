@@ -54,7 +54,7 @@ class Hdf5Target(Target):
             return Done(payload=(box, [], [(box, values)]))
         chunks, parts = [], []
         for cell in self._cells(box, values):
-            part = values[(*cell, ...)]
+            part = values[cell]
             where = tuple(
                 slice(b.start + c.start, b.start + c.stop, 1)
                 for b, c in zip(box, cell, strict=True)

@@ -1,4 +1,4 @@
-"""Output into a store. Nothing in it has metadata, and so nothing opens, until all data is there."""
+"""Output into a store. Nothing has metadata, and so nothing opens, until all data is there."""
 
 import math
 import os
