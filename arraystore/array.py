@@ -179,10 +179,15 @@ class Array:
         """The elements as a NumPy array on the file itself, writable if this array is."""
         return self._node.memmap()
 
+    def _check_resizable(self) -> None:
+        if not self._node.writable:
+            raise self._node.read_only()
+        if self._rank < 1:
+            raise WrongTypeError("a scalar or null array has no length to change")
+
     def append(self, rows: Any) -> None:
         """Add rows at the end, in one step: readers see none of them or all, and so does a crash."""
-        if self._rank < 1:
-            raise WrongTypeError("a scalar or null array cannot grow")
+        self._check_resizable()
         shape = self._node.shape
         is_ragged = dtypes.holds(self.dtype) == "ragged"
         values = items.as_array(rows, self.dtype, len(shape) if is_ragged else None)
@@ -197,8 +202,7 @@ class Array:
 
     def resize(self, length: int) -> None:
         """Change the number of rows. New rows hold the fill value."""
-        if self._rank < 1:
-            raise WrongTypeError("a scalar or null array cannot be resized")
+        self._check_resizable()
         self._node.resize(whole(length, "the new number of rows", 0))
 
     def locked(self) -> AbstractContextManager[None]:

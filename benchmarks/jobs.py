@@ -188,18 +188,19 @@ def processes(folder):
 
 
 def many_datasets(folder):
-    seconds = {}
+    source, out, seconds = folder / "in.h5", folder / "out", []
     for count in (2000, 20_000):
-        with h5py.File(source := folder / "in.h5", "w") as file:
+        with h5py.File(source, "w") as file:
             for number in range(count):
                 file[f"d{number}"] = np.arange(16) + number
-        out = folder / "out"
-        seconds[count] = race(
-            {OURS: writing(out, lambda: ars.convert(source, out))}, 3 if count < 9999 else 1
-        )[OURS].median  # noqa: B023
+        seconds.append(
+            race({OURS: writing(out, lambda: ars.convert(source, out))}, 3, 10)[OURS].median
+        )
     opening = race({OURS: lambda n: lambda: ars.open(out)[f"d{n}"][...]}, 9)[OURS].median
-    text = f"2,000 in {seconds[2000]:.1f} s, 20,000 in {seconds[20_000]:.1f} s; opening and reading one takes {opening * 1000:.1f} ms"
-    yield Fact("Convert small datasets", text)
+    text = f"2,000 in {seconds[0]:.1f} s, 20,000 in {seconds[1]:.1f} s"
+    yield Fact(
+        "Convert small datasets", f"{text}; opening and reading one takes {opening * 1000:.1f} ms"
+    )
     remove(out), remove(source)
 
 

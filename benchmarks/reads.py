@@ -25,16 +25,21 @@ def batches(length, size, count):
     return [rng.choice(length, size, replace=False) for _ in range(count)]
 
 
-def gathering(read, data, size, count):
-    """A contestant that reads `count` shuffled batches. Its first is checked against the data."""
-    rows = batches(len(data), size, 1)[0]
-    np.testing.assert_array_equal(read(rows), data[rows])
+def sampling(read, length, size, count):
+    """A contestant that reads `count` shuffled batches."""
 
     def contestant(repeat):
-        chosen = batches(len(data), size, count)
+        chosen = batches(length, size, count)
         return lambda: [read(rows) is None for rows in chosen]
 
     return contestant
+
+
+def gathering(read, data, size, count):
+    """The same, once a batch has been checked against the data."""
+    rows = batches(len(data), size, 1)[0]
+    np.testing.assert_array_equal(read(rows), data[rows])
+    return sampling(read, len(data), size, count)
 
 
 def on_all_cores(function, items):
@@ -214,9 +219,8 @@ def scans(folder):
     ):
         remove(path := folder / "a.zarr")
         readers = {OURS: ars.convert(data, path, chunks=chunks).__getitem__}
-        readers["TensorStore"] = lambda key, array=peers.open_tensorstore(path): (
-            array[key].read().result()
-        )  # noqa: B008
+        array = peers.open_tensorstore(path)
+        readers["TensorStore"] = lambda key, array=array: array[key].read().result()
         readers |= {
             name: peers.open_zarr(path, pipeline).__getitem__
             for name, pipeline in peers.PIPELINES.items()
@@ -244,12 +248,9 @@ def ragged(folder):
                 "h5py": lambda rows: peers.h5py_sorted(file["data"], rows),
             }
 
-            def contestant(read, length=len(rows), size=size):  # noqa: B008
-                return lambda _: (
-                    lambda chosen=batches(length, size, 20): [read(c) is None for c in chosen]
-                )  # noqa: B008
-
-            timings = race({name: contestant(read) for name, read in entrants.items()}, 9)
+            timings = race(
+                {n: sampling(read, len(rows), size, 20) for n, read in entrants.items()}, 9
+            )
         yield Row(
             f"shuffled, ragged, {label}",
             20 * size * memoryview(b"".join(rows)).nbytes // len(rows),

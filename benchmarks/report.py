@@ -16,7 +16,9 @@ HEADLINES = (
     "T8",
     "T10 epoch, warm, 3 KB",
 )
-RACES = "| Work | arraystore, MB/s | Times as fast as | Target | Times the limit's time |\n| --- | --- | --- | --- | --- |"
+RACES = (
+    "| Work | Our MB/s | Times as fast as | Target | Time over the limit |\n" + "| --- " * 5 + "|"
+)
 FACTS = "| Figure | Measured |\n| --- | --- |"
 
 
@@ -57,7 +59,8 @@ def line(result):
 
 def markdown(results):
     versions = ", ".join(f"{name} {version(name)}" for name in PEERS)
-    machine = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}; {versions}."
+    machine = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores"
+    machine += f", Python {platform.python_version()}; {versions}."
     races, facts = ([line(r) for r in results if isinstance(r, kind)] for kind in (Row, Fact))
     return "\n".join([machine, "", RACES, *races, "", FACTS, *facts]) + "\n"
 

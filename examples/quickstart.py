@@ -3,6 +3,7 @@
 python examples/quickstart.py [FILE.h5]
 """
 
+import itertools
 import multiprocessing
 import sys
 import tempfile
@@ -50,7 +51,7 @@ def main(source, folder):
     array = writable[name]
     rows = max(1, min(len(array), 64 * 2**20 * len(array) // array.nbytes))
     edges = [rows * n // 13 for n in (0, 3, 7, 8, 13)]
-    ranges = list(zip(edges, edges[1:], strict=False))
+    ranges = list(itertools.pairwise(edges))
     expected = np.concatenate([array[start:stop][::-1] for start, stop in ranges])
     with multiprocessing.get_context("spawn").Pool(4) as pool:
         pool.starmap(reverse, [(array, start, stop) for start, stop in ranges])

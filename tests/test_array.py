@@ -5,12 +5,12 @@ import pickle
 
 import numpy as np
 import pytest
+from backends import ALL, WRITABLE
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import arraystore as ars
-from backends import ALL, WRITABLE
 
 SHAPE = (11, 5, 4)
 
@@ -118,8 +118,21 @@ def test_views_of_views_read_and_write_as_numpy_does(tmp_path_factory, data):
 
 @pytest.mark.parametrize(
     "key",
-    [11, -12, [0, 11], np.array([-12]), (0, 0, 0, 0), (..., ...), 1.5, [1.5], np.ones(3, bool), ([0, 1], [0, 1, 2]), np.array([2**63], "u8"), 10**30],
-)  # fmt: skip
+    [
+        11,
+        -12,
+        [0, 11],
+        np.array([-12]),
+        (0, 0, 0, 0),
+        (..., ...),
+        1.5,
+        [1.5],
+        np.ones(3, bool),
+        ([0, 1], [0, 1, 2]),
+        np.array([2**63], "u8"),
+        10**30,
+    ],
+)
 def test_bad_indices_are_index_errors(stored, key):
     with pytest.raises(IndexError) as caught:
         stored[key]

@@ -153,12 +153,20 @@ def test_a_hundred_thousand_rows_make_tens_of_files(tmp_path):
 
 
 BAD_CALLS = {
-    "no such file": (lambda s, d: ars.convert(d / "nope.h5", d / "out"), FileNotFoundError, "nope.h5"),
+    "no such file": (
+        lambda s, d: ars.convert(d / "nope.h5", d / "out"),
+        FileNotFoundError,
+        "nope.h5",
+    ),
     "not HDF5": (lambda s, d: ars.convert(d / "junk.h5", d / "out"), OSError, "not HDF5"),
     "cut short": (lambda s, d: ars.convert(d / "half.h5", d / "out"), OSError, "cut short"),
     "exists": (lambda s, d: ars.convert(s, d / "s", format="zarr"), FileExistsError, "overwrite"),
     "export exists": (lambda s, d: ars.export(d / "s", s), FileExistsError, "overwrite"),
-    "other directory": (lambda s, d: ars.convert(s, d / "mine", overwrite=True), OSError, "not a store"),
+    "other directory": (
+        lambda s, d: ars.convert(s, d / "mine", overwrite=True),
+        OSError,
+        "not a store",
+    ),
     "inside source": (lambda s, d: ars.convert(d / "s", d / "s/in"), ValueError, "inside"),
     "onto source": (lambda s, d: ars.export(s, s, overwrite=True), ValueError, "is the source"),
     "no parent": (lambda s, d: ars.convert(s, d / "no/out"), FileNotFoundError, "does not exist"),
@@ -166,15 +174,27 @@ BAD_CALLS = {
     "format": (lambda s, d: ars.convert(s, d / "out", format="npz"), ValueError, "npz"),
     "codec": (lambda s, d: ars.convert(s, d / "out", compression="gzip:10"), ValueError, "gzip:10"),
     "chunks": (lambda s, d: ars.convert(s, d / "out", chunks=(1, 1, 1)), ValueError, "do not fit"),
-    "memmap codec": (lambda s, d: ars.convert(s, d / "out", format="memmap", compression="zstd"), ValueError, "zarr"),
+    "memmap codec": (
+        lambda s, d: ars.convert(s, d / "out", format="memmap", compression="zstd"),
+        ValueError,
+        "zarr",
+    ),
     "memory": (lambda s, d: ars.convert(s, d / "out", memory="1KiB"), ValueError, "memory='1MiB'"),
     "size": (lambda s, d: ars.convert(s, d / "out", memory="lots"), ValueError, "not a size"),
     "workers": (lambda s, d: ars.convert(s, d / "out", workers=0), ValueError, "workers"),
-    "disk": (lambda s, d: ars.convert(np.broadcast_to(1.0, (2**20, 2**25)), d / "out"), OSError, "too little disk"),
+    "disk": (
+        lambda s, d: ars.convert(np.broadcast_to(1.0, (2**20, 2**25)), d / "out"),
+        OSError,
+        "too little disk",
+    ),
     "several to npy": (lambda s, d: ars.convert(s, d / "out.npy"), ValueError, "one array"),
-    "objects": (lambda s, d: ars.convert({"a": np.array([print])}, d / "out"), TypeError, "cannot store"),
+    "objects": (
+        lambda s, d: ars.convert({"a": np.array([print])}, d / "out"),
+        TypeError,
+        "cannot store",
+    ),
     "write to HDF5": (lambda s, d: ars.open(s, "r+"), PermissionError, "convert"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("case", BAD_CALLS)

@@ -13,9 +13,9 @@ import numpy as np
 import psutil
 import pytest
 from numpy.testing import assert_array_equal
+from test_convert import decoded  # noqa: F401
 
 import arraystore as ars
-from test_convert import decoded  # noqa: F401
 
 
 def listed(batches):

@@ -83,5 +83,6 @@ def test_no_library_is_loaded_before_it_is_needed(code, unwanted, tmp_path):
     ],
 )
 def test_a_missing_extra_is_named(module, code, extra, tmp_path):
-    start = f"import sys, arraystore as a; from arraystore.cli.main import main; sys.modules['{module}'] = None"
+    start = f"import sys; sys.modules['{module}'] = None; import arraystore as a"
+    start += "; from arraystore.cli.main import main"
     assert f"'{extra}' extra" in run(f"{start}; {code}", tmp_path).stderr

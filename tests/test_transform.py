@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 import scipy.signal
 from numpy.testing import assert_allclose, assert_array_equal
+from test_convert import decoded  # noqa: F401
 
 import arraystore as ars
-from test_convert import decoded  # noqa: F401
 
 X = np.random.default_rng(0).normal(size=(5003, 6))
 

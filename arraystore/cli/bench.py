@@ -147,7 +147,8 @@ def _report(comparison: Comparison, advice: dict[str, str]) -> str:
     return "\n".join(
         [
             f"{printable(comparison.dataset)} {comparison.shape} {comparison.dtype}: the first "
-            f"{comparison.sample_rows} rows, {show_size(comparison.sample_bytes)}. All gave the same values.\n",
+            f"{comparison.sample_rows} rows, {show_size(comparison.sample_bytes)}.",
+            "All formats gave the same values.\n",
             table(rows, range(1, len(results) + 1)) + "\n",
             *comparison.notes,
             f"Recommended: {advice['format']}: {advice['reason']}.",

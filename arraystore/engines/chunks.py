@@ -13,7 +13,7 @@ import numpy as np
 from arraystore.engines.codecs import LARGEST_RAGGED_CHUNK, Chain
 from arraystore.engines.files import Buffer, as_bytes
 from arraystore.errors import UnsupportedError
-from arraystore.indexing.selection import Shape, blank, boxes, grid_shape, whole_box
+from arraystore.indexing.selection import Shape, blank, boxes, cut, grid_shape, whole_box
 from arraystore.units import show_size
 
 _NUMBER = struct.Struct("<I")
@@ -58,7 +58,7 @@ class ChunkCoder:
             yield from map(self.chain.encode, as_bytes(block[:done]).reshape(-1, self.nbytes))
             block = block[done:]
         for box in boxes(block.shape, self.shape):
-            values = block[(*box, ...)]
+            values = cut(block, box)
             yield None if sparse and self.is_fill(values) else self.encode(values)
 
     def places(self, shape: Shape) -> np.ndarray:

@@ -272,6 +272,6 @@ class Chain:
             sizes = [zstd_header(chunk)[1] or LARGEST_RAGGED_CHUNK for chunk in chunks]
             if sum(sizes) < LARGEST_RAGGED_CHUNK:
                 joined = Zstd.decode_joined(b"".join(chunks), np.zeros(sum(sizes), np.uint8))
-                view, ends = memoryview(joined), np.cumsum(sizes).tolist()
+                view, ends = joined.data, np.cumsum(sizes).tolist()
                 return [view[end - size : end] for end, size in zip(ends, sizes, strict=True)]
         return [self.decode(chunk, None) for chunk in chunks]

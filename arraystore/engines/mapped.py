@@ -11,6 +11,7 @@ import itertools
 import math
 import mmap
 import os
+from typing import Any
 
 import numpy as np
 
@@ -70,7 +71,7 @@ class Region:
     def row(self, index: int) -> np.ndarray:
         if not 0 <= index < self.shape[0]:
             index = checked_index(index, self.shape[0])
-        out = np.empty(self.row_shape, self.dtype)
+        out: Any = np.empty(self.row_shape, self.dtype)
         offset = self.offset + index * self.row_bytes
         if self.row_bytes >= 2 * _SHARE:
             self._read_run(offset, out)
@@ -200,7 +201,7 @@ class Region:
         self, start: int, shape: Shape, selection: Selection, block: np.ndarray
     ) -> None:
         run = _run_length(selection, shape)
-        data, size = memoryview(as_bytes(block)), run * self.dtype.itemsize
+        data, size = as_bytes(block).data, run * self.dtype.itemsize
         for at, offset in zip(itertools.count(0, size), self._run_offsets(selection, shape, run)):
             self.file.write(start + offset, data[at : at + size])
 
@@ -212,7 +213,7 @@ class Region:
 
     def stored_rows(self) -> list[list[int]]:
         """The ranges of rows that are not wholly holes of a sparse file."""
-        found, at = [], self.offset
+        found, at = list[list[int]](), self.offset
         while at < self.end:
             try:
                 first = os.lseek(self.file.fd, at, os.SEEK_DATA)

@@ -59,7 +59,7 @@ def spread(work: Callable[[T], object], items: Iterable[T]) -> None:
         for item in queue:
             work(item)
         return
-    lock, failed = threading.Lock(), []
+    lock, failed = threading.Lock(), list[BaseException]()
 
     def drain() -> None:
         try:

@@ -11,7 +11,7 @@ from arraystore.engines.codecs import Blosc, Codec, Deflate, Zstd
 from arraystore.errors import UsageError
 from arraystore.formats.zarr.blueprint import Blueprint
 from arraystore.indexing.selection import Shape, run_shape
-from arraystore.units import KIB, MIB
+from arraystore.units import GIB, KIB, MIB
 
 Chunks = str | Sequence[int] | Mapping[str, Any] | None
 CHUNK_STYLES = ("rows", "blocks", "columns")
@@ -29,7 +29,7 @@ def checked_format(name: object) -> str:
 def codec_for(compression: object, itemsize: int = 1) -> Codec | None:
     """Read "none", "gzip", "zstd", "blosc" or "blosc-zstd" and so on, with an optional ":level"."""
     found = re.fullmatch(r"([a-z][a-z4-]*)(?::(-?\d+))?", str(compression).strip().lower())
-    name, level = (found[1], found[2] and int(found[2])) if found else ("", None)
+    name, level = found[1] if found else "", int(found[2]) if found and found[2] else None
     if name == "none" and level is None:
         return None
     if name == "zstd" and -7 <= (level or 0) <= 22:
@@ -63,7 +63,7 @@ def chunks_for(choice: Chunks, shape: Shape, itemsize: float, *, growing: bool =
         raise UsageError(
             f"chunks must be one of {', '.join(CHUNK_STYLES)}, or a shape, not {choice!r}"
         )
-    whole = [
+    whole: list[Any] = [
         n if wanted in (-1, None) else wanted for wanted, n in zip(choice, lengths, strict=False)
     ]
     valid = all(isinstance(n, int | np.integer) and 0 < n < _UNBOUNDED for n in whole)
@@ -76,10 +76,10 @@ def shards_for(
     chunks: Shape, shape: Shape, itemsize: float, most: int, source: Shape | None, *, growing: bool
 ) -> Shape:
     """Group chunks into shards of up to `most` bytes, filling the last axes first."""
-    nbytes = math.prod(shape) * itemsize
-    wanted = min(most, max(SHARD_BYTES, nbytes // 32768))
+    scale = int(min(8, max(1, math.prod(shape) * itemsize / (1024 * GIB))))  # to bound the files
+    wanted, most_chunks = min(most, scale * SHARD_BYTES), scale * _MOST_CHUNKS_IN_A_SHARD
     grid = [max(1, -(-n // c)) for n, c in zip(shape, chunks, strict=True)]
-    count = int(min(_MOST_CHUNKS_IN_A_SHARD, max(1, wanted // (math.prod(chunks) * itemsize))))
+    count = int(min(most_chunks, max(1, wanted // (math.prod(chunks) * itemsize))))
     if shape:  # leave a short array room to grow, at a few KiB of index
         grid[0] = _UNBOUNDED if growing or not shape[0] else max(grid[0], 64 // math.prod(grid[1:]))
     shards = [n * c for n, c in zip(run_shape(tuple(grid), 1, count), chunks, strict=True)]

@@ -52,9 +52,9 @@ class Joined(ArrayNode):
             return []
         order, key, count = selection
         place = order.index(self.axis)
-        found = []
+        found: list[tuple[ArrayNode, Selection, Key]] = []
         if place < count:
-            owners = np.searchsorted(self.edges, key[place], "right") - 1
+            owners: Any = np.searchsorted(self.edges, key[place], "right") - 1
             by_owner = np.argsort(owners, kind="stable")
             cuts = [0, *(np.flatnonzero(np.diff(owners[by_owner])) + 1).tolist(), len(owners)]
             for start, stop in itertools.pairwise(cuts):
@@ -99,10 +99,10 @@ class Joined(ArrayNode):
             return self, box
         start = split[0][1].key[self.axis].start
         span = slice(start, start + box[self.axis].stop - box[self.axis].start, 1)
-        # Parts that have grown since they were joined would shift those after them.
         first = int(np.searchsorted(self.edges, box[self.axis].start, "right")) - 1
         last = int(np.searchsorted(self.edges, box[self.axis].stop, "left"))
         narrow = Joined(self.parts[first:last], self.axis)
+        # The old edges stand: a part that has grown since would shift those after it.
         narrow.edges, narrow.dtype = self.edges[first : last + 1] - self.edges[first], self.dtype
         return narrow, (*box[: self.axis], span, *box[self.axis + 1 :])
 

@@ -10,7 +10,7 @@ from arraystore.errors import UsageError, WrongTypeError
 from arraystore.formats import dtypes, items
 from arraystore.formats.attributes import Attribute
 from arraystore.formats.nodes import ArrayNode, Entry, GroupNode, Node, split_path
-from arraystore.indexing.selection import Box, Selection, Shape, blank, gather_boxes, run_shape
+from arraystore.indexing.selection import Box, Selection, Shape, blank, cut, gather_boxes, run_shape
 from arraystore.units import KIB
 
 
@@ -68,7 +68,7 @@ class MemoryArray(ArrayNode):
         return {str(name): Attribute.of(found[name]) for name in found}
 
     def _read(self, box: Box) -> np.ndarray:
-        return in_memory(self.data[(*box, ...)])
+        return in_memory(cut(self.data, box))
 
     def read(self, selection: Selection) -> np.ndarray:
         block = blank(selection.shape, self.dtype)
@@ -82,7 +82,7 @@ class MemoryArray(ArrayNode):
     def read_box(self, box: Box) -> np.ndarray:
         """Jobs only look at a box, so a NumPy array is not copied for them."""
         if isinstance(self.data, np.ndarray) and self.data.dtype == self.dtype:
-            return self.data[(*box, ...)]
+            return cut(self.data, box)
         return super().read_box(box)
 
     def narrowed(self, box: Box) -> tuple[ArrayNode, Box]:

@@ -152,8 +152,6 @@ class ArrayNode(Node):
         raise self._fixed_length()
 
     def _fixed_length(self) -> Exception:
-        if not self.writable:
-            return self.read_only()
         return UnsupportedError(
             f"only a whole array in a store can change length, not {self.label}"
         )

@@ -40,7 +40,7 @@ class View(ArrayNode):
 
     def __init__(self, base: ArrayNode, index: IndexMap) -> None:
         if isinstance(base, View):
-            base, index = base.base, base.index.then(index)
+            index, base = base.index.then(index), base.base
         self.base: ArrayNode = base
         self.index: IndexMap = index
         self.dtype, self.name, self.location = base.dtype, base.name, base.location
@@ -95,7 +95,7 @@ class View(ArrayNode):
         if 0 in self.shape:
             return np.empty(self.shape, self.dtype)
         mapped = self.base.memmap()[(*key, ...)].transpose(np.argsort(axes).tolist())
-        mapped = np.expand_dims(mapped, [a for a in range(len(self.shape)) if a not in axes])
+        mapped = np.expand_dims(mapped, tuple(a for a in range(len(self.shape)) if a not in axes))
         return mapped if mapped.shape == self.shape else np.broadcast_to(mapped, self.shape)
 
     def _rows(self) -> range | None:

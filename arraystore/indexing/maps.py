@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arraystore.indexing.selection import Selection, Shape
+from arraystore.indexing.selection import Selection, Shape, cut
 
 
 class Stride(NamedTuple):
@@ -106,7 +106,7 @@ class Transfer:
     def to_result(self, block: np.ndarray) -> np.ndarray:
         """Arrange a selected block as NumPy would return it, copying only if its order changes."""
         axes, shape = self._axes, self._shape
-        result = block.reshape([shape[axis] for axis in axes])[(*self._flips, ...)]
+        result = cut(block.reshape([shape[axis] for axis in axes]), self._flips)
         result = result.transpose(sorted(range(len(axes)), key=axes.__getitem__))
         result = result.reshape([n if axis in axes else 1 for axis, n in enumerate(shape)])
         if result.size != math.prod(shape):
@@ -120,5 +120,5 @@ class Transfer:
         axes = self._axes
         kept = values[(*(slice(None) if a in axes else -1 for a in range(values.ndim)), ...)]
         ranks = sorted(axes)
-        arranged = kept.transpose([ranks.index(axis) for axis in axes])[(*self._flips, ...)]
+        arranged = cut(kept.transpose([ranks.index(axis) for axis in axes]), self._flips)
         return arranged.reshape(self.selection.shape)

@@ -39,10 +39,8 @@ class Selection(NamedTuple):
 
     def rows(self, shape: Shape) -> np.ndarray | slice | None:
         """The rows selected, if every one of them is selected whole."""
-        if shape and self.order[0] == 0 and self.point_axes < 2:
-            if self.key[1:] == whole_box(shape[1:]):
-                return self.key[0]
-        return None
+        leading = shape and self.order[0] == 0 and self.point_axes < 2
+        return self.key[0] if leading and self.key[1:] == whole_box(shape[1:]) else None
 
     def get(self, array: np.ndarray) -> np.ndarray:
         return array.transpose(self.order)[(*self.key, ...)]
@@ -61,6 +59,11 @@ class Piece(NamedTuple):
 
 def whole_box(shape: Sequence[int]) -> Box:
     return tuple(slice(0, length, 1) for length in shape)
+
+
+def cut(array: Any, box: Sequence[slice]) -> np.ndarray:
+    """Slice an array. Unlike `array[box]`, this leaves a 0-d array an array."""
+    return array[(*box, ...)]
 
 
 def box_shape(box: Box) -> Shape:

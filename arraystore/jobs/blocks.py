@@ -15,6 +15,7 @@ from arraystore.units import KIB, MIB
 USUAL_BLOCK = 8 * MIB
 _SHORTEST_RUN = 64 * KIB  # of a plain file, that is worth a system call
 _OBJECT_OVERHEAD = 120
+_MANY_TASKS = 1 << 17
 
 
 def item_bytes(node: ArrayNode) -> float:
@@ -34,6 +35,11 @@ def item_bytes(node: ArrayNode) -> float:
 
 def item_memory(dtype: np.dtype, stored: float) -> int:
     return math.ceil(stored) + _OBJECT_OVERHEAD if dtype.hasobject else dtype.itemsize
+
+
+def usual_size(nbytes: int) -> int:
+    """Blocks are small enough to stay in the CPU's cache, unless that would make too many tasks."""
+    return min(256 * MIB, max(USUAL_BLOCK, nbytes // _MANY_TASKS))
 
 
 def clipped(extents: Shape, shape: Shape) -> Shape:
@@ -70,7 +76,9 @@ def block_for(
             math.prod(clipped(extents, shape)) for extents in (source or ones, unit or ones)
         )
         if size * itemsize <= largest or size <= alone:
-            return grown(tuple(least), shape, itemsize, min(USUAL_BLOCK, largest))
+            return grown(
+                tuple(least), shape, itemsize, min(usual_size(math.prod(shape) * itemsize), largest)
+            )
     return None
 
 

@@ -115,7 +115,9 @@ def run_copy(
     sink = plan.sink
     try:
         sink.start(plan.tree, path)
-        filled: dict = {a.item: (a.shape, a.places and list(a.boxes())) for a in plan.arrays}
+        filled: dict = {
+            a.item: (a.shape, None if a.places is None else list(a.boxes())) for a in plan.arrays
+        }
         if stream is not None:
             runner.run(
                 "writing", _stream_tasks(plan, stream), None, lambda _, done: accept(plan, done)

@@ -149,7 +149,7 @@ def _comparable(dtype: np.dtype) -> str:
     """A type's name, without the byte order and string width that joining can even out."""
     if dtype.kind in "SU":
         return f"{dtype.kind} (fixed-length strings)"
-    labels = (dtype.metadata or {}).get("enum")
+    labels = dtype.metadata.get("enum") if dtype.metadata else None
     name = dtypes.show(dtype if dtype.hasobject else dtype.newbyteorder("="))
     return f"{name} {dict(sorted(labels.items()))}" if labels else name
 

@@ -65,7 +65,8 @@ class Cuts:
             return cls(axis, length, block, max(1, -(-length // block)), overlap, ratio)
         size = max(1, slice_bytes(arrays, axis))
         most = max(1, min(128 * MIB, memory // (2 * COPIES_IN_FUNC)) // size - 2 * overlap)
-        wanted = max(min(32 * MIB, max(256 * KIB, size * length // 32)) // size, 8 * overlap, 1)
+        usual = min(4 * blocks.usual_size(size * length), max(256 * KIB, size * length // 32))
+        wanted = max(usual // size, 8 * overlap, 1)
         chunk = (
             min(length, max((array.chunks[axis] for array in arrays if array.chunks), default=1))
             or 1
@@ -174,7 +175,7 @@ class Work:
             for name, (node, box) in inputs.items()
         }
         try:
-            result = self.func(given[None] if None in given else given)
+            result = self.func(given.get(None, given))
             del given
             result = cuts.trimmed(number, as_batch(result, cuts.axis))
             types = {path: dtypes.inferred(values) for path, values in result.items()}

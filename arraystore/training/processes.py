@@ -39,8 +39,8 @@ def _send(connection: Connection, memory: int, value: Any) -> None:
 def _receive(connection: Connection, memory: int) -> Any:
     body, sizes = connection.recv()
     buffers = [np.empty(size, np.uint8) for size in sizes]
+    os.lseek(memory, 0, os.SEEK_SET)
     with open(memory, "rb", closefd=False) as file:
-        file.raw.seek(0)  # type: ignore[attr-defined]
         for buffer in buffers:
             file.readinto(buffer.data)
     return pickle.loads(body, buffers=buffers)

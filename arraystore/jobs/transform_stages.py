@@ -1,0 +1,281 @@
+"""The stages of a transform: stage the sources, run the blocks, and put their results together."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from arraystore.errors import UsageError
+from arraystore.formats import detect, dtypes
+from arraystore.formats.joined import Joined
+from arraystore.formats.memory import Growing
+from arraystore.formats.nodes import ArrayNode
+from arraystore.formats.views import View
+from arraystore.indexing.maps import IndexMap
+from arraystore.indexing.selection import Selection, Shape, whole_box
+from arraystore.jobs import copying, destination, from_dask, scratch
+from arraystore.jobs.budget import Budget
+from arraystore.jobs.convert import in_group
+from arraystore.jobs.plan import Plan, dask_array
+from arraystore.jobs.run import Runner
+from arraystore.jobs.sinks.base import Sink
+from arraystore.jobs.streams import as_root
+from arraystore.jobs.tasks import Done, Task
+from arraystore.jobs.tiles import Tiles
+from arraystore.jobs.transform_blocks import (
+    COPIES_IN_FUNC,
+    Cuts,
+    Work,
+    along,
+    slice_bytes,
+)
+from arraystore.jobs.tree import Tree
+
+
+class Stages:
+    """One transform. `replaced` is the destination's present tree, if it is the source itself."""
+
+    def __init__(
+        self, func: Callable[[Any], Any], tree: Tree, cuts: Cuts, budget: Budget,
+        new_sink: Callable[[], Sink], replaced: Tree | None,
+    ) -> None:  # fmt: skip
+        self.func, self.cuts, self.budget = func, cuts, budget
+        self.new_sink, self.replaced = new_sink, replaced
+        self.sources = {item.path[1:] or None: item.array for item in tree.arrays}
+        self._name = tree.root.node.name
+        self.step_bytes = slice_bytes(list(self.sources.values()), cuts.axis)
+        longest = max(len(cuts.padded(number)) for number in {0, cuts.count // 2, cuts.count - 1})
+        self.cost = min(
+            COPIES_IN_FUNC * longest * self.step_bytes,
+            max(budget.memory, 2 * longest * self.step_bytes),
+        )
+        budget.require(self.cost, f"a block of {longest} along axis {cuts.axis}")
+        self.tiles: dict[str | None, Tiles] = {}
+        for name, node in self.sources.items():
+            if cuts.crosses(node):
+                needed = tuple(
+                    cuts.block if a == cuts.axis else max(1, n) for a, n in enumerate(node.shape)
+                )
+                self.tiles[name] = Tiles(node, needed, budget.largest_block)
+                budget.require(self.tiles[name].cost, f"cannot read {node.label}: one chunk")
+        self.notes: dict[int, dict[str, Any]] = {}
+
+    def build(self, runner: Runner, work: str) -> tuple[str, list[str]]:
+        self.work = Work(self.func, self.cuts, f"{work}/scratch")
+        self._stage_sources(runner)
+        # The first few results show what the output will be like.
+        first = min(self.cuts.count, self.budget.workers, 8)
+        self._run_blocks(runner, range(first), "first blocks")
+        direct = self._plan_direct(f"{work}/out")
+        self._run_blocks(runner, range(first, self.cuts.count), "transforming")
+        fields = self._fields()
+        placed: dict[str, ArrayNode] = {}
+        if direct is not None:
+            complete = all(self._is_in_step(number, fields) for number in self.notes)
+            unsynced = self._finish_direct(runner, direct, fields, complete)
+            if complete:
+                return f"{work}/out", unsynced
+            opened: Any = detect.open_path(f"{work}/out", staged=True)
+            for path, array in zip(self._direct_fields, direct.arrays, strict=True):
+                placed[path] = (
+                    opened if isinstance(opened, ArrayNode) else opened.find(array.item.path)
+                )
+        nodes = {path: self._joined(path, fields, placed.get(path)) for path in fields}
+        sink = self.new_sink()
+        plan = Plan(self._output_tree(nodes, sink), sink, self.budget)
+        return f"{work}/joined", copying.run_copy(
+            plan, runner, f"{work}/joined", f"{work}/scratch", None
+        )
+
+    def _stage_sources(self, runner: Runner) -> None:
+        lazy = [name for name, node in self.sources.items() if dask_array(node) is not None]
+        if lazy:
+            nodes = from_dask.materialise(
+                [self.sources[name] for name in lazy], self.work.directory, self.budget
+            )
+            self.sources.update(zip(lazy, nodes, strict=True))
+        tasks = []
+        for number, (name, tiles) in enumerate(self.tiles.items()):
+            tiles.path = f"{self.work.directory}/source-{number}.tiles"
+            tasks.append(tiles.tasks(f"source-{number}", self.sources[name]))
+        if tasks:
+            runner.run(
+                "rechunking", itertools.chain(*tasks), sum(t.nbytes for t in self.tiles.values())
+            )
+        self.sources.update(self.tiles)
+
+    def _run_blocks(self, runner: Runner, numbers: range, title: str) -> None:
+        def tasks() -> Iterator[Task]:
+            local = any(node.local for node in self.sources.values())
+            for n in numbers:
+                inputs = {
+                    name: node.narrowed(self.cuts.box(n, node.shape))
+                    for name, node in self.sources.items()
+                }
+                size = len(self.cuts.own(n)) * self.step_bytes
+                yield Task(f"block {n}", self.work, (n, inputs), size, self.cost, local)
+
+        def accept(task: Task, done: Done) -> None:
+            number, before = int(task.key.split()[1]), next(iter(self.notes.values()), done.note)
+            # Millions of notes can share one description.
+            self.notes[number] = before if before == done.note else done.note
+
+        if numbers:
+            rows = self.cuts.own(numbers[-1]).stop - self.cuts.own(numbers[0]).start
+            runner.run(title, tasks(), rows * self.step_bytes, accept)
+
+    def _output_tree(self, nodes: Mapping[str, ArrayNode], sink: Sink) -> Tree:
+        """The results as a tree. In place of the source, they keep its names and attributes."""
+        old = self.replaced
+        if old is not None and list(nodes) == ["/"] and len(old.arrays) == 1:
+            nodes = {old.arrays[0].path: nodes["/"]}
+        elif list(nodes) == ["/"] and len(self.sources) == 1:
+            nodes["/"].name = self._name
+        tree = Tree(as_root(nodes))
+        tree = tree if sink.writes_in_workers else in_group(tree)
+        kept = {item.path: item.attributes for item in old.items} if old else {}
+        for item in tree.items:
+            item.attributes = {
+                name: attribute
+                for name, attribute in kept.get(item.path, {}).items()
+                if attribute.dtype is None or not dtypes.has_references(attribute.dtype)
+            }
+        return tree
+
+    def _shape(self, others: list[int], length: int) -> Shape:
+        return (*others[: self.cuts.axis], length, *others[self.cuts.axis :])
+
+    def _plan_direct(self, path: str) -> Plan | None:
+        """Let workers write straight to the output, if the first result fills its place exactly."""
+        cuts, note, sink = self.cuts, self.notes[0], self.new_sink()
+        if (
+            cuts.axis
+            or cuts.count == 1
+            or note["length"] != cuts.rows_out
+            or not sink.writes_in_workers
+        ):
+            return None
+        length = int(cuts.length * (cuts.ratio or 1))
+        nodes = {
+            field: Growing(
+                self._shape(others, length), dtypes.described(dtype), note["item_bytes"][field]
+            )
+            for field, (dtype, others) in note["fields"].items()
+        }
+        if any(node.dtype.hasobject for node in nodes.values()):
+            return None
+        plan = Plan(self._output_tree(nodes, sink), sink, self.budget, cuts.rows_out)
+        if any(array.target.unit and cuts.rows_out % array.target.unit[0] for array in plan.arrays):
+            return None
+        destination.check_room(path, plan.needs().disk_certain if not os.path.exists(path) else 0)
+        sink.start(plan.tree, path)
+        fields = {id(node): field for field, node in nodes.items()}
+        self._direct_fields = [fields[id(array.source)] for array in plan.arrays]
+        self.work.expected = {
+            f: (a.target, note["fields"][f])
+            for f, a in zip(self._direct_fields, plan.arrays, strict=True)
+        }
+        self.cost = min(
+            self.budget.memory,
+            max(self.cost, 3 * cuts.rows_out * sum(n.nbytes for n in nodes.values()) // length),
+        )
+        return plan
+
+    def _is_in_step(self, number: int, fields: dict[str, Any]) -> bool:
+        note = self.notes[number]
+        if number == self.cuts.count - 1 and not note["length"]:
+            return True
+        fits = note["length"] == self.cuts.rows_out or number == self.cuts.count - 1
+        return fits and note["fields"] == fields == self.notes[0]["fields"]
+
+    def _finish_direct(
+        self, runner: Runner, plan: Plan, fields: dict[str, Any], complete: bool
+    ) -> list[str]:
+        rows, last = self.cuts.rows_out, self.cuts.count - 1
+
+        def placing(number: int) -> Task:
+            copies = []
+            for place, (path, array) in enumerate(
+                zip(self._direct_fields, plan.arrays, strict=True)
+            ):
+                part = self._saved(number, path)
+                span = range(number * rows, number * rows + part.shape[0])
+                if 0 not in part.shape:
+                    copies.append(
+                        copying.Copy(
+                            place,
+                            part,
+                            whole_box(part.shape),
+                            array.target,
+                            along(0, span, part.shape),
+                        )
+                    )
+            return Task(f"place {number}", copying.copy_blocks, (copies,), 0, self.cost)
+
+        if complete:
+            waiting = [
+                n for n, note in self.notes.items() if note["length"] and not note.get("placed")
+            ]
+            runner.run("first blocks", map(placing, waiting), None)
+        length = last * rows + self.notes[last]["length"]
+        return plan.sink.finish(
+            plan.tree, {a.item: ((length, *a.shape[1:]), None) for a in plan.arrays}, None
+        )
+
+    def _fields(self) -> dict[str, Any]:
+        """The type and other axes of each output, on which all blocks that gave rows must agree."""
+        filled = [number for number in sorted(self.notes) if self.notes[number]["length"]] or [0]
+        fields = dict(self.notes[filled[0]]["fields"])
+        for number in filled:
+            found = self.notes[number]["fields"]
+            for path in fields.keys() & found.keys():
+                widths = [str(spec[path][0]) for spec in (fields, found)]
+                if (
+                    all(width.startswith("|S") for width in widths)
+                    and fields[path][1] == found[path][1]
+                ):
+                    found = found | {
+                        path: [max(widths, key=lambda width: int(width[2:])), found[path][1]]
+                    }
+                    fields[path] = found[path]
+            if found != fields:
+                here, there = self.cuts.own(number), self.cuts.own(filled[0])
+                raise UsageError(
+                    f"func gave {_shown(found)} for the block {here.start}:{here.stop}, but "
+                    f"{_shown(fields)} for {there.start}:{there.stop}; only lengths may differ"
+                )
+        return fields
+
+    def _saved(self, number: int, path: str) -> ArrayNode:
+        note = self.notes[number]
+        dtype, others = note["fields"][path]
+        directory = self.work.part_directory(number, sorted(note["fields"]).index(path))
+        return scratch.Saved(
+            directory, self._shape(others, note["length"]), dtypes.described(dtype)
+        )
+
+    def _joined(self, path: str, fields: dict[str, Any], placed: ArrayNode | None) -> ArrayNode:
+        dtype, parts = dtypes.described(fields[path][0]), list[ArrayNode]()
+        for number, note in sorted(self.notes.items()):
+            if placed is not None and note.get("placed") and note["length"]:
+                start = number * self.cuts.rows_out
+                box = along(0, range(start, start + note["length"]), placed.shape)
+                parts.append(View(placed, IndexMap.of_selection(Selection.of_box(box))))
+            elif note["length"]:
+                parts.append(self._saved(number, path))
+        joined = Joined(
+            parts or [scratch.Saved("", self._shape(fields[path][1], 0), dtype)], self.cuts.axis
+        )
+        joined.dtype, joined.name = dtype, "/"
+        joined.chunks = None
+        return joined
+
+
+def _shown(fields: dict[str, Any]) -> str:
+    shown = []
+    for path, (dtype, others) in fields.items():
+        name = "" if path == "/" else f"{path[1:]}: "
+        shown.append(
+            f"{name}{dtypes.show(dtypes.described(dtype))} with other axes {tuple(others)}"
+        )
+    return ", ".join(shown)
