@@ -71,6 +71,7 @@ SIMPLE_TYPES = {
     "ragged floats": h5py.vlen_dtype("f8"),
 }
 TYPES = SIMPLE_TYPES | {
+    "enum with a binary label": h5py.enum_dtype({b"\xff": 0, b"\xfe": 1}),
     "dates": h5py.opaque_dtype("M8[s]"),
     "array": ("f4", (2, 3)),
     "array of strings": (TEXT, (2,)),

@@ -52,6 +52,7 @@ LOSSLESS = {
     "blosc2": hdf5plugin.Blosc2("lz4"),
     "bzip2": hdf5plugin.BZip2(),
     "fcidecomp": hdf5plugin.FciDecomp(),
+    "htj2k": hdf5plugin.Htj2k(),
     "lz4": hdf5plugin.LZ4(),
     "zstd": hdf5plugin.Zstd(5),
 }

@@ -1,5 +1,6 @@
 """Every kind of HDF5 type, shape and attribute goes through a store and back."""
 
+import ctypes
 import json
 
 import h5py
@@ -8,7 +9,7 @@ import pytest
 import zarr
 from h5py import h5a, h5d, h5s, h5t
 from hdf5_oracle import assert_carried, assert_same_file, raw_bytes, there_and_back
-from hdf5_samples import TEXT, TYPES, objects, put_attribute, put_dataset
+from hdf5_samples import TEXT, TYPES, libhdf5, objects, put_attribute, put_dataset
 
 import arraystore as ars
 
@@ -227,6 +228,15 @@ def test_big_endian_ragged_numbers_keep_their_values(path, layout):
     store, copy = there_and_back(path, layout)
     assert_same_file(copy, path)
     assert store["x"][0].tobytes() == first.tobytes() and len(store["x"][1]) == 0
+
+
+def test_references_of_the_later_form_are_refused_by_name(path):
+    later = ctypes.c_int64.in_dll(ctypes.PyDLL(h5t.__file__), "H5T_STD_REF_g")
+    with h5py.File(path, "w") as file:
+        space, default = h5s.create_simple((2,)), ctypes.c_int64(0)
+        libhdf5("H5Dcreate1", file.id, b"x", later, space, default)
+    with pytest.raises(ars.ArrayStoreError, match=r"/x: .*H5T_STD_REF"):
+        ars.convert(path, path.with_suffix(".zarr"))
 
 
 def test_type_nested_past_the_limit_is_refused_by_name(path):

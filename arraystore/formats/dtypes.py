@@ -166,12 +166,22 @@ def describe(dtype: np.dtype, depth: int = 0) -> Any:
         case kind if kind != "fixed":
             return kind
     if "enum" in marks:
-        return {"type": dtype.str, "enum": {name: int(n) for name, n in marks["enum"].items()}}
+        return {"type": dtype.str, "enum": {_text(k): int(n) for k, n in marks["enum"].items()}}
     if marks.get("h5py_opaque"):
         return {"type": dtype.str, "opaque": True}
     if marks.get("h5py_encoding") == "utf-8":
         return {"type": dtype.str, "encoding": "utf-8"}
     return dtype.str
+
+
+def _text(label: str | bytes) -> str:
+    """h5py gives an enum's label as bytes if it is not UTF-8."""
+    return label if isinstance(label, str) else label.decode("utf-8", "surrogateescape")
+
+
+def _label(text: str) -> str | bytes:
+    raw = text.encode("utf-8", "surrogateescape")
+    return text if raw.decode("utf-8", "replace") == text else raw
 
 
 def described(spec: Any, depth: int = 0) -> np.dtype:
@@ -200,6 +210,8 @@ def described(spec: Any, depth: int = 0) -> np.dtype:
         return np.dtype(layout)  # type: ignore[call-overload]
     marks = {"enum": "enum", "opaque": "h5py_opaque", "encoding": "h5py_encoding"}
     plain = described(str(spec["type"]), depth + 1)
+    if "enum" in spec:
+        spec = spec | {"enum": {_label(text): n for text, n in spec["enum"].items()}}
     return np.dtype(plain.str, metadata={marks[key]: spec[key] for key in marks if key in spec})
 
 

@@ -44,10 +44,8 @@ def from_bytes(data: bytes, dtype: np.dtype) -> np.ndarray:
     """The inverse of `to_bytes`, as a new 1-D array (with further axes for an array type)."""
     base, shape = dtypes.split_block(dtype)
     if base.hasobject:
-        flat = _unpacked(list(unframe(data)), base)
-    else:
-        flat = np.frombuffer(bytearray(data), base)
-    return flat.reshape(-1, *shape) if shape else flat
+        return _unpacked(list(unframe(data)), base).reshape(-1, *shape)
+    return np.frombuffer(bytearray(data), base).reshape(-1, *shape)
 
 
 def _packed(flat: np.ndarray, dtype: np.dtype) -> list[bytes]:

@@ -18,7 +18,7 @@ def essence(dtype: np.dtype) -> str:
         return f"ragged {essence(dtypes.base_of(dtype))}"
     if kind in ("text", "string") or dtype.kind == "U":
         return "string"
-    labels = sorted(dtypes.marks_of(dtype).get("enum", {}).items())
+    labels = sorted(dtypes.marks_of(dtype).get("enum", {}).items(), key=lambda label: label[1])
     return kind if dtype.hasobject else f"{dtype.str}{labels or ''}"
 
 

@@ -14,15 +14,16 @@ from arraystore.engines.codecs import Blosc, Chain, Codec, Deflate, Fletcher32, 
 Filter = Sequence[Any]  # number, flags, parameters
 
 DEFLATE, SHUFFLE, FLETCHER32, SZIP, NBIT, SCALE_OFFSET = 1, 2, 3, 4, 5, 6
-BLOSC, BITSHUFFLE, ZSTD, FCIDECOMP, BLOSC2 = 32001, 32008, 32015, 32018, 32026
+BLOSC, BITSHUFFLE, ZSTD, FCIDECOMP, BLOSC2, HTJ2K = 32001, 32008, 32015, 32018, 32026, 32033
+BOUND_TO_CHUNK_SHAPE = (SZIP, FCIDECOMP, HTJ2K)
 _LOSSLESS = {
     DEFLATE: "gzip", SHUFFLE: "shuffle", FLETCHER32: "fletcher32", SZIP: "szip", NBIT: "n-bit",
     307: "bzip2", 32000: "LZF", BLOSC: "Blosc", 32004: "LZ4", BITSHUFFLE: "bitshuffle",
-    ZSTD: "zstd", FCIDECOMP: "FCIDECOMP", BLOSC2: "Blosc2",
+    ZSTD: "zstd", FCIDECOMP: "FCIDECOMP", BLOSC2: "Blosc2", HTJ2K: "HTJ2K",
 }  # fmt: skip
 _OTHERS = {
     SCALE_OFFSET: "scale-offset", 305: "LZO", 32013: "ZFP", 32017: "SZ", 32024: "SZ3",
-    32028: "SPERR", 32033: "HTJ2K",
+    32028: "SPERR",
 }  # fmt: skip
 _BLOSC_CODES = {0: "blosclz", 1: "lz4", 2: "lz4hc", 4: "zlib", 5: "zstd"}
 
@@ -129,6 +130,7 @@ def add(creation: Any, step: Filter) -> None:
     own = {
         SHUFFLE: slice(0),
         NBIT: slice(0),
+        HTJ2K: slice(0),
         FCIDECOMP: slice(0),  # whose defaults are lossless
         SCALE_OFFSET: slice(2),
         BITSHUFFLE: slice(3, None),

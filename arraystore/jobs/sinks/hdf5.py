@@ -144,7 +144,7 @@ class Hdf5Sink(Sink):
         kept = []
         for step in item.origin.get("filters", ()):
             reason = filters.why_dropped(step)
-            if step[0] == filters.SZIP and self._chosen.get(item) is not None:
+            if step[0] in filters.BOUND_TO_CHUNK_SHAPE and self._chosen.get(item) is not None:
                 reason = "may not suit the new chunks"
             if reason:
                 warn(f"{item.path} is written without {filters.name(step[0])}, which {reason}")
