@@ -33,8 +33,8 @@ class Call(NamedTuple):
         return b"".join(given) if self.name == "pwritev" else bytes(given)
 
     @property
-    def only_reads(self):
-        return self.name == "open" and not self.arguments[1] & os.O_CREAT
+    def changes_nothing(self):
+        return self.name == "sync" or (self.name == "open" and not self.arguments[1] & os.O_CREAT)
 
 
 @contextmanager

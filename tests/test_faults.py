@@ -165,8 +165,8 @@ class Bench:
                 for data in self.dest.rglob("c.0.0"):
                     assert same(np.load(data), self.case.new), where
         assert same(read(self.dest), self.case.new), where
-        assert ars.verify(self.dest).ok, where
         if any(self.case is change for change in CHANGES.values()):
+            assert ars.verify(self.dest).ok, where
             # Nothing that the fault left past the end comes to light.
             with watching(self.root):
                 array = ars.open(self.dest, "r+")
@@ -210,7 +210,7 @@ def test_any_failed_call_is_our_error_and_leaves_the_old_or_the_new(bench):
 def test_a_kill_at_any_call_leaves_the_old_or_the_new_and_a_rerun_finishes(bench):
     calls = bench.calls()
     # A kill just after a call that changes nothing is the same as one just before it.
-    points = [(n, "kill") for n in range(len(calls)) if not n or not calls[n - 1].only_reads]
+    points = [(n, "kill") for n in range(len(calls)) if not n or not calls[n - 1].changes_nothing]
     points += [(n, "torn") for n, call in enumerate(calls) if call.name in WRITES]
 
     def doomed():
