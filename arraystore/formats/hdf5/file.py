@@ -156,8 +156,8 @@ class Hdf5File:
                 if handle is not None:  # libhdf5 would go on using what it cached of the old file
                     h5py.File(handle.id).close()
                 handle = _handles[key] = Handle(self._open(), self.stamp)
-        assert handle is not None
-        if _recent.get(key) is not handle:
+        recent: object = _recent.get(key)
+        if recent is not handle:
             _recent.keep(key, handle, 1 << 20)
         return handle
 
