@@ -20,6 +20,7 @@ from arraystore.indexing.selection import Shape, blank
 from arraystore.units import MIB, whole
 
 _INTP = np.dtype(np.intp)
+_BASIC = frozenset({int, slice, np.int64})
 
 
 class Array:
@@ -88,17 +89,27 @@ class Array:
 
     def __getitem__(self, key: Any) -> Any:
         node, rank = self._node, self._rank
-        if rank > 0:
+        if rank > 0:  # short cuts for the keys that come in loops
             kind = type(key)
             if kind is int or isinstance(key, np.integer):
-                row = node.row(key if kind is int else int(key))
+                row = (node.region() or node).row(key if kind is int else int(key))
                 return row if rank > 1 else row[()]
             if kind is list and key and type(key[0]) is int:
-                key = keys.index_array(key)
-            if type(key) is np.ndarray and key.ndim == 1 and key.dtype.kind in "iu":
-                if key.dtype is not _INTP:
-                    key = keys.checked_indices(key, node.shape[0])
-                return node.take(key)
+                key, kind = keys.index_array(key), np.ndarray
+            if kind is np.ndarray:
+                if key.ndim == 1 and key.dtype.kind in "iu":
+                    wide = key if key.dtype is _INTP else keys.checked_indices(key, node.shape[0])
+                    return node.take(wide)
+            elif (kind is slice or kind is tuple) and (region := node.region()):
+                try:
+                    if kind is slice and key.step is None:
+                        return region.run(key)
+                    if kind is tuple and _BASIC.issuperset(map(type, key)):
+                        found = region.small(key)
+                        if found is not None:
+                            return found
+                except (IndexError, TypeError, ValueError, OverflowError):
+                    pass  # the general way words the error
         elif rank < 0:
             return self._null(key)
         if _names_fields(key):

@@ -1,5 +1,6 @@
 """Errors. Each derives from `ArrayStoreError` and from the built-in that a caller would catch."""
 
+import errno
 import importlib
 import os
 import warnings
@@ -76,7 +77,7 @@ def storage_error(error: OSError, path: str | None = None) -> StorageError:
         FileExistsError: ExistsError,
         PermissionError: ReadOnlyError,
     }
-    kind = kinds.get(type(error), StorageError)
+    kind = ReadOnlyError if error.errno == errno.EROFS else kinds.get(type(error), StorageError)
     if error.errno is None:
         return kind(f"{path}: {error}" if path else str(error))
     return kind(error.errno, os.strerror(error.errno), error.filename or path)

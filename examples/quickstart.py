@@ -52,7 +52,7 @@ def main(source, folder):
     rows = max(1, min(len(array), 64 * 2**20 * len(array) // array.nbytes))
     edges = [rows * n // 13 for n in (0, 3, 7, 8, 13)]
     ranges = list(itertools.pairwise(edges))
-    expected = np.concatenate([array[start:stop][::-1] for start, stop in ranges])
+    expected = array[np.concatenate([np.arange(start, stop)[::-1] for start, stop in ranges])]
     with multiprocessing.get_context("spawn").Pool(4) as pool:
         pool.starmap(reverse, [(array, start, stop) for start, stop in ranges])
     print(f"four processes reversed the rows {ranges} of {name} {array.shape}")

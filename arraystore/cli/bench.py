@@ -20,7 +20,8 @@ from arraystore.engines import system
 from arraystore.errors import UsageError, naming
 from arraystore.formats import detect, dtypes
 from arraystore.jobs import blocks, destination
-from arraystore.jobs.tree import Choice, Item, Tree
+from arraystore.jobs.choice import Choice
+from arraystore.jobs.tree import Item, Tree
 from arraystore.units import parse_size, show_size, whole
 
 

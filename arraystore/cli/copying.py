@@ -12,9 +12,9 @@ from arraystore.errors import StorageError, UsageError, optional
 from arraystore.formats import chunking, detect
 from arraystore.jobs import convert, destination, joining
 from arraystore.jobs.budget import Budget
+from arraystore.jobs.choice import Choice
 from arraystore.jobs.job import Job
 from arraystore.jobs.sources import Source
-from arraystore.jobs.tree import Choice
 from arraystore.units import show_size
 
 

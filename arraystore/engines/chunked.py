@@ -69,13 +69,13 @@ class Chunked:
         size = max(_SMALLEST_GROUP, min(_LARGEST_GROUP, share * self.coder.nbytes))
         return 1 if self.coder.nbytes >= 2 * _SMALLEST_GROUP else size // self.coder.nbytes or 1
 
-    def _row_chunks(self, numbers: np.ndarray) -> np.ndarray:
+    def _row_chunks(self, numbers: np.ndarray | list[int]) -> np.ndarray:
         chunks = np.zeros((len(numbers), len(self.shape)), np.int64)
         chunks[:, 0] = numbers
         return chunks
 
-    def read(self, selection: Selection, out: np.ndarray | None = None) -> np.ndarray:
-        out = blank(selection.shape, self.coder.dtype) if out is None else out
+    def read(self, selection: Selection) -> np.ndarray:
+        out = blank(selection.shape, self.coder.dtype)
         if not out.size:
             return out
         rows = selection.rows(self.shape) if self._whole_rows else None
@@ -91,6 +91,12 @@ class Chunked:
         """Read consecutive rows. Chunks that lie wholly inside are decoded straight into `out`."""
         height = self.coder.shape[0]
         first, last = start // height, -(-stop // height)
+        if last - first == 1 and stop - start < height:
+            out[...] = self._decode(self._row_chunks([first]))[0, start % height :][: len(out)]
+            return
+        if last - first == 1:
+            self._decode(self._row_chunks([first]), out)
+            return
         low = min(last, -(-start // height))
         high = max(low, stop // height)
         edges = sorted({first, *range(low, high, self._group_size(last - first)), high, last})

@@ -21,6 +21,7 @@ Buffer = Any  # anything with the buffer protocol; `collections.abc.Buffer` need
 MOST_SINGLE_SYNCS = 64
 _LARGEST_CALL = 1 << 30  # macOS refuses reads and writes of 2 GiB
 _MOST_VECTORS = 1024
+_TICK_NS = 20_000_000
 
 
 class File:
@@ -224,6 +225,12 @@ def _opened(path: str) -> Iterator[int]:
             os.close(fd)
 
 
+def is_settled(status: os.stat_result) -> bool:
+    """Whether a file was last written so long ago that the next write must get another time."""
+    tick = _TICK_NS if status.st_mtime_ns % 10**9 else 2 * 10**9
+    return time.time_ns() - status.st_mtime_ns > tick
+
+
 def signatures(paths: Iterable[str]) -> list[list[int] | None]:
     """For each file, numbers that any later change to it alters; None if it is absent."""
     found: list[list[int] | None] = []
@@ -237,6 +244,6 @@ def signatures(paths: Iterable[str]) -> list[list[int] | None]:
             found.append([status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns])
             newest = max(newest, status.st_ctime_ns)
     # File times advance in ticks of up to 10 ms. Waiting one out makes the next write visible.
-    if 0 <= (age := time.time_ns() - newest) < 20_000_000:
-        time.sleep((20_000_000 - age) / 1e9)
+    if 0 <= (age := time.time_ns() - newest) < _TICK_NS:
+        time.sleep((_TICK_NS - age) / 1e9)
     return found

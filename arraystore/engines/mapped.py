@@ -11,13 +11,14 @@ import itertools
 import math
 import mmap
 import os
+import time
 from typing import Any
 
 import numpy as np
 
 from arraystore.engines import readahead, system, threads
 from arraystore.engines.files import File, as_bytes
-from arraystore.errors import naming, storage_error
+from arraystore.errors import naming
 from arraystore.indexing.keys import checked_index, checked_indices
 from arraystore.indexing.selection import (
     Selection,
@@ -32,6 +33,8 @@ from arraystore.indexing.selection import (
 from arraystore.units import KIB, MIB
 
 _SHARE = MIB  # a thread is worth waking for this much copying
+# A batch that has to wait for the disk takes longer than this, so the next one looks again.
+_TRUSTED_SECONDS = 0.001
 _MAPPED_WINDOW = 32 * MIB
 _READ_WINDOW = 256 * KIB
 _WRITE_WINDOW = 8 * MIB
@@ -49,7 +52,9 @@ class Region:
         self.row_bytes = math.prod(self.row_shape) * dtype.itemsize
         self.end = offset + math.prod(shape) * dtype.itemsize
         self._rows: np.ndarray | None = None
+        self._typed: np.ndarray | None = None
         self._map: mmap.mmap
+        self._warm_until = 0.0
 
     def _mapped_rows(self) -> np.ndarray:
         """The array as rows of bytes. `np.take` would first copy all of an unaligned typed array."""
@@ -71,37 +76,48 @@ class Region:
     def row(self, index: int) -> np.ndarray:
         if not 0 <= index < self.shape[0]:
             index = checked_index(index, self.shape[0])
-        out: Any = np.empty(self.row_shape, self.dtype)
-        offset = self.offset + index * self.row_bytes
-        if self.row_bytes >= 2 * _SHARE:
-            self._read_run(offset, out)
-            return out
-        try:
-            if os.preadv(self.file.fd, (out,), offset) == self.row_bytes:
-                return out
-        except ValueError:  # dates do not offer the buffer protocol
-            pass
-        except OSError as error:
-            raise storage_error(error, self.file.path) from None
-        self.file.read_into(offset, out)
+        out = np.empty(self.row_shape, self.dtype)
+        self._read_run(self.offset + index * self.row_bytes, out)
         return out
 
-    def take(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    def run(self, rows: slice) -> np.ndarray:
+        """The rows of a slice without a step."""
+        start, stop, _ = rows.indices(self.shape[0])
+        out = np.empty((max(0, stop - start), *self.row_shape), self.dtype)
+        self._read_run(self.offset + start * self.row_bytes, out)
+        return out
+
+    def small(self, key: tuple[int | slice, ...]) -> Any:
+        """What NumPy gives for a key of integers and slices, or None if that is a lot of reading."""
+        if self._typed is None:
+            if not self.use_map or self.end == self.offset or self.dtype.names:
+                return None
+            self._typed = np.ndarray(self.shape, self.dtype, self._mapped_rows())
+        found = self._typed[key]
+        if not isinstance(found, np.ndarray):
+            return found.copy() if self.dtype.kind == "V" else found
+        span = abs(found.strides[0]) * len(found)
+        return found.copy() if found.nbytes <= _SHARE and span <= 4 * _MAPPED_WINDOW else None
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
         """Gather whole rows, given as a 1-D `intp` array that may hold negative indices."""
         count, size = len(rows), self.row_bytes
         shape = (count, *self.row_shape)
         if not count or not size or not self.shape[0]:
             checked_indices(rows, self.shape[0])
-            return np.empty(shape, self.dtype) if out is None else out
-        if readahead.is_cold(self.file.fd, self.offset + int(rows[-1]) % self.shape[0] * size):
-            self._announce(checked_indices(rows, self.shape[0]))
-        if self.use_map and out is None and count * size < 2 * _SHARE:
+            return np.empty(shape, self.dtype)
+        if (now := time.monotonic()) > self._warm_until:
+            if readahead.is_cold(self.file.fd, self.offset + int(rows[-1]) % self.shape[0] * size):
+                self._announce(checked_indices(rows, self.shape[0]))
+            else:
+                self._warm_until = now + _TRUSTED_SECONDS
+        if self.use_map and count * size < 2 * _SHARE:
             try:
                 return np.ndarray(shape, self.dtype, self._mapped_rows().take(rows, 0))
             except IndexError:
                 pass  # the check below words the error
         rows = checked_indices(rows, self.shape[0])
-        out = np.empty(shape, self.dtype) if out is None else out
+        out = np.empty(shape, self.dtype)
         flat = as_bytes(out).reshape(count, size)
         step = -(-max(_SHARE, count * size // 16) // size)
         mapped = self._mapped_rows() if self.use_map else None
@@ -125,7 +141,13 @@ class Region:
         offsets, sizes = self.offset + first * self.row_bytes, (last - first + 1) * self.row_bytes
         readahead.announce(self.file.fd, offsets.tolist(), sizes.tolist())
 
-    def _read_run(self, offset: int, out: np.ndarray) -> None:
+    def _read_run(self, offset: int, out: Any) -> None:
+        size = out.nbytes
+        try:
+            if size < 2 * _SHARE and os.preadv(self.file.fd, (out,), offset) == size:
+                return
+        except (ValueError, OSError):
+            pass  # dates have no buffer protocol; and the longer way words any error
         flat = as_bytes(out)
         step = max(_SHARE, -(-flat.size // 16 // (2 * MIB)) * 2 * MIB)
         threads.spread(

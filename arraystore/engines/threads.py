@@ -1,5 +1,6 @@
 """Spread one read or write over the cores. The pool is started on first need, anew after a fork."""
 
+import functools
 import itertools
 import os
 import threading
@@ -19,12 +20,14 @@ _shared: list[ThreadPoolExecutor] = []
 
 def _reset() -> None:
     _shared.clear()
+    helper_count.cache_clear()
     vars(_local).clear()
 
 
 os.register_at_fork(after_in_child=_reset)
 
 
+@functools.cache
 def helper_count() -> int:
     return min(system.usable_cpus(), MOST_THREADS) - 1
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from arraystore.engines.mapped import Region
 from arraystore.errors import NoSuchMemberError, ReadOnlyError, UnsupportedError
 from arraystore.formats import items
 from arraystore.formats.attributes import Attribute
@@ -124,17 +125,19 @@ class ArrayNode(Node):
         """The selected block, as a new contiguous array."""
         raise NotImplementedError
 
+    def region(self) -> Region | None:
+        """The elements, if they lie plainly in one file, checked to be current and all there."""
+        return None
+
     def read_box(self, box: Box) -> np.ndarray:
         return self.read(Selection.of_box(box))
 
-    def take(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    def take(self, rows: np.ndarray) -> np.ndarray:
         """Whole rows, from a 1-D `intp` array whose bounds have not been checked."""
+        if region := self.region():
+            return region.take(rows)
         shape = self.shape
-        block = self.read(Selection.of_rows(checked_indices(rows, shape[0]), shape))
-        if out is None:
-            return block
-        out[...] = block
-        return out
+        return self.read(Selection.of_rows(checked_indices(rows, shape[0]), shape))
 
     def row(self, index: int) -> np.ndarray:
         """One row, which is 0-d if the array is 1-D."""

@@ -148,13 +148,13 @@ class NpyArray(ArrayNode):
         dtypes.describe(self.dtype)
         self.route = "mapped" if use_map else "pread"
         self._open = Cache()
-        self._region()
+        self.region()
 
     @property
     def shape(self) -> Shape:
         return self.header.shape[::-1] if self.header.fortran else self.header.shape
 
-    def _region(self, writing: bool = False) -> Region:
+    def region(self, writing: bool = False) -> Region:
         region: Region | None = self._open.get(writing)
         if region is not None and not region.file.changed():
             return region
@@ -173,16 +173,10 @@ class NpyArray(ArrayNode):
         return self._open.keep(writing, region)
 
     def read(self, selection: Selection) -> np.ndarray:
-        return self._region().read(selection)
-
-    def take(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        return self._region().take(rows, out)
-
-    def row(self, index: int) -> np.ndarray:
-        return self._region().row(index)
+        return self.region().read(selection)
 
     def write(self, selection: Selection, block: np.ndarray) -> None:
-        self._region(writing=True).write(selection, block)
+        self.region(writing=True).write(selection, block)
 
     def change_attributes(self, changes: object) -> None:
         raise UnsupportedError(f"{self.location} is a .npy file, which cannot hold attributes")
@@ -191,13 +185,13 @@ class NpyArray(ArrayNode):
         return locks.locked(self.location, create=False)
 
     def memmap(self) -> np.ndarray:
-        return map_region(self._region(self.writable), self.writable)
+        return map_region(self.region(self.writable), self.writable)
 
     def files(self) -> list[str]:
         return [self.location]
 
     def stored_bytes(self) -> int:
-        return self._region().file.size()
+        return self.region().file.size()
 
 
 def open_npy(path: str, *, writable: bool, use_map: bool) -> ArrayNode:

@@ -13,6 +13,7 @@ from arraystore.formats.nodes import ArrayNode
 from arraystore.group import wrap
 from arraystore.jobs import destination, staging
 from arraystore.jobs.budget import Budget
+from arraystore.jobs.choice import Choice, Patterns
 from arraystore.jobs.copying import run_copy
 from arraystore.jobs.job import Inputs, Job, digest
 from arraystore.jobs.plan import Plan
@@ -21,7 +22,7 @@ from arraystore.jobs.sinks.base import Sink
 from arraystore.jobs.sinks.npy import NpySink
 from arraystore.jobs.sinks.store import StoreSink
 from arraystore.jobs.sources import Source
-from arraystore.jobs.tree import Choice, Patterns, Tree
+from arraystore.jobs.tree import Tree
 
 Path = str | os.PathLike[str]
 

@@ -15,7 +15,8 @@ from arraystore.formats.memory import MemoryGroup
 from arraystore.formats.nodes import ArrayNode, GroupNode, Node, SoftLink, join_path
 from arraystore.formats.views import View
 from arraystore.indexing.maps import IndexMap
-from arraystore.jobs.tree import Choice, Item, Tree
+from arraystore.jobs.choice import Choice
+from arraystore.jobs.tree import Item, Tree
 
 # Attributes that say what the numbers mean. Parts that disagree on one cannot share an array.
 _MEANING = {

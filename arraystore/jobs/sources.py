@@ -14,8 +14,9 @@ from arraystore.formats.memory import MemoryArray, MemoryGroup
 from arraystore.formats.nodes import GroupNode, Node, split_path
 from arraystore.group import Group
 from arraystore.jobs import joining
+from arraystore.jobs.choice import Choice
 from arraystore.jobs.streams import Stream
-from arraystore.jobs.tree import Choice, Tree
+from arraystore.jobs.tree import Tree
 
 
 def is_path(value: object) -> bool:
@@ -153,7 +154,13 @@ class Source:
 
     def _is_stream(self) -> bool:
         given = self._given
-        if is_path(given) or self._many or hasattr(given, "shape") or isinstance(given, Mapping):
+        if (
+            is_path(given)
+            or self._many
+            or _is_stored(given)
+            or isinstance(given, Mapping)
+            or hasattr(given, "shape")
+        ):
             return False
         if isinstance(given, list | tuple):
             return bool(given) and isinstance(given[0], Mapping)

@@ -55,6 +55,8 @@ def _elements_before(cell: Box, within: Box) -> int:
 class Tiles(ArrayNode):
     """The scratch copy of an array of fixed-size elements. It serves only `read_box`."""
 
+    route = "scratch"
+
     def __init__(self, source: ArrayNode, needed: Shape, largest: int) -> None:
         self._shape, self.dtype, self.needed = source.shape, source.dtype, needed
         count = math.prod(grid_shape(self._shape, needed))

@@ -11,6 +11,7 @@ from arraystore.formats import dtypes, items
 from arraystore.formats.nodes import ArrayNode
 from arraystore.indexing.selection import Box, Shape, whole_box
 from arraystore.jobs import blocks, scratch
+from arraystore.jobs.plan import dask_array
 from arraystore.jobs.sinks.base import Target
 from arraystore.jobs.streams import Batch, as_batch
 from arraystore.jobs.tasks import Done
@@ -99,7 +100,8 @@ class Cuts:
 
     def crosses(self, array: ArrayNode) -> bool:
         """Whether reading blocks straight from an array would decode or scan it several times."""
-        if self.count == 1 or array.dtype.hasobject or array.route == "memory":
+        in_memory = array.route == "memory" and array.chunks is None
+        if self.count == 1 or array.dtype.hasobject or in_memory or dask_array(array) is not None:
             return False
         if array.chunks is None:
             run = self.block * math.prod(array.shape[self.axis + 1 :]) * array.dtype.itemsize

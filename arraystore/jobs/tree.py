@@ -31,7 +31,6 @@ from arraystore.formats.nodes import (
 from arraystore.formats.references import UNNAMED, Reference, is_unnamed, readable
 from arraystore.jobs import blocks
 from arraystore.jobs.choice import Choice
-from arraystore.jobs.choice import Patterns as Patterns
 
 
 @dataclass(eq=False)

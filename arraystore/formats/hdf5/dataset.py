@@ -121,7 +121,7 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
     def fill(self) -> np.ndarray:
         return self._facts.fill
 
-    def _region(self) -> Region | None:
+    def region(self) -> Region | None:
         region: Region | None = self._mapped.get(0) if self._mapped is not None else None
         if region is not None and not region.file.changed():
             return region
@@ -129,7 +129,7 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
         if facts.offset is None:
             return None
         file = self.file.raw()
-        region = Region(file, facts.offset, facts.shape, facts.dtype, use_map=self.file.use_map)
+        region = npy.region_in(file, facts.offset, facts.shape, facts.dtype, self.file.use_map)
         if file.status.st_size < region.end:
             raise file.cut_short(region.end)
         self._mapped = Cache()
@@ -154,7 +154,7 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
     def read(self, selection: Selection) -> np.ndarray:
         if 0 in selection.shape:
             return np.empty(selection.shape, self.dtype)
-        if region := self._region():
+        if region := self.region():
             return region.read(selection)
         if self._coder and (table := self._table()).sound:
             return Chunked(self.shape, self._coder, TableSource(table, self.file, self.label)).read(
@@ -166,14 +166,6 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
             self.shape, self.dtype.itemsize, 1 if self.dtype.hasobject else 16 * KIB
         )
         return gather_boxes(selection, grid, self.dtype, self._read_box)
-
-    def take(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        region = self._region()
-        return region.take(rows, out) if region else super().take(rows, out)
-
-    def row(self, index: int) -> np.ndarray:
-        region = self._region()
-        return region.row(index) if region else super().row(index)
 
     def _read_box(self, box: Box) -> np.ndarray:
         rank = len(self._facts.extent)
@@ -308,7 +300,7 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
         return own and own + ([] if self._problem else self._other_files())
 
     def memmap(self) -> np.ndarray:
-        region = self._region()
+        region = self.region()
         return npy.map_region(region, writable=False) if region else super().memmap()
 
     @cached_property

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engines import locks
+from arraystore.engines import files, locks
 from arraystore.engines.cache import Cache
 from arraystore.engines.chunked import Chunked
 from arraystore.engines.files import File
@@ -91,6 +91,27 @@ class ZarrArray(StoredNode, ArrayNode):
         region = memmap.region_of(file, version.layout, store.use_map)
         return region and version.open.keep("rows+" if writing else "rows", region)
 
+    def region(self) -> Region | None:
+        """One system call, where `_region` takes two: each change of length touches the data file."""
+        version = self._version
+        if version is not None and not version.mappable and self.chunks is not None:
+            return None
+        region: Region | None = None if version is None else version.open.get("quiet")
+        if region is not None and not region.file.changed():
+            return region
+        version = self._now()
+        version.open.pop("quiet", None)
+        if region := self._region(version):
+            status = os.fstat(region.file.fd)
+            if (
+                files.is_settled(status)
+                and self._now() is version
+                and self._region(version) is region
+            ):
+                region.file.status = status
+                version.open.keep("quiet", region)
+        return region
+
     @property
     def shape(self) -> Shape:
         return self._now().shape
@@ -126,14 +147,6 @@ class ZarrArray(StoredNode, ArrayNode):
                 f"too little memory to decode the chunks of shape {chunk.shape} that "
                 f"{self.document.path} declares"
             ) from None
-
-    def take(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        region = self._region(self._now())
-        return region.take(rows, out) if region else super().take(rows, out)
-
-    def row(self, index: int) -> np.ndarray:
-        region = self._region(self._now())
-        return region.row(index) if region else super().row(index)
 
     def _writable_region(self) -> tuple[_Version, Region | None]:
         """The current version, after repairing what a killed change of length left behind."""
