@@ -140,11 +140,14 @@ def compressed(folder):
         for name, cache in (("TensorStore", 0), ("TensorStore, cached", 8 * MIB)):
             array = peers.open_tensorstore(path, cache)
             entrants[name] = lambda rows, array=array: array[rows].read().result()
-        count = max(2, min(8, 64 * MIB // data[:size].nbytes))
-        for name, pipeline in peers.PIPELINES.items():
-            entrants[name] = peers.open_zarr(path, pipeline).oindex.__getitem__
+        count = max(2, min(16, 64 * MIB // data[:size].nbytes))
         contestants = {name: gathering(read, data, size, count) for name, read in entrants.items()}
-        timings = race(contestants | {"zstd alone": zstd_alone(data, size, count)}, 7)
+        for name, pipeline in peers.PIPELINES.items():  # so slow that they get one batch a round
+            read = peers.open_zarr(path, pipeline).oindex.__getitem__
+            contestants[name] = gathering(read, data, size, 1)
+        timings = race(contestants | {"zstd alone": zstd_alone(data, size, count)}, 11)
+        for name in peers.PIPELINES:
+            timings[name].runs[:] = [seconds * count for seconds in timings[name].runs]
         best = min(("TensorStore", "TensorStore, cached"), key=lambda name: timings[name].median)
         target = {best: 2 if data[0].nbytes < 4096 else 1.2}
         yield Row(
@@ -214,7 +217,7 @@ def scans(folder):
     remove(folder / "a.h5")
     for label, chunks, keys in (
         ("scan", "blocks", slabs),
-        ("scan", "rows", slabs[:8]),
+        ("scan", "rows", slabs[:2]),
         ("columns", "columns", columns),
     ):
         remove(path := folder / "a.zarr")

@@ -279,11 +279,12 @@ def test_offsets_past_four_gibibytes_do_not_wrap(layout, tmp_path):
 
 
 def test_cold_reads_are_announced_and_warm_ones_are_not(tmp_path, monkeypatch):
-    from arraystore.engines import system
+    from arraystore.engines import mapped, system
 
     array, announced = ALL["memmap"](np.arange(2**20).reshape(-1, 1024), tmp_path), []
     monkeypatch.setattr(system, "will_need", lambda fd, *span: announced.append(span))
     monkeypatch.setattr(system, "disk_reads", lambda: 0)
+    monkeypatch.setattr(mapped, "_TRUSTED_SECONDS", -1)
     array[[1]]
     announced.clear()
     array[[900, 3]]

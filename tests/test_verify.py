@@ -190,3 +190,11 @@ def test_file_cut_short_is_reported_but_an_absent_or_foreign_one_is_an_error(tmp
     (tmp_path / "picture.png").write_bytes(bytes(100))
     with pytest.raises(ars.ArrayStoreError, match="not HDF5"):
         ars.verify(tmp_path / "picture.png")
+
+
+def test_a_damaged_npy_header_in_a_memmap_array_is_found(tmp_path):
+    ars.convert(np.arange(9), tmp_path / "a")
+    with open(tmp_path / "a/c.0", "r+b") as file:
+        file.write(b"junk")
+    assert ".npy header" in str(ars.verify(tmp_path / "a"))
+    assert ars.open(tmp_path / "a")[8] == 8

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from arraystore.units import KIB, MIB
 
 _SMALLEST_GROUP = 64 * KIB
 _LARGEST_GROUP = MIB  # decoded bytes that are still in the CPU's cache when they are scattered
+_LARGE_ROW = 32 * KIB
 _RAGGED_GROUP = 256
 
 
@@ -25,6 +26,12 @@ class ChunkSource(Protocol):
 
     def fetch(self, chunks: np.ndarray) -> list[bytes | None]:
         """The stored bytes of each chunk, or None for one that was never written."""
+
+    def pick(self, rows: list[int], copying: bool) -> list[Buffer | None] | None:
+        """A quicker `fetch` of scattered chunks of whole rows, by number; or None to use `fetch`.
+
+        Unless `copying`, they may be views of a mapping.
+        """
 
     def describe(self, chunk: Sequence[int]) -> str:
         """Name a chunk and its file, for an error."""
@@ -48,18 +55,37 @@ class Chunked:
         self._whole_rows = bool(shape) and coder.shape[1:] == shape[1:]
 
     def _decode(self, chunks: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        stored = self.source.fetch(chunks)
+        return self._decoded(chunks, self.source.fetch(chunks), out)
+
+    def _decoded(
+        self, chunks: Sequence[Any] | np.ndarray, stored: list[Any], out: np.ndarray | None
+    ) -> np.ndarray:
+        """`chunks` only names them in an error: by coordinates, or by number along the rows."""
         if out is None:
-            out = blank((len(chunks), *self.coder.shape), self.coder.dtype)
+            out = blank((len(stored), *self.coder.shape), self.coder.dtype)
         try:
             self.coder.decode(stored, out)
         except ValueError as error:
-            if len(chunks) > 1:  # decode them singly, to name the one at fault
-                for place in range(len(chunks)):
-                    self._decode(chunks[place : place + 1])
-            where = self.source.describe(chunks[0].tolist())
-            raise DamagedError(f"{where} is damaged: {error}") from None
+            if len(stored) > 1:  # decode them singly, to name the one at fault
+                for place in range(len(stored)):
+                    self._decoded(chunks[place : place + 1], stored[place : place + 1], None)
+            chunk = chunks[0] if isinstance(chunks, np.ndarray) else self._row_chunks(chunks)[0]
+            raise DamagedError(
+                f"{self.source.describe(chunk.tolist())} is damaged: {error}"
+            ) from None
         return out
+
+    def _pick(self, numbers: list[int], copying: bool = True) -> list[Any]:
+        return self.source.pick(numbers, copying) or self.source.fetch(self._row_chunks(numbers))
+
+    def row(self, index: int) -> np.ndarray | None:
+        """One row that is in bounds, or None if it spans several chunks."""
+        if not self._whole_rows:
+            return None
+        number, within = divmod(index, self.coder.shape[0])
+        stored = self._pick([number], copying=self.coder.nbytes < _LARGE_ROW)
+        row = self._decoded([number], stored, None)[0, within, ...]
+        return row if self.coder.shape[0] == 1 else row.copy()
 
     def _group_size(self, count: int) -> int:
         """How many chunks one thread takes at a time."""
@@ -67,9 +93,9 @@ class Chunked:
         if self.coder.ragged:
             return max(1, min(max(share, 16), _RAGGED_GROUP, 65536 // self.coder.count))
         size = max(_SMALLEST_GROUP, min(_LARGEST_GROUP, share * self.coder.nbytes))
-        return 1 if self.coder.nbytes >= 2 * _SMALLEST_GROUP else size // self.coder.nbytes or 1
+        return max(1, size // self.coder.nbytes)
 
-    def _row_chunks(self, numbers: np.ndarray | list[int]) -> np.ndarray:
+    def _row_chunks(self, numbers: np.ndarray | Sequence[int]) -> np.ndarray:
         chunks = np.zeros((len(numbers), len(self.shape)), np.int64)
         chunks[:, 0] = numbers
         return chunks
@@ -91,12 +117,6 @@ class Chunked:
         """Read consecutive rows. Chunks that lie wholly inside are decoded straight into `out`."""
         height = self.coder.shape[0]
         first, last = start // height, -(-stop // height)
-        if last - first == 1 and stop - start < height:
-            out[...] = self._decode(self._row_chunks([first]))[0, start % height :][: len(out)]
-            return
-        if last - first == 1:
-            self._decode(self._row_chunks([first]), out)
-            return
         low = min(last, -(-start // height))
         high = max(low, stop // height)
         edges = sorted({first, *range(low, high, self._group_size(last - first)), high, last})
@@ -114,28 +134,40 @@ class Chunked:
 
     def _read_rows(self, rows: np.ndarray, out: np.ndarray) -> None:
         """Read scattered rows in storage order, decoding each chunk once."""
-        height = self.coder.shape[0]
-        order = np.argsort(rows)
-        numbers, within = np.divmod(rows[order], height)
+        height, order = self.coder.shape[0], rows.argsort()
+        ordered = rows[order]
+        owners = ordered if height == 1 else ordered // height
         is_new = np.ones(len(rows), bool)
-        is_new[1:] = numbers[1:] != numbers[:-1]
-        starts = [*np.flatnonzero(is_new).tolist(), len(rows)]
-        chunks = self._row_chunks(numbers[is_new])
-        picks = (np.cumsum(is_new) - 1) * height + within
-        size = self._group_size(len(chunks))
+        np.not_equal(owners[1:], owners[:-1], out=is_new[1:])
+        numbers, starts = owners[is_new].tolist(), [*is_new.nonzero()[0].tolist(), len(rows)]
+        as_decoded = height == 1 and len(numbers) == len(rows)
+        picks = None if as_decoded else (is_new.cumsum() - 1 - owners) * height + ordered
 
-        def read(first: int) -> None:
-            some = chunks[first : first + size]
-            start, stop = starts[first], starts[first + len(some)]
-            if height == 1 == stop - start:
-                self._decode(some, out[order[start] : order[start] + 1])
-                return
-            decoded = self._decode(some).reshape(-1, *self.shape[1:])
-            if height > 1 or len(some) < stop - start:
-                decoded = decoded.take(picks[start:stop] - first * height, 0)
-            out[order[start:stop]] = decoded
+        def read_small(group: tuple[int, int, list[Any]]) -> None:
+            first, last, stored = group
+            some, mine = numbers[first:last], slice(starts[first], starts[last])
+            decoded = self._decoded(some, stored, None).reshape(-1, *self.shape[1:])
+            out[order[mine]] = (
+                decoded if picks is None else decoded.take(picks[mine] - first * height, 0)
+            )
 
-        threads.spread(read, range(0, len(chunks), size))
+        def read_large(span: tuple[int, int]) -> None:
+            """Rows that are worth a call each are decoded straight into their places."""
+            for at, stored in enumerate(self._pick(numbers[slice(*span)], copying=False), span[0]):
+                place, *repeats = order[starts[at] : starts[at + 1]].tolist()
+                self._decoded(numbers[at : at + 1], [stored], out[place : place + 1])
+                for other in repeats:
+                    out[other] = out[place]
+
+        if height == 1 and self.coder.nbytes >= _LARGE_ROW and not self.coder.ragged:
+            threads.spread(
+                read_large, _tapering(len(numbers), max(1, 2 * MIB // self.coder.nbytes))
+            )
+        else:
+            edges = [*range(0, len(numbers), self._group_size(len(numbers))), len(numbers)]
+            # Fetching needs the GIL and decoding does not, so one thread at a time fetches.
+            groups = ((a, b, self._pick(numbers[a:b])) for a, b in itertools.pairwise(edges))
+            threads.spread(read_small, groups)
 
     def _read_pieces(self, selection: Selection, out: np.ndarray) -> None:
         def read(group: list[Piece]) -> None:
@@ -189,6 +221,14 @@ def _coordinates(group: Sequence[Piece]) -> np.ndarray:
     return np.array([piece.chunk for piece in group], np.int64).reshape(
         len(group), len(group[0].chunk)
     )
+
+
+def _tapering(count: int, most: int) -> Iterator[tuple[int, int]]:
+    """Spans that get shorter towards the end, so that all threads finish together."""
+    done, shares = 0, 2 * (threads.helper_count() + 1)
+    while done < count:
+        start, done = done, done + max(1, min(most, (count - done) // shares))
+        yield start, done
 
 
 def _grouped(items: Iterator, size: int) -> Iterator[list]:

@@ -7,6 +7,7 @@ cannot exhaust memory. Where the size is unknown (chunks of variable-length item
 
 import functools
 import importlib
+import itertools
 import struct
 import zlib
 from collections.abc import Sequence
@@ -237,6 +238,8 @@ class Chain:
         return data
 
     def decode(self, data: Buffer, size: int | None, out: np.ndarray | None = None) -> Buffer:
+        if self._joinable and type(data) is not Skipping:
+            return self.steps[0].decode(data, size, out)
         mask = data.mask if isinstance(data, Skipping) else 0
         plan: list[tuple[Codec, int | None]] = []
         expected = size
@@ -257,10 +260,10 @@ class Chain:
     def decode_into(self, chunks: Sequence[Any], out: np.ndarray) -> None:
         """Decode each chunk into one row of a 2-D array of bytes."""
         size = out.shape[1]
-        if self._joinable and len(chunks) > 1:
+        if self._joinable and len(chunks) > 1 and set(map(type, chunks)) == {bytes}:
             length, declared = zstd_header(chunks[0])
             header = chunks[0][:length]
-            if declared == size and all([chunk.startswith(header) for chunk in chunks]):  # noqa: C419
+            if declared == size and all(map(bytes.startswith, chunks, itertools.repeat(header))):
                 Zstd.decode_joined(b"".join(chunks), out.reshape(-1))
                 return
         for chunk, row in zip(chunks, out, strict=True):

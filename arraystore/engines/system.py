@@ -19,7 +19,8 @@ LINUX = sys.platform == "linux"
 UNSUPPORTED = {errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOLCK, errno.EINVAL, 524}
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_PROBE = [bytearray(1)]
+_BYTE = ctypes.create_string_buffer(1)
+_PROBE = (ctypes.c_size_t * 2)(ctypes.addressof(_BYTE), 1)  # a struct iovec
 _MARK = "user.arraystore.source"
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
@@ -48,12 +49,11 @@ def will_need(fd: int, offset: int, size: int) -> None:
 
 def is_cached(fd: int, offset: int) -> bool:
     """Whether one byte can be read without the disk. True where the system cannot tell."""
-    if sys.platform == "linux":
-        try:
-            os.preadv(fd, _PROBE, offset, os.RWF_NOWAIT)
-        except OSError as error:
-            return error.errno != errno.EAGAIN
-    return True
+    # Through libc, since conda's Python is built without `os.RWF_NOWAIT`.
+    read, no_wait = getattr(_libc, "preadv2", None), 8
+    if read is None or read(fd, _PROBE, 1, ctypes.c_int64(offset), no_wait) >= 0:
+        return True
+    return ctypes.get_errno() != errno.EAGAIN
 
 
 def disk_reads() -> int:
@@ -145,8 +145,9 @@ def rename_new(source: str, dest: str) -> None:
 
 def anonymous_file() -> int:
     """A file in memory with no name, which therefore goes when its last holder dies."""
-    if sys.platform == "linux":
-        return os.memfd_create("arraystore")
+    create = getattr(_libc, "memfd_create", None)
+    if create is not None and (fd := create(b"arraystore", 1)) >= 0:  # MFD_CLOEXEC
+        return int(fd)
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 

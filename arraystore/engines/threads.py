@@ -1,25 +1,72 @@
-"""Spread one read or write over the cores. The pool is started on first need, anew after a fork."""
+"""Spread one read or write over the cores. The threads start on first need, anew after a fork.
+
+This is not a `ThreadPoolExecutor`, whose futures cost several times what waking a thread does.
+"""
 
 import functools
 import itertools
 import os
+import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from arraystore.engines import system
 
 T = TypeVar("T")
-MOST_THREADS = 16
+_MOST_THREADS = 16
+_END: Any = object()
+
+
+@functools.cache
+def helper_count() -> int:
+    return min(system.usable_cpus(), _MOST_THREADS) - 1
+
+
+class Helpers:
+    """Threads that lend a hand when they are free. Nobody ever waits for one to become free."""
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[tuple[Any, Callable[[], None]] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+
+    def _serve(self) -> None:
+        while call := self._calls.get():
+            claim, work = call
+            if claim.acquire(False):
+                work()
+                claim.release()
+            del call, work  # which may hold a large array
+
+    def join_in(self, work: Callable[[], None], count: int) -> None:
+        """Call `work` here, and at the same time on up to `count` helpers. It must not raise."""
+        with suppress(RuntimeError):  # no thread can start while the interpreter shuts down
+            while len(self._threads) < count:
+                thread = threading.Thread(target=self._serve, name="arraystore", daemon=True)
+                thread.start()
+                self._threads.append(thread)
+        claims = [threading.Lock() for _ in range(count)]
+        for claim in claims:
+            self._calls.put((claim, work))
+        work()
+        for claim in claims:  # waits for a helper that has begun, and stops any other beginning
+            claim.acquire()
+
+    def close(self) -> None:
+        for _ in self._threads:
+            self._calls.put(None)
+        for thread in self._threads:
+            thread.join()
+
 
 _local = threading.local()
-_shared: list[ThreadPoolExecutor] = []
+_shared = Helpers()
 
 
 def _reset() -> None:
-    _shared.clear()
+    global _shared
+    _shared = Helpers()
     helper_count.cache_clear()
     vars(_local).clear()
 
@@ -27,16 +74,11 @@ def _reset() -> None:
 os.register_at_fork(after_in_child=_reset)
 
 
-@functools.cache
-def helper_count() -> int:
-    return min(system.usable_cpus(), MOST_THREADS) - 1
-
-
 @contextmanager
-def helped_by(pool: ThreadPoolExecutor | None) -> Iterator[None]:
-    """Make this thread's reads use `pool` for help, or none: for callers that are parallel already."""
+def helped_by(helpers: Helpers | None) -> Iterator[None]:
+    """Make this thread's reads use these helpers, or none: for callers that are parallel already."""
     before = dict(vars(_local))
-    _local.pool = pool
+    _local.helpers = helpers
     try:
         yield
     finally:
@@ -44,22 +86,13 @@ def helped_by(pool: ThreadPoolExecutor | None) -> Iterator[None]:
         vars(_local).update(before)
 
 
-def _pool() -> ThreadPoolExecutor | None:
-    if hasattr(_local, "pool"):
-        return _local.pool
-    if not _shared:
-        _shared.append(ThreadPoolExecutor(MOST_THREADS, "arraystore"))
-    return _shared[0]
-
-
 def spread(work: Callable[[T], object], items: Iterable[T]) -> None:
-    """Call `work` on every item. The caller works too, so a busy pool never holds it up."""
-    rest = iter(items)
-    first = list(itertools.islice(rest, MOST_THREADS))
-    queue = itertools.chain(first, rest)
-    pool = _pool() if len(first) > 1 else None
-    if pool is None:
-        for item in queue:
+    """Call `work` on every item. Only one thread at a time draws from `items`."""
+    helpers, rest = getattr(_local, "helpers", _shared), iter(items)
+    first = list(itertools.islice(rest, 0 if helpers is None else helper_count() + 1))
+    waiting = itertools.chain(first, rest)
+    if helpers is None or len(first) < 2:
+        for item in waiting:
             work(item)
         return
     lock, failed = threading.Lock(), list[BaseException]()
@@ -68,18 +101,13 @@ def spread(work: Callable[[T], object], items: Iterable[T]) -> None:
         try:
             while not failed:
                 with lock:
-                    taken = list(itertools.islice(queue, 1))
-                if not taken:
+                    item = next(waiting, _END)
+                if item is _END:
                     return
-                work(taken[0])
+                work(item)
         except BaseException as error:
             failed.append(error)
 
-    helpers = []
-    with suppress(RuntimeError):  # a pool takes no work once it, or the interpreter, shuts down
-        for _ in range(min(helper_count(), len(first) - 1)):
-            helpers.append(pool.submit(drain))
-    drain()
-    wait([helper for helper in helpers if not helper.cancel()])
+    helpers.join_in(drain, len(first) - 1)
     if failed:
         raise failed[0]

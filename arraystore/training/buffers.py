@@ -86,7 +86,7 @@ class Decoder:
     def __init__(self, nodes: list[ArrayNode]) -> None:
         self._nodes = nodes
         self._thread = ThreadPoolExecutor(1, "arraystore-buffer")
-        self._helpers = ThreadPoolExecutor(threads.MOST_THREADS, "arraystore-buffer")
+        self._helpers = threads.Helpers()
         self._stopped = threading.Event()
 
     def start(self, fields: list[int], rows: np.ndarray | None) -> "Future[Rows]":
@@ -106,7 +106,7 @@ class Decoder:
     def close(self) -> None:
         self._stopped.set()
         self._thread.shutdown(cancel_futures=True)
-        self._helpers.shutdown()
+        self._helpers.close()
 
 
 class Planned(NamedTuple):

@@ -79,5 +79,8 @@ class TableSource:
             stored[place] = data
         return stored
 
+    def pick(self, rows: list[int], copying: bool) -> None:
+        return None  # inflating takes so much longer than `fetch` that a short cut gains nothing
+
     def describe(self, chunk: Sequence[int]) -> str:
         return f"chunk {tuple(chunk)} of {self._label}"

@@ -25,6 +25,7 @@ from arraystore.formats.zarr.layout import Layout
 from arraystore.formats.zarr.node import StoredNode
 from arraystore.formats.zarr.shards import Shards
 from arraystore.indexing import spans
+from arraystore.indexing.keys import checked_index
 from arraystore.indexing.selection import Selection, Shape, box_shape, boxes, whole_box
 
 _NOT_CONTENT = re.compile(r"/\.(lock[^/]*|[^/]*\.tmp)$")
@@ -147,6 +148,14 @@ class ZarrArray(StoredNode, ArrayNode):
                 f"too little memory to decode the chunks of shape {chunk.shape} that "
                 f"{self.document.path} declares"
             ) from None
+
+    def row(self, index: int) -> np.ndarray:
+        version = self._now()
+        if version.layout is not None and not version.mappable and 0 not in version.shape:
+            found = version.engine.row(checked_index(index, version.shape[0]))
+            if found is not None:
+                return self._unpack(found)
+        return super().row(index)
 
     def _writable_region(self) -> tuple[_Version, Region | None]:
         """The current version, after repairing what a killed change of length left behind."""
@@ -300,6 +309,8 @@ class ZarrArray(StoredNode, ArrayNode):
         version = self._now()
         if version.layout and (region := self._region(version)):
             memmap.check(region, version.layout)
+        elif version.layout and version.mappable and (shard := version.shards.open(0)):
+            memmap.check_rewritten(shard, version.layout)
 
 
 def _stream(region: Region, start: int, rows: np.ndarray) -> None:

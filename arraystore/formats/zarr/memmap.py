@@ -103,6 +103,14 @@ def check(region: Region, layout: Layout) -> None:
                 raise
 
 
+def check_rewritten(shard: Shard, layout: Layout) -> None:
+    """A file without our header is another writer's work, unless its rows are where we put them."""
+    if shard.entries[0, 0] == layout.own["offset"] and shard.file.size() == layout.own["size"]:
+        raise DamagedError(
+            f"{shard.file.path} has a damaged .npy header; its rows can still be read"
+        )
+
+
 def set_length(
     document: Document,
     region: Region,

@@ -8,6 +8,7 @@ import numpy as np
 
 from arraystore.engines.codecs import LARGEST_RAGGED_CHUNK, Crc32c
 from arraystore.engines.files import Buffer, File
+from arraystore.engines.scattered import Picker
 from arraystore.errors import DamagedError, naming
 from arraystore.formats.zarr.layout import Layout
 from arraystore.indexing.selection import strides
@@ -45,9 +46,10 @@ def slots_of(layout: Layout, chunks: np.ndarray) -> np.ndarray:
 class Shard:
     """An open file with its index: the offset and size of each chunk."""
 
-    def __init__(self, file: File, layout: Layout) -> None:
-        self.file, self.torn = file, False
+    def __init__(self, file: File, layout: Layout, use_map: bool = False) -> None:
+        self.file, self.torn, self.picker = file, False, Picker(file, use_map)
         self.entries = self._read_index(layout)
+        self.numbers = self.entries.astype(np.int64, copy=False).reshape(-1).view("q").data
         offsets, sizes = self.entries.T
         present = (self.entries != ABSENT).any(axis=1)
         end = file.status.st_size - (layout.index_bytes if layout.index == "end" else 0)

@@ -58,7 +58,9 @@ class Shards:
         file = self._open_file(ordinal, os.O_RDONLY)
         if file is None:
             return None
-        return self._cache.keep(ordinal, Shard(file, self.layout), 16 * self.layout.slots)
+        # Other writers may rewrite a file in place, which would be a bus error under a mapping.
+        shard = Shard(file, self.layout, self.document.store.use_map and bool(self.layout.own))
+        return self._cache.keep(ordinal, shard, 16 * self.layout.slots)
 
     def _open_file(self, ordinal: int, flags: int) -> File | None:
         store, before = self.document.store, None
@@ -107,6 +109,24 @@ class Shards:
             if cold and offsets[-1] - offsets[0] > 2 * sum(sizes):
                 readahead.announce(found.file.fd, offsets, sizes)
             stored += found.file.read_ranges(offsets, sizes)
+        return stored
+
+    def pick(self, rows: list[int], copying: bool) -> list[Buffer | None] | None:
+        if self.layout.shards[1:] != self.layout.coder.shape[1:]:
+            return None
+        height, current = self.layout.per_shard[0], -1
+        stored: list[Buffer | None] = []
+        for row in rows:
+            if row // height != current:
+                shard = self.open(current := row // height)
+                if shard is not None:
+                    numbers, data = shard.numbers, shard.picker.source(copying)
+            if shard is None or (at := numbers[slot := row % height * 2]) < 0:
+                stored.append(None)
+            elif stored or not readahead.is_cold(shard.file.fd, at):
+                stored.append(data[at : at + numbers[slot + 1]])
+            else:
+                return None
         return stored
 
     def describe(self, chunk: Sequence[int]) -> str:

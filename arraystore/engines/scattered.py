@@ -1,0 +1,36 @@
+"""Pick small ranges from all over a file that is in the page cache."""
+
+import mmap
+from contextlib import suppress
+from typing import Any
+
+from arraystore.engines.files import File
+
+_VISITS_BEFORE_MAPPING = 3  # a file that is opened for one batch is not worth a mapping
+
+
+class Picker:
+    """Gives something to slice by byte offsets: a mapping, once the file is in regular use.
+
+    Slicing a mapping needs no system call and keeps the GIL, where a `pread` for each of many
+    small chunks would hand it back and forth between threads. The caller has checked the file's size.
+    """
+
+    def __init__(self, file: File, use_map: bool) -> None:
+        self._file, self._visits = file, 0 if use_map else -(1 << 62)
+        self._map: mmap.mmap | None = None
+
+    def __getitem__(self, part: slice) -> bytes:
+        return self._file.read(part.start, part.stop - part.start)
+
+    def source(self, copying: bool) -> Any:
+        """Slices of the result are `bytes` if `copying`, which suits small ones, and else may be views."""
+        if self._map is None:
+            self._visits += 1
+            if self._visits == _VISITS_BEFORE_MAPPING:
+                with suppress(OSError, ValueError):  # without a mapping it is only slower
+                    size = self._file.status.st_size
+                    self._map = mmap.mmap(self._file.fd, size, access=mmap.ACCESS_READ)
+                    self._map.madvise(mmap.MADV_RANDOM if copying else mmap.MADV_NORMAL)
+            return self
+        return self._map if copying else memoryview(self._map)
