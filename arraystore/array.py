@@ -161,7 +161,9 @@ class Array:
             raise node.read_only()
         if _names_fields(key):
             probe = self._field_type(key)
-            values = keys.broadcast_values(np.asarray(value, probe.dtype), node.shape + probe.shape)
+            values = keys.broadcast_values(
+                items.as_array(value, probe.dtype), node.shape + probe.shape
+            )
             for rows in self._blocks():
                 with self.locked():
                     records = self[rows]
@@ -214,7 +216,17 @@ class Array:
     def resize(self, length: int) -> None:
         """Change the number of rows. New rows hold the fill value."""
         self._check_resizable()
-        self._node.resize(whole(length, "the new number of rows", 0))
+        self._node.resize(length := whole(length, "the new number of rows", 0))
+        if (found := parts.recorded(self._node.attributes())) and found[-1].stop > length:
+            # Rows that are added later must not count as a part's.
+            self._node.change_attributes(
+                parts.as_attributes(
+                    [
+                        p._replace(start=min(p.start, length), stop=min(p.stop, length))
+                        for p in found
+                    ]
+                )
+            )
 
     def locked(self) -> AbstractContextManager[None]:
         """Exclude everyone else who asks for this lock, for a read-modify-write. It is re-entrant."""

@@ -21,6 +21,10 @@ class WrongTypeError(ArrayStoreError, TypeError):
     """An argument has a type that cannot work."""
 
 
+class OutOfRangeError(ArrayStoreError, OverflowError):
+    """A Python integer does not fit the array's type."""
+
+
 class BadIndexError(ArrayStoreError, IndexError):
     """An index that NumPy would refuse too."""
 

@@ -83,6 +83,11 @@ class Group(Mapping[str, Any]):
     def __hash__(self) -> int:
         return hash(self._node.identity)
 
+    def __setitem__(self, name: str, value: Any) -> None:
+        raise WrongTypeError(
+            f"to add {name!r}, call create_array and assign to the array that it returns"
+        )
+
     def __delitem__(self, path: str) -> None:
         """Delete a name. An object lives on if it has other hard links."""
         parent, name = self._parent(path, create=False)

@@ -101,3 +101,24 @@ def test_parts_follow_a_slice_and_an_append(tmp_path):
 def test_a_pattern_that_matches_nothing_says_so(tmp_path):
     with pytest.raises(FileNotFoundError, match="no file matches"):
         ars.convert(tmp_path / "*.h5", tmp_path / "s")
+
+
+def test_parts_follow_a_mask_and_are_trimmed_by_a_shrink(tmp_path):
+    joined = ars.concat({"a": np.arange(5), "b": np.arange(5)})
+    assert [part[:3] for part in joined.lazy[joined[...] > 2].parts] == [("a", 0, 2), ("b", 2, 4)]
+    ars.convert(joined, tmp_path / "s")
+    array = ars.open(tmp_path / "s", "r+")
+    array.resize(3)
+    array.append(np.arange(7))
+    assert [part[:3] for part in array.parts] == [("a", 0, 3), ("b", 3, 3), ("", 3, 10)]
+
+
+def test_a_part_that_has_shrunk_or_is_too_narrow_is_an_error(layout, tmp_path):
+    store = ars.open(tmp_path / "s", "a")
+    narrow, wide = (store.create_array(kind, 4, kind, format=layout) for kind in ("S2", "S6"))
+    joined = ars.concat([narrow, wide])
+    with pytest.raises(ValueError, match="too narrow"):
+        joined[0] = b"uvwxyz"
+    narrow.resize(2)
+    with pytest.raises(OSError, match="shrunk"):
+        joined[:]

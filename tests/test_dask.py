@@ -166,3 +166,17 @@ def test_store_without_a_lock_loses_nothing(layout, scheduler, request, tmp_path
     scheduler = request.getfixturevalue("client") if scheduler == "cluster" else scheduler
     da.store(da.from_array(X, chunks=(7, 3)), array, lock=False, scheduler=scheduler)
     assert_array_equal(da.from_array(array, chunks=100).compute(scheduler=scheduler), X)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda x: da.ma.masked_greater(x, 3), "mask"),
+        (lambda x: x.map_blocks(lambda b: b[b % 2 == 0]), "declares"),
+        (lambda x: x.map_blocks(lambda b: b / 4, dtype="i8"), "float64"),
+    ],
+)
+def test_blocks_that_are_not_what_their_graph_declares_are_refused(spoil, words, tmp_path):
+    with pytest.raises(ars.ArrayStoreError, match=words):
+        ars.convert(spoil(da.arange(6, chunks=3)), tmp_path / "out")
+    assert os.listdir(tmp_path) == []

@@ -135,3 +135,14 @@ def test_five_million_rows_pickle_small_and_keep_a_forked_worker_flat(tmp_path):
     child.start()
     child.join()
     assert child.exitcode == 0 and results.get() < 2**21
+
+
+def test_ragged_rows_in_memory_are_never_changed_by_reading_them():
+    rows = [np.array([1, 2], ">i4"), np.array([3], ">i4")]
+    ars.Dataset({"x": rows})[0]["x"][:] = 0
+    assert rows[0].tolist() == [1, 2]
+
+
+def test_fields_whose_parts_differ_in_length_are_refused():
+    with pytest.raises(ValueError, match="same parts"):
+        ars.Dataset(ars.concat([{"x": [1, 2, 3], "y": [1, 2]}, {"x": [4, 5], "y": [3, 4, 5]}]))

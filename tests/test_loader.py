@@ -267,3 +267,20 @@ def test_the_wait_is_reported_as_a_share_of_the_pass(monkeypatch):
     for _ in loader:
         spend(3)
     assert loader.wait_fraction == 0.25
+
+
+def test_a_batchs_form_does_not_depend_on_whether_its_rows_are_even():
+    rows = [[1], [2, 3], [4, 5], [6, 7], [8]]
+    for loader in (
+        ars.Loader(ars.Dataset({"ids": rows}, lambda sample: sample), 2),
+        ars.Loader(ars.Dataset(np.arange(5), lambda i: {"ids": rows[i]}), 2, pad={"ids": 0}),
+    ):
+        assert [batch["ids_lengths"].tolist() for batch in loader] == [[1, 2], [2, 2], [1]]
+    with pytest.raises(ValueError, match="cannot pad"):
+        list(ars.Loader({"ids": rows}, 2, pad=float("nan")))
+
+
+def test_stop_iteration_in_a_transform_drops_no_sample_silently():
+    data = ars.Dataset(np.arange(10), lambda sample: next(v for v in [sample] if v != 7))
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(ars.Loader(data, 5))

@@ -227,3 +227,65 @@ def test_results_that_cannot_be_joined_are_explained(func, source, words, tmp_pa
 
 def test_an_empty_source_gives_an_empty_result_of_the_right_kind(run):
     assert_array_equal(run(lambda b: b[:, :2] > 0, X[:0]), np.empty((0, 2), bool), strict=True)
+
+
+def test_a_destination_that_is_only_part_of_a_file_or_array_is_refused(tmp_path):
+    array, file = ars.convert(X, tmp_path / "a"), ars.export({"x": X, "y": X}, tmp_path / "a.h5")
+    for dest, words in ((array.lazy[2:5], "whole destination"), (file["x"], "rest of that file")):
+        with pytest.raises(ValueError, match=words):
+            ars.transform(abs, X, dest, overwrite=True)
+    assert (len(ars.open(tmp_path / "a")), list(ars.open(tmp_path / "a.h5"))) == (
+        len(X),
+        ["x", "y"],
+    )
+
+
+@pytest.mark.parametrize("name", ["a.h5", "s"])
+def test_replacing_the_source_keeps_links_groups_and_storage(name, tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["hard"] = file.create_dataset(
+            "a", data=X, chunks=(99, 6), compression="gzip", fillvalue=-1
+        )
+        file["soft"], file.create_group("meta/run").attrs["gain"] = h5py.SoftLink("/a"), 3
+    ars.convert(tmp_path / "a.h5", tmp_path / "s", chunks=(99, 6), compression="gzip")
+    made = ars.transform(
+        abs, ars.open(tmp_path / name)["a"], tmp_path / name, overwrite=True, block=999
+    )
+    for path in ("a", "hard", "soft"):
+        assert_array_equal(made[path], abs(X))
+    assert (made["meta/run"].attrs["gain"], made["a"].chunks, made["a"].fill_value) == (
+        3,
+        (99, 6),
+        -1,
+    )
+    ars.export(made, tmp_path / "out.h5")
+    with h5py.File(tmp_path / "out.h5") as file:
+        assert file["a"].compression == "gzip" and file["a"] == file["hard"]
+
+
+def test_parts_carry_over_only_while_rows_stay_in_place(tmp_path):
+    joined = ars.concat([np.arange(10), np.arange(7)])
+    made = ars.transform(abs, joined, tmp_path / "a", block=4)
+    assert made.parts == joined.parts
+    assert ars.transform(lambda b: b[b != 6], joined, tmp_path / "b", block=4).parts == []
+    assert ars.transform(lambda b: b[::2], made, made, overwrite=True, block=4).parts == []
+
+
+def test_one_array_under_two_names_is_two_fields(tmp_path):
+    array = ars.convert(X, tmp_path / "a")
+    assert_array_equal(
+        ars.transform(lambda d: d["x"] + d["y"], {"x": array, "y": array}, tmp_path / "b"), 2 * X
+    )
+
+
+def test_ragged_results_join_although_some_blocks_are_even(tmp_path):
+    words = ["ab", "cd", "e", "fgh", "", "", "i"]
+    made = ars.transform(
+        lambda d: [list(map(ord, word)) for word in d["w"]], {"w": words}, tmp_path / "a", block=2
+    )
+    assert ["".join(map(chr, row)) for row in made] == words
+
+
+def test_a_tuple_of_arrays_is_refused_and_not_stacked(tmp_path):
+    with pytest.raises(TypeError, match="dict"):
+        ars.transform(lambda b: (b, b), np.arange(6), tmp_path / "a")

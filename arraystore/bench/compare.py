@@ -78,7 +78,9 @@ def compare(
     )
     stored = round((node.stored_bytes() or 0) * rows / shape[0])
     entrants = [(Result("arraystore, in place", None, stored), subject)]
-    readable = node.dtype.kind != "V" or node.dtype.names
+    # h5py cannot read raw types, and swaps the bytes of ragged big-endian numbers.
+    readable = bool(node.dtype.kind != "V" or node.dtype.names)
+    readable &= dtypes.holds(node.dtype) != "ragged" or dtypes.base_of(node.dtype).isnative
     if is_hdf5 and readable and "type_shape" not in node.origin():
         entrants.insert(0, (Result("h5py", None, stored), subject._replace(through_h5py=True)))
     by_columns = _BY_COLUMNS if len(shape) == 2 and rows > 4 * shape[1] else {}

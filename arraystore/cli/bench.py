@@ -17,7 +17,7 @@ from arraystore.bench.compare import Comparison
 from arraystore.bench.readers import Subject
 from arraystore.cli.table import printable, table
 from arraystore.engines import system
-from arraystore.errors import UsageError, naming
+from arraystore.errors import UsageError, listing, naming
 from arraystore.formats import detect, dtypes
 from arraystore.jobs import blocks, destination
 from arraystore.jobs.choice import Choice
@@ -34,8 +34,10 @@ def _chosen(path: str, include: tuple[str, ...], follow_external: bool) -> list[
         for i in tree.arrays
         if i.array.shape and 0 not in i.array.shape and not dtypes.has_references(i.array.dtype)
     ]
-    if include or not usable:
-        tree.refuse_unreadable(path)
+    if tree.problems and (include or not usable):
+        raise UsageError(
+            listing(f"cannot read {path}", [": ".join(each) for each in tree.problems])
+        )
     if not usable:
         raise UsageError(f"{path} has no array with rows to measure")
     return (

@@ -45,6 +45,18 @@ def codec_for(compression: object, itemsize: int = 1) -> Codec | None:
     )
 
 
+def spelled(codec: Codec | None) -> str:
+    """The inverse of `codec_for`."""
+    match codec:
+        case Zstd(level):
+            return f"zstd:{max(-7, level)}"
+        case Deflate(level):
+            return f"gzip:{min(9, level)}"
+        case Blosc(compressor, level):
+            return f"blosc-{compressor}:{level}"
+    return "none"
+
+
 def chunks_for(choice: Chunks, shape: Shape, itemsize: float, *, growing: bool = False) -> Shape:
     """A chunk shape in one of the styles, or as given. A growing array's length sets no limit."""
     lengths = [max(1, n) for n in shape]

@@ -125,7 +125,7 @@ def inferred(values: np.ndarray) -> np.dtype:
 
 def _of_items(items: Iterable[Any]) -> np.dtype:
     kinds: set[Any] = set()
-    numbers = []
+    numbers, unknown = [], TEXT
     for item in items:
         if isinstance(item, str | bytes | Reference):
             kinds.add(next(kind for kind in (str, bytes, Reference) if isinstance(item, kind)))
@@ -134,6 +134,8 @@ def _of_items(items: Iterable[Any]) -> np.dtype:
             if row.size or isinstance(item, np.ndarray):  # an empty list has no type of its own
                 numbers.append(TEXT if row.dtype.kind == "U" else inferred(row))
                 kinds.add(row.shape[1:])
+            else:
+                unknown = ragged(np.dtype(np.int64))
         else:
             raise WrongTypeError(
                 f"cannot store an object of type {type(item).__name__}: variable-length elements "
@@ -141,7 +143,9 @@ def _of_items(items: Iterable[Any]) -> np.dtype:
             )
     if len(kinds) > 1:
         raise WrongTypeError("the elements of one array must be all str, all bytes or like arrays")
-    kind = kinds.pop() if kinds else str
+    if not kinds:
+        return unknown
+    kind = kinds.pop()
     if isinstance(kind, tuple):
         base = numbers[0] if numbers[0].hasobject else np.result_type(*set(numbers))
         return ragged(np.dtype((base, kind)) if kind else base)

@@ -8,7 +8,7 @@ import numpy as np
 
 from arraystore.engines.chunks import frame, unframe
 from arraystore.engines.files import as_bytes
-from arraystore.errors import UsageError, WrongTypeError
+from arraystore.errors import OutOfRangeError, UsageError, WrongTypeError
 from arraystore.formats import dtypes
 from arraystore.formats.references import Reference
 from arraystore.indexing.selection import Shape
@@ -81,7 +81,7 @@ def ragged_row(item: Any, base: np.dtype, shape: Shape) -> np.ndarray:
     """One ragged element as an array of `base` with shape `(n, *shape)`."""
     if isinstance(item, bytes) and base == np.uint8:
         item = np.frombuffer(item, np.uint8)
-    row = as_array(item, base) if base.hasobject else np.asarray(item, base)
+    row = as_array(item, base)
     if not row.size and row.ndim == 1:
         return row.reshape(0, *shape)
     if row.ndim == 0 or row.shape[1:] != shape:
@@ -148,8 +148,9 @@ def as_array(value: Any, dtype: np.dtype, depth: int | None = None) -> np.ndarra
             value = np.zeros(shaped.shape, dtype)  # so that padding is not left to chance
             value[...] = shaped
         return np.asarray(value, dtype)
-    except (TypeError, ValueError) as error:
-        kind = WrongTypeError if isinstance(error, TypeError) else UsageError
+    except (TypeError, ValueError, OverflowError) as error:
+        kinds = {TypeError: WrongTypeError, OverflowError: OutOfRangeError}
+        kind = kinds.get(type(error), UsageError)
         raise kind(f"cannot store these values as {dtypes.show(dtype)}: {error}") from None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from arraystore.errors import StaleError, UsageError
 from arraystore.formats.attributes import Attribute
 from arraystore.formats.nodes import ArrayNode
 from arraystore.formats.views import derived_origin
@@ -40,11 +41,17 @@ class Joined(ArrayNode):
 
     @property
     def fill(self) -> np.ndarray:
-        return self.parts[0].fill
+        return self.parts[0].fill.astype(self.dtype) if self.given_fill is None else self.given_fill
 
     @property
     def label(self) -> str:
         return f"{self.parts[0].label} and the {len(self.parts) - 1} parts joined to it"
+
+    def _part(self, number: int) -> ArrayNode:
+        part = self.parts[number]
+        if part.shape[self.axis] < self.edges[number + 1] - self.edges[number]:
+            raise StaleError(f"{part.label} has shrunk since it was joined; join it again")
+        return part
 
     def _split(self, selection: Selection) -> list[tuple[ArrayNode, Selection, Key]]:
         """For each part that is touched: its own selection, and where that goes in the block."""
@@ -63,7 +70,7 @@ class Joined(ArrayNode):
                 points = [coordinate[mine] for coordinate in key[:count]]
                 points[place] -= self.edges[number]
                 inner = Selection(order, (*points, *key[count:]), count)
-                found.append((self.parts[number], inner, (mine,)))
+                found.append((self._part(number), inner, (mine,)))
             return found
         wanted = range(key[place].start, key[place].stop, key[place].step)
         first, last = np.searchsorted(self.edges, [wanted[0], wanted[-1]], "right") - 1
@@ -74,7 +81,7 @@ class Joined(ArrayNode):
                 part = slice(own[0] - low, own[-1] - low + 1, own.step)
                 inner = Selection(order, (*key[:place], part, *key[place + 1 :]), count)
                 outer = (*[slice(None)] * (place - count + bool(count)), slice(skip, end))
-                found.append((self.parts[number], inner, outer))
+                found.append((self._part(number), inner, outer))
         return found
 
     def read(self, selection: Selection) -> np.ndarray:
@@ -87,7 +94,16 @@ class Joined(ArrayNode):
         return block
 
     def write(self, selection: Selection, block: np.ndarray) -> None:
-        for part, inner, outer in self._split(selection):
+        split = self._split(selection)
+        for part, _, outer in split:
+            if (
+                part.dtype.itemsize < self.dtype.itemsize
+                and (block[outer].astype(part.dtype) != block[outer]).any()
+            ):
+                raise UsageError(
+                    f"{part.label} has the type {part.dtype}, which is too narrow for these values"
+                )
+        for part, inner, outer in split:
             part.write(inner, block[outer].astype(part.dtype, copy=False))
 
     def locked(self) -> AbstractContextManager[None]:

@@ -27,6 +27,10 @@ def in_memory(value: Any) -> np.ndarray:
         )
     if hasattr(value, "detach"):  # a PyTorch tensor
         value = value.detach().cpu()
+        if "bfloat16" in str(value.dtype) or "float8" in str(value.dtype):
+            raise WrongTypeError(
+                f"NumPy has no type for a tensor of {value.dtype}; convert it with float()"
+            )
     if isinstance(value, list | tuple) and value:
         if isinstance(value[0], str | bytes):
             return items.objects(list(value), (len(value),))
@@ -77,7 +81,8 @@ class MemoryArray(ArrayNode):
         elif block.size:
             grid = self.chunks or run_shape(self.shape, self.dtype.itemsize, 64 * KIB)
             block[...] = gather_boxes(selection, grid, self.dtype, self._read)
-        return block
+        # Packing and unpacking copies each ragged element too, and makes it an array.
+        return items.unpack(items.pack(block, self.dtype), self.dtype)
 
     def read_box(self, box: Box) -> np.ndarray:
         """Jobs only look at a box, so a NumPy array is not copied for them."""

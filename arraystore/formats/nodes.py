@@ -106,6 +106,7 @@ class ArrayNode(Node):
     chunks: Shape | None = None  # the unit of decoding; None where any range is as cheap
     null = False  # HDF5's null dataspace, which `shape` shows as (0,)
     route = "memory"  # the path that reads take, for `info`
+    given_fill: np.ndarray | None = None  # for nodes that have no fill value of their own
     local = False  # whether only this process can read it
 
     @property
@@ -115,7 +116,7 @@ class ArrayNode(Node):
     @property
     def fill(self) -> np.ndarray:
         """What elements that were never written read as, as a 0-d array."""
-        return items.default(self.dtype)
+        return items.default(self.dtype) if self.given_fill is None else self.given_fill
 
     @property
     def nbytes(self) -> int:

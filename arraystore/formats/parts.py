@@ -1,5 +1,6 @@
 """Where each part of a joined array begins. Kept in attributes, so that every format carries it."""
 
+import bisect
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -49,16 +50,16 @@ def covering(parts: Sequence[Part], length: int) -> list[Part]:
     return [*kept, Part("", end, length, {})] if end < length else kept
 
 
-def selected(attributes: dict[str, Attribute], rows: range | None) -> dict[str, Attribute]:
-    """The attributes of a view that has these rows. Parts survive only if rows keep their order."""
+def selected(attributes: dict[str, Attribute], rows: Sequence[int] | None) -> dict[str, Attribute]:
+    """The attributes of a view that has these ascending rows. With None, the parts are dropped."""
     parts = recorded(attributes)
     kept = {
         name: value for name, value in attributes.items() if name not in (NAMES, OFFSETS, ATTRS)
     }
-    if parts and rows is not None and rows.step > 0:
+    if parts and rows is not None:
 
         def before(row: int) -> int:
-            return len(range(rows.start, min(row, rows.stop), rows.step))
+            return bisect.bisect_left(rows, row)
 
         kept |= as_attributes(
             [p._replace(start=before(p.start), stop=before(p.stop)) for p in parts]

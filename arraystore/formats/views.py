@@ -1,12 +1,12 @@
 """A lazy view of another array."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
-from arraystore.errors import UnsupportedError
+from arraystore.errors import StaleError, UnsupportedError
 from arraystore.formats import parts
 from arraystore.formats.attributes import Attribute
 from arraystore.formats.nodes import ArrayNode, GroupNode
@@ -68,7 +68,7 @@ class View(ArrayNode):
 
     def _in_base(self, selection: Selection) -> IndexMap:
         if self.base.shape[:1] < self._base_rows:
-            raise UnsupportedError(f"{self.base.label} has shrunk since this view of it was made")
+            raise StaleError(f"{self.base.label} has shrunk since this view of it was made")
         return self.index.then(IndexMap.of_selection(selection))
 
     def read(self, selection: Selection) -> np.ndarray:
@@ -98,10 +98,14 @@ class View(ArrayNode):
         mapped = np.expand_dims(mapped, tuple(a for a in range(len(self.shape)) if a not in axes))
         return mapped if mapped.shape == self.shape else np.broadcast_to(mapped, self.shape)
 
-    def _rows(self) -> range | None:
-        """The base's rows, if they are this view's rows too, evenly spaced."""
+    def _rows(self) -> Sequence[int] | None:
+        """The base's row for each of this view's, if they are in ascending order."""
         first = self.index.coordinates[0] if self.index.coordinates else None
-        return first.values if isinstance(first, Stride) and first.axis == 0 else None
+        if isinstance(first, Stride) and first.axis == 0 and first.values.step > 0:
+            return first.values
+        if isinstance(first, np.ndarray) and first.size == len(first) == self.shape[0]:
+            return first.ravel() if (np.diff(first.ravel()) >= 0).all() else None  # type: ignore[return-value]
+        return None
 
     def chunk_edges(self) -> np.ndarray | None:
         edges, first = self.base.chunk_edges(), self.index.coordinates[:1]

@@ -86,6 +86,8 @@ def export(
     from arraystore.jobs.sinks.hdf5 import Hdf5Sink
 
     path, sink = detect.path_of(dest), Hdf5Sink(chunks, compression)
+    if path.lower().endswith((".zarr", ".npy")):
+        raise UsageError(f"export writes HDF5, and {path} is not named like that; use convert")
     given = Source(source, Choice(include, exclude), join, follow_external, csv)
     copy(given, sink, Job(path, overwrite, Budget.of(executor, workers, memory), progress))
     return wrap(detect.open_path(path))

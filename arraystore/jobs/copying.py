@@ -136,9 +136,7 @@ def run_copy(
 def _copy_arrays(plan: Plan, runner: Runner, scratch: str) -> None:
     lazy = {n: array for n, array in enumerate(plan.arrays) if dask_array(array.source) is not None}
     if lazy and plan.sink.writes_in_workers:
-        from_dask.store(
-            [(dask_array(a.source), a.target, a.block) for a in lazy.values()], runner.budget
-        )
+        from_dask.store([(a.source, a.target, a.block) for a in lazy.values()], runner.budget)
     elif lazy:
         nodes = from_dask.materialise(
             [array.source for array in lazy.values()], scratch, runner.budget

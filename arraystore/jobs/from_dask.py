@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from arraystore.engines import files
+from arraystore.errors import UsageError
 from arraystore.formats import chunking, items
-from arraystore.formats.memory import MemoryArray
+from arraystore.formats.memory import MemoryArray, in_memory
 from arraystore.formats.nodes import ArrayNode
 from arraystore.indexing.selection import Shape
-from arraystore.jobs import blocks, scratch
+from arraystore.jobs import blocks, scratch, streams
 from arraystore.jobs.budget import Budget
 from arraystore.jobs.executors import Pool
 from arraystore.jobs.sinks.base import Target
@@ -30,21 +31,39 @@ class _Writer:
 
     def __setitem__(self, box: Any, values: Any) -> None:
         box = tuple(slice(s.start, s.stop, 1) for s in box) if isinstance(box, tuple) else ()
-        values = np.asarray(values)
-        if not self._dtype.hasobject:  # a graph may declare one type and compute a narrower one
-            values = values.astype(self._dtype, casting="safe", copy=False)
+        where = f"the Dask block at {[s.start for s in box]}"
+        values = streams.owned(in_memory(values), self._dtype, where).astype(
+            self._dtype, copy=False
+        )
         done = self._target.put(box, values)
         if self._durable:
             files.sync_paths(done.paths)
+
+
+def _as_declared(values: Any, block_info: Any = None) -> Any:
+    declared = tuple(stop - start for start, stop in block_info[0]["array-location"])
+    if np.shape(values) != declared:
+        raise UsageError(
+            f"a Dask block has shape {np.shape(values)}, where its graph declares {declared}; give "
+            "map_blocks the right chunks=, or call compute_chunk_sizes()"
+        )
+    return in_memory(values)
+
+
+def _checked(array: Any) -> Any:
+    return array.map_blocks(_as_declared, meta=np.empty((0,) * array.ndim, array.dtype))
 
 
 def store(jobs: Sequence[tuple[Any, Target, Shape]], budget: Budget, durable: bool = True) -> None:
     """Compute arrays into targets, in the given blocks. Without an executor, Dask's own is used."""
     import dask.array
 
-    jobs = [job for job in jobs if job[0].size]
-    arrays = [array.rechunk(blocks.clipped(block, array.shape)) for array, _, block in jobs]
-    writers = [_Writer(target, array.dtype, durable) for array, target, _ in jobs]
+    jobs = [job for job in jobs if job[0].data.size]
+    # Rechunking would hide a block of the wrong size, so each is checked as it is made.
+    arrays = [
+        _checked(node.data).rechunk(blocks.clipped(block, node.shape)) for node, _, block in jobs
+    ]
+    writers = [_Writer(target, node.dtype, durable) for node, target, _ in jobs]
     options: dict[str, Any] = {} if budget.executor is None else {"scheduler": budget.executor}
     if isinstance(budget.executor, str):
         options["num_workers"] = budget.workers
@@ -69,7 +88,7 @@ def materialise(nodes: Sequence[ArrayNode], directory: str, budget: Budget) -> l
         )
         jobs.append(
             (
-                node.data,
+                node,
                 target,
                 block or blocks.grown(least, node.shape, round(size), blocks.USUAL_BLOCK),
             )

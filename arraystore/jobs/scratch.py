@@ -1,5 +1,6 @@
 """Arrays that a job keeps in its work directory between two of its stages."""
 
+import math
 import os
 
 import numpy as np
@@ -45,3 +46,20 @@ class Saved(ArrayNode):
 
     def read(self, selection: Selection) -> np.ndarray:
         return open_array(self._directory).read(selection)
+
+
+class AsRagged(ArrayNode):
+    """A block whose rows happened to be even, among blocks whose rows were not. Serves boxes only."""
+
+    def __init__(self, even: ArrayNode, rank: int, dtype: np.dtype) -> None:
+        self._even, self._rank, self.dtype = even, rank, dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self._even.shape[: self._rank]
+
+    def read(self, selection: Selection) -> np.ndarray:
+        inner = self._even.shape[self._rank :]
+        values = self._even.read_box((*selection.key, *whole_box(inner)))
+        rows = values.reshape(math.prod(selection.shape), *inner)
+        return items.objects(list(rows), selection.shape, self.dtype)

@@ -5,18 +5,20 @@ import glob
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from arraystore.array import Array
 from arraystore.errors import NoSuchFileError, NoSuchMemberError, UsageError, WrongTypeError
 from arraystore.formats import detect, tables
 from arraystore.formats.memory import MemoryArray, MemoryGroup
-from arraystore.formats.nodes import GroupNode, Node, split_path
+from arraystore.formats.nodes import ArrayNode, GroupNode, Node, SoftLink, join_path, split_path
+from arraystore.formats.references import UNNAMED
 from arraystore.group import Group
 from arraystore.jobs import joining
 from arraystore.jobs.choice import Choice
 from arraystore.jobs.streams import Stream
-from arraystore.jobs.tree import Tree
+from arraystore.jobs.tree import Item, Tree
 
 
 def is_path(value: object) -> bool:
@@ -45,6 +47,20 @@ def as_node(value: Any, follow_external: bool = False) -> Node:
     if isinstance(value, Mapping):
         return MemoryGroup.of({name: as_node(v, follow_external) for name, v in value.items()})
     return MemoryArray(value)
+
+
+def fields_of(tree: Tree) -> dict[str, ArrayNode]:
+    """A tree's arrays under each of their names, links included. A lone array has the name ""."""
+    found = {"": tree.root.node} if isinstance(tree.root.node, ArrayNode) else {}
+    for group in tree.items:
+        for name, member in group.members.items():
+            node = member.node if isinstance(member, Item) else None
+            if isinstance(member, SoftLink) and isinstance(group.node, GroupNode):
+                with suppress(NoSuchMemberError):
+                    node = group.node.find(name)
+            if isinstance(node, ArrayNode) and not name.startswith(UNNAMED):
+                found[join_path(group.path, name)[1:]] = node
+    return found
 
 
 def expand(pattern: str | os.PathLike) -> list[str] | None:

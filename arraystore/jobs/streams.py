@@ -24,6 +24,8 @@ _ELEMENTS: dict[str, tuple[type, ...]] = {"text": (str,), "blob": (bytes,), "str
 
 def as_batch(value: Any, axis: int = 0) -> Batch:
     """An array, or a dict of arrays that are equally long along `axis`."""
+    if isinstance(value, tuple) and any(getattr(field, "ndim", 0) for field in value):
+        raise WrongTypeError("several arrays need names: give a dict, such as {'x': x, 'y': y}")
     fields = value if isinstance(value, Mapping) else {"/": value}
     batch = {}
     for name, field in fields.items():
@@ -70,7 +72,7 @@ class Stream:
         batches: Iterable[Any],
         attributes: Mapping[str, Mapping[str, Attribute]] | None = None,
     ) -> None:
-        self._rest = map(self._checked, batches)
+        self._rest = map(as_batch, batches)
         first, self._skipped = None, 0
         for first in self._rest:
             if len(next(iter(first.values()))):
@@ -89,14 +91,6 @@ class Stream:
             )
         self.root = as_root(self.fields)
         self.length = 0
-
-    @staticmethod
-    def _checked(batch: Any) -> Batch:
-        if isinstance(batch, tuple) and any(hasattr(field, "shape") for field in batch):
-            raise WrongTypeError(
-                "name the arrays of a batch: yield a dict, such as {'x': x, 'y': y}"
-            )
-        return as_batch(batch)
 
     def blocks(self, heights: Mapping[str, int]) -> Iterator[tuple[str, int, np.ndarray]]:
         """Regroup the rows of some fields: the path, first row and own copy of each block."""
@@ -141,10 +135,10 @@ def _conformed(values: np.ndarray, field: Growing, number: int, path: str) -> np
             )
         rows = values.reshape(math.prod(values.shape[:depth]), *values.shape[depth:])
         values = items.objects(list(rows), values.shape[:depth])  # rows that happen to be even
-    return _owned(values, dtype, where)
+    return owned(values, dtype, where)
 
 
-def _owned(values: np.ndarray, dtype: np.dtype, where: str) -> np.ndarray:
+def owned(values: np.ndarray, dtype: np.dtype, where: str) -> np.ndarray:
     """Values as `dtype`, with no element that the source could change afterwards."""
     kind = dtypes.holds(dtype)
     if kind == "fixed":
@@ -154,7 +148,7 @@ def _owned(values: np.ndarray, dtype: np.dtype, where: str) -> np.ndarray:
             raise UsageError(f"{where} has type {values.dtype}, not {dtypes.show(dtype)}")
         records = blank(values.shape, dtype)
         for name, member, _ in dtypes.fields(dtype):
-            records[name] = _owned(values[name], member.base, where)
+            records[name] = owned(values[name], member.base, where)
         return records
     flat = values.ravel().tolist()
     if kind == "ragged":
@@ -182,7 +176,7 @@ def _row(item: Any, base: np.dtype, shape: Shape, where: str) -> np.ndarray:
         return np.empty((0, *shape), base)
     if not row.ndim or row.shape[1:] != shape:
         raise UsageError(f"{where} has a row of shape {row.shape}, not {('n', *shape)}")
-    return _owned(row, base, where) if base.hasobject else _exactly(row, base, where)
+    return owned(row, base, where) if base.hasobject else _exactly(row, base, where)
 
 
 def _exactly(values: np.ndarray, dtype: np.dtype, where: str) -> np.ndarray:

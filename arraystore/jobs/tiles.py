@@ -52,10 +52,20 @@ def _elements_before(cell: Box, within: Box) -> int:
     )
 
 
+def _contiguous(views: list[np.ndarray], nbytes: int) -> list[np.ndarray]:
+    """Copy thin columns of one block a strip of rows at a time, while the CPU has it cached."""
+    rows = len(views[0])
+    if views[0].flags.c_contiguous or len(views) > 256 or any(len(view) != rows for view in views):
+        return views
+    copies, step = [blank(v.shape, v.dtype) for v in views], max(1, rows * 512 * KIB // nbytes)
+    for start in range(0, rows, step):
+        for copy, view in zip(copies, views, strict=True):
+            copy[start : start + step] = view[start : start + step]
+    return copies
+
+
 class Tiles(ArrayNode):
     """The scratch copy of an array of fixed-size elements. It serves only `read_box`."""
-
-    route = "scratch"
 
     def __init__(self, source: ArrayNode, needed: Shape, largest: int) -> None:
         self._shape, self.dtype, self.needed = source.shape, source.dtype, needed
@@ -87,9 +97,11 @@ class Tiles(ArrayNode):
 
     def _write(self, source: ArrayNode, source_box: Box, box: Box) -> Done:
         values, file = source.read_box(source_box), File(self.path, os.O_RDWR | os.O_CREAT)
-        for block in _cells(box, self.needed, whole_box(self._shape)):
-            tile = _overlap(block, box)
-            file.write(self._offset(tile, block), as_bytes(values[_relative(tile, box)]))
+        cells = _cells(box, self.needed, whole_box(self._shape))
+        tiles = [(_overlap(block, box), block) for block in cells]
+        views = [values[_relative(tile, box)] for tile, _ in tiles]
+        for (tile, block), data in zip(tiles, _contiguous(views, values.nbytes), strict=True):
+            file.write(self._offset(tile, block), as_bytes(data))
         return Done(scratch=[self.path])
 
     def read_box(self, box: Box) -> np.ndarray:

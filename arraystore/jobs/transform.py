@@ -1,6 +1,5 @@
 """Apply a function to an array that is larger than memory, block by block."""
 
-import os
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
@@ -8,18 +7,15 @@ from typing import Any
 import numpy as np
 
 from arraystore.array import Array
-from arraystore.engines import files
 from arraystore.errors import UsageError, WrongTypeError
 from arraystore.formats import detect
 from arraystore.formats.chunking import Chunks
-from arraystore.formats.views import View
 from arraystore.group import Group, wrap
-from arraystore.jobs import destination, staging
+from arraystore.jobs import destination, staging, transform_output
 from arraystore.jobs.budget import Budget, default_memory
-from arraystore.jobs.convert import Path, store_sink
+from arraystore.jobs.convert import Path
 from arraystore.jobs.job import Inputs, Job
-from arraystore.jobs.sinks.base import Sink
-from arraystore.jobs.sources import Source
+from arraystore.jobs.sources import Source, fields_of
 from arraystore.jobs.transform_blocks import (
     Cuts,
     as_ratio,
@@ -60,9 +56,9 @@ def transform(
         raise WrongTypeError(
             f"transform(func, source, dest) needs a function first, not {func!r:.60}"
         )
-    path = detect.path_of(dest._node.location if isinstance(dest, Array | Group) else dest)
+    path = transform_output.path_of(dest)
     job = Job(path, overwrite, Budget.of(executor, workers, memory), progress)
-    new_sink = _sink_maker(path, format, chunks, compression)
+    output = transform_output.Output(path, format, chunks, compression)
     destination.check_place(path)
     destination.check_replaceable(path, overwrite)
     given = Source(source)
@@ -70,12 +66,12 @@ def transform(
     if given.stream is not None:
         raise WrongTypeError("transform needs arrays that it can slice; convert this source first")
     inputs, arrays = Inputs(given.files(tree)), [item.array for item in tree.arrays]
-    replaced = _replaced_tree(path, tree, inputs)
+    output.take_source(tree, inputs)
     overlap = whole(overlap, "overlap", 0)
     factor = as_ratio(1 if ratio is None else ratio) if overlap or ratio is not None else None
     block_memory = default_memory() if memory is None else job.budget.memory
     cuts = Cuts.plan(arrays, _checked_axis(tree, split_axis), overlap, factor, block, block_memory)
-    run = Stages(func, tree, cuts, job.budget, new_sink, replaced)
+    run = Stages(func, fields_of(tree), cuts, job.budget, output)
     options = given.recipe, key, cuts, format, chunks, compression, job.budget.largest_block
     with staging.claim(path) as claimed:
         destination.check_replaceable(path, overwrite)
@@ -84,24 +80,6 @@ def transform(
             claimed, inputs, fingerprint, sum(t.nbytes for t in run.tiles.values()), run.build
         )
     return wrap(detect.open_path(path))
-
-
-def _sink_maker(
-    dest: str, format: str | None, chunks: Chunks, compression: str | None
-) -> Callable[[], Sink]:
-    def new_sink() -> Sink:
-        if not is_hdf5:
-            return store_sink(dest, format, chunks, compression)
-        if format is not None:
-            raise UsageError(f"{dest} is an HDF5 file, which has no format to choose")
-        from arraystore.jobs.sinks.hdf5 import Hdf5Sink
-
-        return Hdf5Sink(chunks, compression)
-
-    is_hdf5 = dest.lower().endswith(destination.HDF5_SUFFIXES)
-    is_hdf5 |= os.path.isfile(dest) and detect.kind_of(dest) == "hdf5"
-    new_sink()  # to check the options before any work
-    return new_sink
 
 
 def _checked_axis(tree: Tree, axis: int) -> int:
@@ -116,24 +94,3 @@ def _checked_axis(tree: Tree, axis: int) -> int:
             f"the arrays must be equally long along axis {axis}, and are not: {shapes}"
         )
     return int(axis) % rank
-
-
-def _replaced_tree(dest: str, tree: Tree, inputs: Inputs) -> Tree | None:
-    """The destination, if it is the source itself. Refuses if it holds anything else as well."""
-    locations = [*(inputs.paths or ()), *filter(None, (item.node.location for item in tree.items))]
-    if not any(files.is_within(location, dest) for location in locations):
-        destination.check_apart(dest, (item.node.location for item in tree.arrays))
-        return None
-    old = Tree(detect.open_path(dest))
-    read = {
-        (item.node.base if isinstance(item.node, View) else item.node).identity
-        for item in tree.arrays
-    }
-    if others := [item.path for item in old.arrays if item.node.identity not in read] + [
-        p for p, _ in old.problems
-    ]:
-        raise UsageError(
-            f"replacing {dest} would lose {', '.join(others[:5])}, which the transform does not read; "
-            "write elsewhere, or in a store give the array's own path as the destination"
-        )
-    return old

@@ -8,8 +8,9 @@ from typing import Any
 
 from arraystore.errors import UsageError
 from arraystore.formats import dtypes, items
+from arraystore.formats.memory import MemoryArray
 from arraystore.formats.nodes import ArrayNode
-from arraystore.indexing.selection import Box, Shape, whole_box
+from arraystore.indexing.selection import Box, Selection, Shape, whole_box
 from arraystore.jobs import blocks, scratch
 from arraystore.jobs.plan import dask_array
 from arraystore.jobs.sinks.base import Target
@@ -169,10 +170,10 @@ class Work:
 
     def __call__(self, number: int, inputs: Mapping[str | None, tuple[ArrayNode, Box]]) -> Done:
         cuts, padded = self.cuts, self.cuts.padded(number)
-        # `read_box` may give a view of the caller's own array, which the function is free to change.
+        # A NumPy source's `read_box` gives a view, and the function is free to change its block.
         given = {
-            name: node.read_box(box).copy()
-            if node.route == "memory" and not node.location
+            name: node.read(Selection.of_box(box))
+            if isinstance(node, MemoryArray)
             else node.read_box(box)
             for name, (node, box) in inputs.items()
         }

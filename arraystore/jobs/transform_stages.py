@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from arraystore.errors import UsageError
-from arraystore.formats import detect, dtypes
+from arraystore.formats import detect, dtypes, parts
 from arraystore.formats.joined import Joined
 from arraystore.formats.memory import Growing
 from arraystore.formats.nodes import ArrayNode
@@ -15,11 +15,8 @@ from arraystore.indexing.maps import IndexMap
 from arraystore.indexing.selection import Selection, Shape, whole_box
 from arraystore.jobs import copying, destination, from_dask, scratch
 from arraystore.jobs.budget import Budget
-from arraystore.jobs.convert import in_group
 from arraystore.jobs.plan import Plan, dask_array
 from arraystore.jobs.run import Runner
-from arraystore.jobs.sinks.base import Sink
-from arraystore.jobs.streams import as_root
 from arraystore.jobs.tasks import Done, Task
 from arraystore.jobs.tiles import Tiles
 from arraystore.jobs.transform_blocks import (
@@ -29,20 +26,22 @@ from arraystore.jobs.transform_blocks import (
     along,
     slice_bytes,
 )
-from arraystore.jobs.tree import Tree
+from arraystore.jobs.transform_output import Output
 
 
 class Stages:
-    """One transform. `replaced` is the destination's present tree, if it is the source itself."""
+    """One transform."""
 
     def __init__(
-        self, func: Callable[[Any], Any], tree: Tree, cuts: Cuts, budget: Budget,
-        new_sink: Callable[[], Sink], replaced: Tree | None,
-    ) -> None:  # fmt: skip
-        self.func, self.cuts, self.budget = func, cuts, budget
-        self.new_sink, self.replaced = new_sink, replaced
-        self.sources = {item.path[1:] or None: item.array for item in tree.arrays}
-        self._name = tree.root.node.name
+        self,
+        func: Callable[[Any], Any],
+        sources: Mapping[str, ArrayNode],
+        cuts: Cuts,
+        budget: Budget,
+        output: Output,
+    ) -> None:
+        self.func, self.cuts, self.budget, self.output = func, cuts, budget, output
+        self.sources = {name or None: node for name, node in sources.items()}
         self.step_bytes = slice_bytes(list(self.sources.values()), cuts.axis)
         longest = max(len(cuts.padded(number)) for number in {0, cuts.count // 2, cuts.count - 1})
         self.cost = min(
@@ -81,8 +80,7 @@ class Stages:
                     opened if isinstance(opened, ArrayNode) else opened.find(array.item.path)
                 )
         nodes = {path: self._joined(path, fields, placed.get(path)) for path in fields}
-        sink = self.new_sink()
-        plan = Plan(self._output_tree(nodes, sink), sink, self.budget)
+        plan = self._plan(nodes)
         return f"{work}/joined", copying.run_copy(
             plan, runner, f"{work}/joined", f"{work}/scratch", None
         )
@@ -124,36 +122,20 @@ class Stages:
             rows = self.cuts.own(numbers[-1]).stop - self.cuts.own(numbers[0]).start
             runner.run(title, tasks(), rows * self.step_bytes, accept)
 
-    def _output_tree(self, nodes: Mapping[str, ArrayNode], sink: Sink) -> Tree:
-        """The results as a tree. In place of the source, they keep its names and attributes."""
-        old = self.replaced
-        if old is not None and list(nodes) == ["/"] and len(old.arrays) == 1:
-            nodes = {old.arrays[0].path: nodes["/"]}
-        elif list(nodes) == ["/"] and len(self.sources) == 1:
-            nodes["/"].name = self._name
-        tree = Tree(as_root(nodes))
-        tree = tree if sink.writes_in_workers else in_group(tree)
-        kept = {item.path: item.attributes for item in old.items} if old else {}
-        for item in tree.items:
-            item.attributes = {
-                name: attribute
-                for name, attribute in kept.get(item.path, {}).items()
-                if attribute.dtype is None or not dtypes.has_references(attribute.dtype)
-            }
-        return tree
+    def _plan(self, nodes: Mapping[str, ArrayNode], block_rows: int | None = None) -> Plan:
+        cuts, first = self.cuts, next(iter(self.sources.values()))
+        same_rows = all(node.shape[0] == first.shape[0] for node in nodes.values())
+        if not cuts.axis:
+            same_rows &= all(note["length"] == len(cuts.own(n)) for n, note in self.notes.items())
+        return Plan(*self.output.prepare(nodes, same_rows), self.budget, block_rows)
 
     def _shape(self, others: list[int], length: int) -> Shape:
         return (*others[: self.cuts.axis], length, *others[self.cuts.axis :])
 
     def _plan_direct(self, path: str) -> Plan | None:
         """Let workers write straight to the output, if the first result fills its place exactly."""
-        cuts, note, sink = self.cuts, self.notes[0], self.new_sink()
-        if (
-            cuts.axis
-            or cuts.count == 1
-            or note["length"] != cuts.rows_out
-            or not sink.writes_in_workers
-        ):
+        cuts, note = self.cuts, self.notes[0]
+        if cuts.axis or cuts.count == 1 or note["length"] != cuts.rows_out or self.output.is_hdf5:
             return None
         length = int(cuts.length * (cuts.ratio or 1))
         nodes = {
@@ -164,11 +146,11 @@ class Stages:
         }
         if any(node.dtype.hasobject for node in nodes.values()):
             return None
-        plan = Plan(self._output_tree(nodes, sink), sink, self.budget, cuts.rows_out)
+        plan = self._plan(nodes, cuts.rows_out)
         if any(array.target.unit and cuts.rows_out % array.target.unit[0] for array in plan.arrays):
             return None
         destination.check_room(path, plan.needs().disk_certain if not os.path.exists(path) else 0)
-        sink.start(plan.tree, path)
+        plan.sink.start(plan.tree, path)
         fields = {id(node): field for field, node in nodes.items()}
         self._direct_fields = [fields[id(array.source)] for array in plan.arrays]
         self.work.expected = {
@@ -218,6 +200,10 @@ class Stages:
             ]
             runner.run("first blocks", map(placing, waiting), None)
         length = last * rows + self.notes[last]["length"]
+        for array in (
+            plan.arrays if length != self.cuts.length else ()
+        ):  # the last block was not as foreseen
+            array.item.attributes = parts.selected(array.item.attributes, None)
         return plan.sink.finish(
             plan.tree, {a.item: ((length, *a.shape[1:]), None) for a in plan.arrays}, None
         )
@@ -227,18 +213,12 @@ class Stages:
         filled = [number for number in sorted(self.notes) if self.notes[number]["length"]] or [0]
         fields = dict(self.notes[filled[0]]["fields"])
         for number in filled:
+            for path, spec in self.notes[number]["fields"].items():
+                if path in fields and _holds(spec, fields[path]):
+                    fields[path] = spec
+        for number in filled:
             found = self.notes[number]["fields"]
-            for path in fields.keys() & found.keys():
-                widths = [str(spec[path][0]) for spec in (fields, found)]
-                if (
-                    all(width.startswith("|S") for width in widths)
-                    and fields[path][1] == found[path][1]
-                ):
-                    found = found | {
-                        path: [max(widths, key=lambda width: int(width[2:])), found[path][1]]
-                    }
-                    fields[path] = found[path]
-            if found != fields:
+            if found.keys() != fields.keys() or not all(_holds(fields[p], found[p]) for p in found):
                 here, there = self.cuts.own(number), self.cuts.own(filled[0])
                 raise UsageError(
                     f"func gave {_shown(found)} for the block {here.start}:{here.stop}, but "
@@ -255,20 +235,43 @@ class Stages:
         )
 
     def _joined(self, path: str, fields: dict[str, Any], placed: ArrayNode | None) -> ArrayNode:
-        dtype, parts = dtypes.described(fields[path][0]), list[ArrayNode]()
+        dtype, pieces = dtypes.described(fields[path][0]), list[ArrayNode]()
         for number, note in sorted(self.notes.items()):
             if placed is not None and note.get("placed") and note["length"]:
                 start = number * self.cuts.rows_out
                 box = along(0, range(start, start + note["length"]), placed.shape)
-                parts.append(View(placed, IndexMap.of_selection(Selection.of_box(box))))
+                pieces.append(View(placed, IndexMap.of_selection(Selection.of_box(box))))
             elif note["length"]:
-                parts.append(self._saved(number, path))
+                pieces.append(self._saved(number, path))
+        if dtypes.holds(dtype) == "ragged":
+            rank = len(fields[path][1]) + 1
+            pieces = [
+                p if len(p.shape) == rank else scratch.AsRagged(p, rank, dtype) for p in pieces
+            ]
         joined = Joined(
-            parts or [scratch.Saved("", self._shape(fields[path][1], 0), dtype)], self.cuts.axis
+            pieces or [scratch.Saved("", self._shape(fields[path][1], 0), dtype)], self.cuts.axis
         )
         joined.dtype, joined.name = dtype, "/"
         joined.chunks = None
         return joined
+
+
+def _holds(wide: list[Any], narrow: list[Any]) -> bool:
+    """Whether one block's type and other axes can take another's: longer strings, or ragged rows."""
+    (wide_type, wide_axes), (narrow_type, narrow_axes) = wide, narrow
+    if wide == narrow:
+        return True
+    outer, inner = dtypes.described(wide_type), dtypes.described(narrow_type)
+    if dtypes.holds(outer) == "ragged" and len(narrow_axes) > len(wide_axes):  # its rows were even
+        base, shape = dtypes.split_block(dtypes.base_of(outer))
+        count, *rest = narrow_axes[len(wide_axes) :]
+        alike = (dtypes.describe(base), list(shape)) == (narrow_type, rest) or not count
+        return alike and narrow_axes[: len(wide_axes)] == wide_axes
+    return (
+        outer.kind == inner.kind == "S"
+        and outer.itemsize > inner.itemsize
+        and wide_axes == narrow_axes
+    )
 
 
 def _shown(fields: dict[str, Any]) -> str:

@@ -12,7 +12,13 @@ from arraystore.formats.memory import in_memory
 
 def native(values: np.ndarray) -> np.ndarray:
     """Our own array in this machine's byte order, which is all that PyTorch takes."""
-    if values.dtype.isnative or values.dtype.names:
+    if values.dtype.names:
+        return (
+            values
+            if values.dtype.hasobject
+            else values.astype(values.dtype.newbyteorder("="), copy=False)
+        )
+    if values.dtype.isnative:
         return values
     return values.byteswap(inplace=True).view(values.dtype.newbyteorder())
 
@@ -54,33 +60,41 @@ def _padded_field(values: np.ndarray, pad: Any) -> tuple[np.ndarray, np.ndarray]
             "Resize in the dataset's transform, or pass pad=None"
         )
     lengths, joined = np.fromiter(map(len, rows), np.int64, len(rows)), np.concatenate(rows)
-    try:
-        out = np.full(
-            (len(rows), lengths.max(), *joined.shape[1:]), pad, joined.dtype.newbyteorder("=")
-        )
-    except (OverflowError, ValueError) as error:
-        raise UsageError(f"cannot pad {joined.dtype} with {pad!r}: {error}") from None
+    element = joined.dtype.newbyteorder("=")
+    if element.kind in "biu" and not (np.isfinite(pad) and np.array(pad).astype(element) == pad):
+        raise UsageError(f"cannot pad values of type {element} with {pad!r}")
+    out = np.full((len(rows), lengths.max(), *joined.shape[1:]), pad, element)
     out[np.arange(out.shape[1]) < lengths[:, None]] = joined
     return out.reshape(*values.shape, *out.shape[1:]), lengths.reshape(values.shape)
 
 
-def padded(batch: Any, pad: Any) -> Any:
-    """Pad ragged fields. In a dict "x" gains "x_lengths"; elsewhere a field becomes a pair."""
+def padded(batch: Any, pad: Any, ragged: Mapping[Any, int], key: Any = None) -> Any:
+    """Pad ragged fields. In a dict "x" gains "x_lengths"; elsewhere a field becomes a pair.
+
+    A batch's form must not depend on whether its rows happen to be even. So fields that `pad` names
+    always get lengths, as do those that still have the rank given for them in `ragged`.
+    """
     if isinstance(batch, tuple):
-        return _rebuilt(batch, [padded(field, pad) for field in batch])
-    if not isinstance(batch, dict):
-        return _padded_field(batch, pad) if _is_ragged(batch) else batch
-    found = {}
-    for name, field in batch.items():
-        if not _is_ragged(field):
-            found[name] = padded(field, pad)
-        elif f"{name}_lengths" in batch:
-            raise UsageError(
-                f"the lengths of {name!r} would hide the field '{name}_lengths'; rename it"
-            )
-        else:
-            found[name], found[f"{name}_lengths"] = _padded_field(field, pad)
-    return found
+        return _rebuilt(batch, [padded(field, pad, ragged, at) for at, field in enumerate(batch)])
+    if isinstance(batch, dict):
+        found = {}
+        for name, field in batch.items():
+            found[name] = made = padded(field, pad, ragged, name)
+            if isinstance(made, tuple) and not isinstance(field, tuple):
+                if f"{name}_lengths" in batch:
+                    raise UsageError(
+                        f"the lengths of {name!r} would hide the field '{name}_lengths'"
+                    )
+                found[name], found[f"{name}_lengths"] = made
+        return found
+    named = isinstance(pad, Mapping) and key in pad
+    if isinstance(pad, Mapping) and not named:
+        return batch
+    if _is_ragged(batch):
+        return _padded_field(batch, pad[key] if named else pad)
+    if batch.dtype != object and batch.ndim > 1 and (named or ragged.get(key) == batch.ndim - 1):
+        return batch, np.full(len(batch), batch.shape[1], np.int64)
+    return batch
 
 
 def tensor_maker(torch: Any) -> Callable[[Any], Any]:
@@ -92,7 +106,7 @@ def tensor_maker(torch: Any) -> Callable[[Any], Any]:
             return _rebuilt(
                 batch, list(map(convert, batch.values() if isinstance(batch, Mapping) else batch))
             )
-        if isinstance(batch, np.ndarray) and batch.dtype == object and batch.ndim:
+        if isinstance(batch, np.ndarray) and batch.dtype.kind in "OSU" and batch.ndim:
             return [convert(item) for item in batch]
         if (
             isinstance(batch, np.ndarray)
@@ -102,7 +116,7 @@ def tensor_maker(torch: Any) -> Callable[[Any], Any]:
             usable = (
                 batch.dtype.isnative
                 and batch.flags.writeable
-                and min(batch.strides, default=0) >= 0
+                and all(n >= 0 and n % batch.itemsize == 0 for n in batch.strides)
             )
             batch = torch.from_numpy(
                 batch if usable else batch.astype(batch.dtype.newbyteorder("="), "C")

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from arraystore.errors import BadIndexError, UsageError, WrongTypeError
-from arraystore.formats import parts
+from arraystore.formats import dtypes, parts
 from arraystore.formats.nodes import ArrayNode
 from arraystore.indexing import keys
-from arraystore.jobs.sources import as_node
+from arraystore.jobs.sources import as_node, fields_of
 from arraystore.jobs.tree import Tree
 from arraystore.training import batches
 from arraystore.training.samples import Samples
@@ -43,7 +43,8 @@ class Dataset:
         ):
             tree = Tree(nodes[0])
             tree.refuse_unreadable(nodes[0].label)
-            self._names, nodes = [i.path[1:] for i in tree.arrays], [i.node for i in tree.arrays]
+            found = fields_of(tree)
+            self._names, nodes = list(found), list(found.values())
         self._nodes = [node for node in nodes if isinstance(node, ArrayNode) and node.shape]
         labels = self._names or range(len(nodes))
         if odd := [
@@ -56,11 +57,17 @@ class Dataset:
                 f"a dataset needs fields of one length, and these have the lengths {lengths}"
             )
         length = self._nodes[0].shape[0]
-        edges = {
-            p.start
-            for node in self._nodes
-            for p in parts.covering(parts.recorded(node.attributes()), length)
-        }
+        records = [
+            parts.covering(parts.recorded(node.attributes()), length) for node in self._nodes
+        ]
+        by_names: dict[tuple[str, ...], list[int]] = {}
+        for record in records:
+            starts = [part.start for part in record]
+            if by_names.setdefault(tuple(part.name for part in record), starts) != starts:
+                raise UsageError(
+                    "the fields have the same parts, but not as many rows in each; see their `parts`"
+                )
+        edges = {part.start for record in records for part in record}
         self._samples = Samples(tuple(itertools.pairwise([*sorted(edges | {0}), length])))
 
     def __len__(self) -> int:
@@ -106,6 +113,15 @@ class Dataset:
             columns.append(batches.native(values))
         return columns
 
+    def _ragged_ranks(self) -> dict[Any, int]:
+        """The rank of a sample of each field that holds ragged numbers, by name, place or None."""
+        keys: Any = self._names or (range(len(self._nodes)) if self._is_tuple else [None])
+        return {
+            key: 1 + len(dtypes.base_of(node.dtype).shape)
+            for key, node in zip(keys, self._nodes, strict=True)
+            if dtypes.holds(node.dtype) == "ragged" and len(node.shape) == 1
+        }
+
     def _formed(self, fields: Sequence[Any]) -> Any:
         if self._names is not None:
             return dict(zip(self._names, fields, strict=True))
@@ -113,7 +129,7 @@ class Dataset:
 
     def _each(self, columns: list[np.ndarray]) -> list[Any]:
         samples = map(self._formed, zip(*map(_elements, columns), strict=True))
-        return list(map(self.transform, samples) if self.transform else samples)
+        return [self.transform(sample) for sample in samples] if self.transform else list(samples)
 
     def _batch(self, indices: np.ndarray, given: Mapping[int, np.ndarray] | None = None) -> Any:
         columns = self._columns(indices, given)

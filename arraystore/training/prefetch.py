@@ -46,12 +46,13 @@ class Maker:
     def __post_init__(self) -> None:
         self._generator = self.transform and takes_generator(self.transform)
         ragged = self.dataset.transform or any(node.dtype.hasobject for node in self.dataset._nodes)
+        self._ranks = self.dataset._ragged_ranks()
         self._pads = self.pad is not None and bool(ragged)
 
     def __call__(self, position: int, indices: np.ndarray, given: dict[int, np.ndarray]) -> Any:
         batch = self.dataset._batch(indices, given)
         if self._pads:
-            batch = batches.padded(batch, self.pad)
+            batch = batches.padded(batch, self.pad, self._ranks)
         if self.transform is None:
             return batch
         if not self._generator:

@@ -13,6 +13,7 @@ import numpy as np
 from arraystore.engines import files, locks
 from arraystore.engines.cache import Cache
 from arraystore.engines.chunked import Chunked
+from arraystore.engines.codecs import Codec
 from arraystore.engines.files import File
 from arraystore.engines.mapped import Region
 from arraystore.errors import DamagedError, NoSuchFileError, UnsupportedError, UsageError, naming
@@ -251,6 +252,15 @@ class ZarrArray(StoredNode, ArrayNode):
     def memmap(self) -> np.ndarray:
         region = self._writable_region()[1] if self.writable else self._region(self._now())
         return npy.map_region(region, self.writable) if region else super().memmap()
+
+    def codec(self) -> Codec | None:
+        """Its compressor, if it has one that the engines know."""
+        plan = self._now().layout
+        return (
+            next((step for step in plan.coder.chain.steps if step.overhead is None), None)
+            if plan
+            else None
+        )
 
     def npy_file(self) -> str | None:
         region = self._region(self._now())

@@ -31,6 +31,7 @@ from arraystore.units import GIB, MIB, show_size
 
 FORMAT_VERSION = 1
 ARRAY_FIELD, GROUP_ATTRIBUTE = "arraystore", "_nc_arraystore"
+_EXTENSION = {"name": "arraystore", "must_understand": False, "version": FORMAT_VERSION}
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
 LARGEST_DOCUMENT = 64 * MIB
 MOST_CONTAINERS = 2_000_000  # lists and objects in one document, at about 100 bytes of memory each
@@ -55,7 +56,7 @@ def metadata_file(directory: str) -> str | None:
 
 
 def new_private() -> Json:
-    return {"must_understand": False, "version": FORMAT_VERSION, "id": os.urandom(8).hex()}
+    return {**_EXTENSION, "id": os.urandom(8).hex()}
 
 
 def _holder(document: Json) -> tuple[Json, str]:
@@ -72,7 +73,7 @@ def private(document: Json) -> Json:
 
 def ensure_private(document: Json) -> Json:
     holder, key = _holder(document)
-    return holder.setdefault(key, {"must_understand": False, "version": FORMAT_VERSION})
+    return holder.setdefault(key, dict(_EXTENSION))
 
 
 @contextmanager

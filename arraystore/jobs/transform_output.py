@@ -1,0 +1,161 @@
+"""What a transform's destination is, and what it inherits when it is the source itself."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from arraystore.array import Array
+from arraystore.engines import files
+from arraystore.errors import UsageError, warn
+from arraystore.formats import chunking, detect, dtypes, parts
+from arraystore.formats.chunking import Chunks
+from arraystore.formats.memory import MemoryGroup
+from arraystore.formats.nodes import ArrayNode, GroupNode, Node, SoftLink, join_path
+from arraystore.formats.views import View, derived_origin
+from arraystore.formats.zarr.array import ZarrArray
+from arraystore.group import Group
+from arraystore.jobs import destination
+from arraystore.jobs.convert import in_group, store_sink
+from arraystore.jobs.job import Inputs
+from arraystore.jobs.sinks.base import Sink
+from arraystore.jobs.streams import as_root
+from arraystore.jobs.tree import Item, Tree
+
+
+def path_of(dest: Any) -> str:
+    """The path to write. An array or group stands for its own only if it is all that lies there."""
+    if not isinstance(dest, Array | Group):
+        return detect.path_of(dest)
+    node = dest._node
+    if node.location is None or (isinstance(node, View) and node.nbytes != node.base.nbytes):
+        raise UsageError(
+            f"a transform replaces its whole destination, so that cannot be {node.label}; write "
+            "elsewhere, and assign the result"
+        )
+    root = node.root()
+    if root is not None and os.path.isfile(node.location) and _arrays(root) != _arrays(node):
+        raise UsageError(
+            f"replacing {node.label} would lose the rest of that file; convert it first"
+        )
+    return node.location
+
+
+def _arrays(node: Node) -> set[Any]:
+    return {item.node.identity for item in Tree(node).arrays}
+
+
+class Output:
+    """Makes the tree and the sink for a transform's results."""
+
+    def __init__(
+        self, dest: str, format: str | None, chunks: Chunks, compression: str | None
+    ) -> None:
+        self.dest, self._options = dest, (format, chunks, compression)
+        self.is_hdf5 = dest.lower().endswith(destination.HDF5_SUFFIXES)
+        self.is_hdf5 |= os.path.isfile(dest) and detect.kind_of(dest) == "hdf5"
+        self._old: Tree | None = None
+        self._sink(*self._options)  # to check the options before any work
+
+    def _sink(self, format: str | None, chunks: Chunks, compression: str | None) -> Sink:
+        if not self.is_hdf5:
+            return store_sink(self.dest, format, chunks, compression)
+        if format is not None:
+            raise UsageError(f"{self.dest} is an HDF5 file, which has no format to choose")
+        from arraystore.jobs.sinks.hdf5 import Hdf5Sink
+
+        return Hdf5Sink(chunks, compression)
+
+    def take_source(self, source: Tree, inputs: Inputs) -> None:
+        """Refuse a destination that holds the source and other arrays as well."""
+        self._source = source
+        locations = [
+            *(inputs.paths or ()),
+            *filter(None, (item.node.location for item in source.items)),
+        ]
+        if not any(files.is_within(location, self.dest) for location in locations):
+            destination.check_apart(self.dest, (item.node.location for item in source.arrays))
+            return
+        old = self._old = Tree(detect.open_path(self.dest))
+        read = {
+            (i.node.base if isinstance(i.node, View) else i.node).identity for i in source.arrays
+        }
+        others = [item.path for item in old.arrays if item.node.identity not in read]
+        if others := others + [path for path, _ in old.problems]:
+            raise UsageError(
+                f"replacing {self.dest} would lose {', '.join(others[:5])}, which the transform does not "
+                "read; write elsewhere, or in a store give the array's own path as the destination"
+            )
+
+    def prepare(self, results: Mapping[str, ArrayNode], same_rows: bool) -> tuple[Tree, Sink]:
+        """`same_rows` says that each row of the results stands where its source's row did."""
+        old = self._old
+        if list(results) == ["/"] and old is not None and len(old.arrays) == 1:
+            results = {old.arrays[0].path: results["/"]}
+        elif list(results) == ["/"]:
+            results["/"].name = self._source.root.node.name
+        root = as_root(results)
+        if old is not None and isinstance(root, MemoryGroup):
+            _carry_members(old.root, root, results)
+        tree = in_group(Tree(root)) if self.is_hdf5 else Tree(root)
+        if old is not None:
+            _inherit(old, tree)
+        record = parts.recorded(self._source.arrays[0].attributes)
+        for item in tree.arrays:
+            item.attributes = parts.selected(item.attributes, None)
+            if record and same_rows and not self.dest.lower().endswith(".npy"):
+                item.attributes |= parts.as_attributes(record)
+        return tree, self._sink(*self._storage(tree))
+
+    def _storage(self, tree: Tree) -> tuple[str | None, Chunks, str | None]:
+        """The user's options; without any, those of the arrays that are being replaced."""
+        before = {i.path: i.node for i in self._old.arrays} if self._old else {}
+        chunked = [n for n in before.values() if isinstance(n, ZarrArray) and n.codec()]
+        if self._options != (None, None, None) or not chunked:
+            return self._options
+        chunks = {
+            item.path: node.chunks
+            for item in tree.arrays
+            if (node := before.get(item.path)) in chunked and isinstance(node, ArrayNode)
+            if node.shape[1:] == item.array.shape[1:]
+        }
+        return "zarr", chunks, chunking.spelled(max(chunked, key=lambda node: node.nbytes).codec())
+
+
+def _carry_members(old: Item, group: MemoryGroup, results: Mapping[str, Node]) -> None:
+    """Put back the groups, links and named types that lay among the replaced arrays."""
+    for name, member in old.members.items():
+        if isinstance(member, Item) and old.owns(name) and isinstance(member.node, GroupNode):
+            inner = group.members.setdefault(name, MemoryGroup())
+            if isinstance(inner, MemoryGroup):
+                _carry_members(member, inner, results)
+        elif not isinstance(member, Item):
+            group.members.setdefault(name, member)
+        elif member.path != join_path(old.path, name):
+            group.members.setdefault(name, results.get(member.path) or SoftLink(member.path))
+        elif not isinstance(member.node, ArrayNode):
+            group.members.setdefault(name, member.node)
+
+
+def _inherit(old: Tree, new: Tree) -> None:
+    """Give each object the attributes of the one that it replaces, and its storage where that fits."""
+    before = {item.path: item for item in old.items}
+    shapes = {item.path: item.array.shape for item in new.arrays}
+    intact = all(shapes.get(item.path) == item.array.shape for item in old.arrays)
+    for item in new.items:
+        if (was := before.get(item.path)) is None:
+            continue
+        for name, attribute in was.attributes.items():
+            if intact or attribute.dtype is None or not dtypes.has_references(attribute.dtype):
+                item.attributes[name] = attribute
+            else:
+                warn(
+                    f"attribute {name!r} of {item.path} is left out: it refers to arrays that changed shape"
+                )
+        if isinstance(item.node, ArrayNode) and isinstance(was.node, ArrayNode):
+            item.origin = derived_origin(was.origin, len(item.node.shape) == len(was.node.shape))
+            if dtypes.describe(item.node.dtype) == dtypes.describe(was.node.dtype):
+                item.node.given_fill = was.node.fill
+            else:
+                item.origin = {k: v for k, v in item.origin.items() if k not in ("type", "fill")}
+        elif type(item.node) is MemoryGroup and isinstance(was.node, GroupNode):
+            item.origin = was.origin
