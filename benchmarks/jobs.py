@@ -38,7 +38,7 @@ def raw_write(data, out):
 
 
 def conversions(folder):
-    data, source, out = data_for("150 KB"), folder / "in.h5", folder / "out"
+    data, source, out = data_for("150 KB")[:2600], folder / "in.h5", folder / "out"
     ars.export(data, source, chunks="rows", compression="gzip")
     with h5py.File(source) as file:
         stored = [file["data"].id.read_direct_chunk((row, 0, 0, 0))[1] for row in range(len(data))]
@@ -63,7 +63,7 @@ def conversions(folder):
         "raw synced write": writing(out, lambda: raw_write(data, out)),
         "libdeflate alone": lambda _: on_all_cores(inflate, stored),
     }
-    timings = race(contestants, 5)
+    timings = race(contestants, 5, 45)
     limit = max(("raw synced write", "libdeflate alone"), key=lambda name: timings[name].median)
     yield Row(
         "T5 convert gzip HDF5 to memmap",

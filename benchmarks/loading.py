@@ -82,7 +82,7 @@ def epochs(folder, label, fields, size, target):
         name: lambda _, name=name: lambda: drain(name, opened[name]) for name in entrants
     }
     race(contestants, 1)  # starts workers, and fills page tables
-    timings = race(contestants, 5, 15)
+    timings = race(contestants, 7, 12)
     yield Row(
         f"T10 epoch, warm, {label}",
         nbytes,
@@ -107,7 +107,7 @@ def epochs(folder, label, fields, size, target):
         return prepare
 
     yield Row(
-        f"T10 epoch, cold, {label}", nbytes, race({name: cold(name) for name in entrants}, 3, 15)
+        f"T10 epoch, cold, {label}", nbytes, race({name: cold(name) for name in entrants}, 3, 10)
     )
     for path in paths.values():
         remove(path)

@@ -198,7 +198,7 @@ def scans(folder):
         return Row(
             label,
             nbytes,
-            race(contestants | (limit or {}), 7, 20),
+            race(contestants | (limit or {}), 7, 8),
             limit=next(iter(limit or [None])),
         )
 

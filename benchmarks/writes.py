@@ -21,21 +21,23 @@ BATCHES = 10
 
 def appends(folder):
     batch, out = next(write_batches.batches(1)), folder / "out"
-    features, first, last = batch["features"], [], []
+    features, slowing = batch["features"], {OURS: [], "raw": []}
+
+    def each_batch(name, write):
+        moments = [time.perf_counter()]
+        for _ in range(BATCHES):
+            write()
+            moments.append(time.perf_counter())
+        seconds = np.diff(moments)
+        slowing[name].append(seconds[-3:].sum() / seconds[:3].sum())
 
     def ours():
         array = ars.open(out, "a").create_array("x", (0, *features.shape[1:]), "f4")
-        moments = [time.perf_counter()]
-        for _ in range(BATCHES):
-            array.append(features)
-            moments.append(time.perf_counter())
-        first.append(moments[1] - moments[0]), last.append(moments[-1] - moments[-2])
+        each_batch(OURS, lambda: array.append(features))
 
     def raw():
         with open(out, "wb", buffering=0) as file:
-            for _ in range(BATCHES):
-                file.write(features.data)
-                os.fsync(file.fileno())
+            each_batch("raw", lambda: (file.write(features.data), os.fsync(file.fileno())))
 
     nbytes = BATCHES * features.nbytes
     timings = race({OURS: writing(out, ours), "raw synced write": writing(out, raw)}, 5)
@@ -46,14 +48,15 @@ def appends(folder):
         {"raw synced write": 0.8},
         "raw synced write",
     )
-    ratio = statistics.median(last) / statistics.median(first)
-    yield Fact("T9 last batch", f"takes {ratio:.2f} times as long as the first", ratio < 1.2)
+    own, disks = (statistics.median(ratios) for ratios in slowing.values())
+    text = f"take {own:.2f} times as long as the first three (raw writes: {disks:.2f}; target: 1.1)"
+    yield Fact("T9 last three batches", text, own <= 1.1)
 
     sizes = {}
 
-    def streamed():
-        write_batches.all_at_once((batch for _ in range(BATCHES)), out, "zarr")
-        sizes[OURS] = disk_size(out)
+    def streamed(compression):
+        ars.convert((batch for _ in range(BATCHES)), out, compression=compression)
+        sizes[compression] = disk_size(out)
 
     def with_h5py():
         with h5py.File(out, "w") as file:
@@ -68,21 +71,25 @@ def appends(folder):
                     dataset.resize(len(dataset) + len(rows), 0)
                     dataset[-len(rows) :] = rows
         sync(out)
-        sizes["h5py"] = disk_size(out)
 
     os.environ["BLOSC_NTHREADS"] = str(os.cpu_count())
     contestants = {
-        OURS: writing(out, streamed),
-        "arraystore, append": writing(
+        OURS: writing(out, lambda: streamed("blosc")),
+        "arraystore, zstd": writing(out, lambda: streamed("zstd")),
+        "arraystore, zstd, append": writing(
             out, lambda: write_batches.as_they_come([batch] * BATCHES, out, "zarr")
         ),
         "h5py, Blosc LZ4": writing(out, with_h5py),
     }
     timings = race(contestants, 3)
     del os.environ["BLOSC_NTHREADS"]
-    note = f"our output is {sizes[OURS] / sizes['h5py']:.2f} times the size"
+    note = f"zstd's output is {sizes['zstd'] / sizes['blosc']:.2f} times the size"
     yield Row(
-        "Write 98 MB batches with labels, zarr", nbytes, timings, {"h5py, Blosc LZ4": 1}, note=note
+        "Write 98 MB batches with labels, zarr with Blosc LZ4",
+        nbytes,
+        timings,
+        {"h5py, Blosc LZ4": 1},
+        note=note,
     )
     remove(out)
 

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -62,8 +63,11 @@ def keys(draw, shape):
 
 def outcome(action):
     try:
-        return action()
-    except IndexError:
+        with warnings.catch_warnings():
+            # NumPy before 2.3 only warns of an index that is out of bounds if the result is empty.
+            warnings.filterwarnings("error", "Out of bound index", DeprecationWarning)
+            return action()
+    except (IndexError, DeprecationWarning):
         return IndexError
 
 

@@ -40,6 +40,9 @@ def test_other_libraries_decode_what_we_encode():
     assert zlib.decompress(Deflate().encode(data)) == data
     assert gzip.decompress(Deflate(4, "gzip").encode(data)) == data
     assert numcodecs.Zstd().decode(Zstd().encode(data)) == data
+    frames = Chain([Zstd()]).encode_rows(np.frombuffer(data, "u1").reshape(9, 256))
+    assert [numcodecs.Zstd().decode(bytes(frame)) for frame in frames] == [bytes(range(256))] * 9
+    assert all(bytes(frame)[4] & 4 for frame in frames)  # the flag for a checksum
 
 
 @pytest.mark.parametrize("steps", CHAINS, ids=str)

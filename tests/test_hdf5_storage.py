@@ -52,9 +52,9 @@ LOSSLESS = {
     "blosc2": hdf5plugin.Blosc2("lz4"),
     "bzip2": hdf5plugin.BZip2(),
     "fcidecomp": hdf5plugin.FciDecomp(),
-    "htj2k": hdf5plugin.Htj2k(),
     "lz4": hdf5plugin.LZ4(),
     "zstd": hdf5plugin.Zstd(5),
+    **({"htj2k": hdf5plugin.Htj2k()} if hasattr(hdf5plugin, "Htj2k") else {}),  # from version 7
 }
 LOSSY = {
     "scale-offset": {"scaleoffset": 1},

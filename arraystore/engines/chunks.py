@@ -55,7 +55,7 @@ class ChunkCoder:
         done = 0
         if block.ndim and block.shape[1:] == self.shape[1:] and not (sparse or self.ragged):
             done = len(block) // self.shape[0] * self.shape[0]
-            yield from map(self.chain.encode, as_bytes(block[:done]).reshape(-1, self.nbytes))
+            yield from self.chain.encode_rows(as_bytes(block[:done]).reshape(-1, self.nbytes))
             block = block[done:]
         for box in boxes(block.shape, self.shape):
             values = cut(block, box)

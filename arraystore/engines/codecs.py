@@ -17,9 +17,10 @@ from typing import Any
 import numpy as np
 
 from arraystore.engines.files import Buffer
-from arraystore.units import GIB
+from arraystore.units import GIB, KIB
 
 LARGEST_RAGGED_CHUNK = GIB
+_SMALL_CHUNK = 32 * KIB
 
 _library = functools.cache(importlib.import_module)  # imported on first use, to start quickly
 
@@ -71,6 +72,12 @@ class Zstd(Codec):
         if out is None:
             out = np.empty((declared if size is None else size) or 0, np.uint8)
         return self.decode_joined(data, out)
+
+    def encode_rows(self, rows: np.ndarray) -> list[Buffer]:
+        """A frame for each row. numcodecs would set up a compressor, and take the GIL, for each."""
+        compressor = _library("zstandard").ZstdCompressor(self.level, write_checksum=self.checksum)
+        frames = compressor.multi_compress_to_buffer(list(rows))
+        return [frames[place] for place in range(len(rows))]
 
     @staticmethod
     def decode_joined(frames: Buffer, out: np.ndarray) -> np.ndarray:
@@ -236,6 +243,13 @@ class Chain:
         for step in self.steps:
             data = step.encode(data)
         return data
+
+    def encode_rows(self, rows: np.ndarray) -> list[Buffer]:
+        """Encode each row of a 2-D array of bytes."""
+        first = self.steps[0] if self._joinable else None
+        if isinstance(first, Zstd) and len(rows) > 1 and rows.shape[1] < _SMALL_CHUNK:
+            return first.encode_rows(rows)
+        return list(map(self.encode, rows))
 
     def decode(self, data: Buffer, size: int | None, out: np.ndarray | None = None) -> Buffer:
         if self._joinable and type(data) is not Skipping:

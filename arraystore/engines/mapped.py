@@ -106,7 +106,8 @@ class Region:
         if not count or not size or not self.shape[0]:
             checked_indices(rows, self.shape[0])
             return np.empty(shape, self.dtype)
-        if (now := time.monotonic()) > self._warm_until:
+        # For rows of a MiB or more, the kernel's own read-ahead is quicker than announcing.
+        if size < MIB and (now := time.monotonic()) > self._warm_until:
             if readahead.is_cold(self.file.fd, self.offset + int(rows[-1]) % self.shape[0] * size):
                 self._announce(checked_indices(rows, self.shape[0]))
             else:

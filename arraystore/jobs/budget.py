@@ -27,6 +27,7 @@ class Budget:
     executor: Any
     workers: int
     memory: int
+    spare_threads: int = 0  # beyond one for each core, to run while others wait for the disk
 
     @classmethod
     def of(cls, executor: Any, workers: int | None, memory: int | str | None) -> "Budget":
@@ -38,6 +39,7 @@ class Budget:
                 "executor must be 'threads', 'processes', a concurrent.futures.Executor or a Dask "
                 f"Client, not {executor!r}"
             )
+        spare = 0 if workers is not None else max(1, system.usable_cpus() // 2)
         if workers is None:
             size = (
                 sum(executor.nthreads().values())
@@ -47,11 +49,10 @@ class Budget:
             workers = size or system.usable_cpus()
         workers = whole(workers, "workers")
         if memory is not None:
-            return cls(executor, workers, parse_size(memory, "memory"))
-        spare = (
-            workers * 256 * MIB if remote else min(workers * 256 * MIB, system.usable_memory() // 4)
-        )
-        return cls(executor, workers, max(default_memory(), spare))
+            return cls(executor, workers, parse_size(memory, "memory"), spare)
+        wanted = workers * 256 * MIB
+        wanted = wanted if remote else min(wanted, system.usable_memory() // 4)
+        return cls(executor, workers, max(default_memory(), wanted), spare)
 
     @property
     def largest_block(self) -> int:

@@ -63,7 +63,7 @@ class Pool:
 
     def __init__(self, budget: Budget, resumable: bool) -> None:
         self._budget, self._resumable = budget, resumable
-        self._threads = ThreadPoolExecutor(budget.workers, "arraystore-job")
+        self._threads = ThreadPoolExecutor(budget.workers + budget.spare_threads, "arraystore-job")
         self._last_seen: float | None = None
         self._remote: Any = None
         self.check_alive()

@@ -44,7 +44,7 @@ class Loader:
     `rank` and `world_size` default to those of `torch.distributed`. With `even`, which defaults to
     `shuffle`, every rank gets as many batches, if need be by repeating one sample; without it each
     sample comes exactly once. `workers` threads, or processes with `executor="processes"`, keep
-    `prefetch` batches each in hand. `buffer` bounds the memory for mixing chunks of many rows.
+    `prefetch` batches (1 or 2) each in hand. `buffer` bounds the memory for mixing chunks of many rows.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class Loader:
         even: bool | None = None,
         executor: str = "threads",
         workers: int | None = None,
-        prefetch: int = 2,
+        prefetch: int | None = None,
         buffer: int | str = "512MiB",
     ) -> None:
         if to not in ("numpy", "torch"):
@@ -78,7 +78,8 @@ class Loader:
         self._rank, world_size = _place(rank, world_size)
         even = self._shuffle if even is None else even
         self._sharing = Sharing(whole(batch_size, "batch_size"), world_size, even, drop_last)
-        self._in_processes, self._prefetch = executor == "processes", whole(prefetch, "prefetch")
+        self._in_processes = executor == "processes"
+        self._prefetch = None if prefetch is None else whole(prefetch, "prefetch")
         workers = min(system.usable_cpus(), 8) if workers is None else workers
         self._workers = whole(workers, "workers", int(self._in_processes))
         nodes, samples = self.dataset._nodes, self.dataset._samples
@@ -144,7 +145,7 @@ class Loader:
             self._pass = self._fresh(this.epoch + 1)
 
     def _prefetcher(self, epoch: int) -> Prefetcher:
-        dataset, together = self.dataset, 1
+        dataset, together, ahead = self.dataset, 1, 2
         if not (self._transform or dataset.transform or self._in_processes):
             rows = self._sharing.batch_size * (dataset._samples.window or 1)
             sizes = (
@@ -152,6 +153,9 @@ class Loader:
                 for n in dataset._nodes
             )
             together = max(1, min(32, _TASK_BYTES // max(1, rows * sum(sizes))))
+            ahead = (
+                1 if together == 1 else 2
+            )  # more large batches only push each other out of the cache
         return Prefetcher(
             Maker(dataset, self._pad, self._transform, (self._seed, epoch, self._rank)),
             self._strategy,
@@ -160,7 +164,7 @@ class Loader:
             else None,
             self._workers,
             self._in_processes,
-            self._workers * self._prefetch,
+            self._workers * (self._prefetch or ahead),
             together,
         )
 

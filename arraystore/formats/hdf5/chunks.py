@@ -31,7 +31,7 @@ class ChunkTable:
         self.sound = bool((places < self.grid).all() and (np.diff(self.ordinals) > 0).all())
         # Some releases of libhdf5 misreport coordinates when the unlimited axis is not the first,
         # or addresses behind a user block. A few chunks, fetched both ways, show that.
-        small = found[found[:, -2] <= max(1 << 20, found[:, -2].min(initial=1 << 62))]
+        small = found[found[:, -2] <= max(1 << 20, int(found[:, -2].min(initial=1 << 62)))]
         for *corner, offset, size, _ in small[
             np.unique(np.linspace(0, len(small) - 1, 5, dtype=int))[: len(small)]
         ].tolist():
