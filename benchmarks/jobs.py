@@ -1,5 +1,6 @@
 """Whole jobs: convert (T5, T6), export (T7) and transform (T8). Every side ends with a sync."""
 
+import multiprocessing
 import os
 
 import dask.array
@@ -13,6 +14,7 @@ import arraystore as ars
 from arraystore.bench.timing import race
 from benchmarks.harness import MIB, OURS, Fact, Row, data_for, disk_size, remove, sensor, sync
 from benchmarks.reads import on_all_cores
+from benchmarks.work import busy
 from examples import decimate
 
 
@@ -166,24 +168,32 @@ def decimation(folder):
     remove(out), remove(source)
 
 
-def busy(block):
-    """Holds the GIL, as a loop in Python does."""
-    return np.array([sum(i * value % 7 for i in range(400)) for value in block.tolist()])
-
-
 def processes(folder):
-    values, out = ars.convert(np.arange(400_000), folder / "in"), folder / "out"
+    """Beside a bare pool, since two virtual cores may not be twice as fast as one."""
+    values, out = np.arange(200_000), folder / "out"
+    stored = ars.convert(values, folder / "in")
 
     def on(workers):
-        return writing(
-            out,
-            lambda: ars.transform(
-                busy, values, out, block=10_000, executor="processes", workers=workers
-            ),
-        )
+        options = {"block": 5000, "executor": "processes", "workers": workers}
+        return writing(out, lambda: ars.transform(busy, stored, out, **options))
 
-    timings = race({OURS: on(2), "one process": on(1)}, 3)
-    yield Row("CPU-bound transform, two processes", values.nbytes, timings, {"one process": 1.7})
+    def bare(workers):
+        def work():
+            with multiprocessing.get_context("spawn").Pool(workers) as pool:
+                pool.map(busy, np.split(values, 40), 1)
+
+        return lambda _: work
+
+    timings = race({OURS: on(2), "one process": on(1), "two": bare(2), "one": bare(1)}, 4)
+    scaling = timings.pop("one").median / timings.pop("two").median
+    note = f"a bare process pool gains {scaling:.2f}"
+    yield Row(
+        "CPU-bound transform, two processes",
+        values.nbytes,
+        timings,
+        {"one process": 1.7},
+        note=note,
+    )
     remove(out), remove(folder / "in")
 
 
@@ -194,7 +204,7 @@ def many_datasets(folder):
             for number in range(count):
                 file[f"d{number}"] = np.arange(16) + number
         seconds.append(
-            race({OURS: writing(out, lambda: ars.convert(source, out))}, 3, 10)[OURS].median
+            race({OURS: writing(out, lambda: ars.convert(source, out))}, 3, 5)[OURS].median
         )
     opening = race({OURS: lambda n: lambda: ars.open(out)[f"d{n}"][...]}, 9)[OURS].median
     text = f"2,000 in {seconds[0]:.1f} s, 20,000 in {seconds[1]:.1f} s"

@@ -145,7 +145,7 @@ def compressed(folder):
         for name, pipeline in peers.PIPELINES.items():  # so slow that they get one batch a round
             read = peers.open_zarr(path, pipeline).oindex.__getitem__
             contestants[name] = gathering(read, data, size, 1)
-        timings = race(contestants | {"zstd alone": zstd_alone(data, size, count)}, 11)
+        timings = race(contestants | {"zstd alone": zstd_alone(data, size, count)}, 11, 12)
         for name in peers.PIPELINES:
             timings[name].runs[:] = [seconds * count for seconds in timings[name].runs]
         best = min(("TensorStore", "TensorStore, cached"), key=lambda name: timings[name].median)

@@ -48,7 +48,7 @@ def tenfold(folder):
         )
     for name, code in JOBS.items():
         found = {1: [], 10: []}
-        for times in (1, 10) * 3:
+        for times in (1, 10, 1, 10, 1):
             arguments = [folder / f"{times}.h5", folder / f"{times}.zarr", out, str(BUDGET)]
             found[times].append(
                 json.loads(

@@ -436,3 +436,9 @@ def test_types_and_quoted_lines_hold_across_the_pieces_of_a_file(read, monkeypat
     assert out["size"][:20] == [f'{n}" pipe' for n in range(20)]
     assert out["note"][:20] == ['one\r\n"two"\n\nthree, four'] * 20
     assert out["n__null"] == [False] * 21 + [True]
+
+
+def test_a_table_is_known_by_the_name_of_a_link_to_it(convert, tmp_path):
+    (tmp_path / "blob").write_text("a,b\n1,2\n3,4\n")
+    (tmp_path / "train.csv").symlink_to("blob")
+    assert convert(tmp_path / "train.csv")["b"][:].tolist() == [2, 4]

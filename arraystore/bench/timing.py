@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from arraystore.engines import pagecache
+from arraystore.engines import system
+from arraystore.engines.files import File
 
 
 class Timing(NamedTuple):
@@ -60,5 +61,5 @@ def files_under(path: str) -> list[str]:
 
 def chill(path: str) -> bool:
     """Drop a file or directory from the page cache. Return whether that worked for most of it."""
-    dropped = {file: pagecache.drop(file) for file in files_under(path)}
-    return dropped[max(dropped, key=os.path.getsize)]
+    outcomes = [(file.size(), system.drop_cache(file.fd)) for file in map(File, files_under(path))]
+    return max(outcomes)[1]

@@ -56,6 +56,16 @@ def is_cached(fd: int, offset: int) -> bool:
     return ctypes.get_errno() != errno.EAGAIN
 
 
+def drop_cache(fd: int) -> bool:
+    """Empty a file's page cache, for measuring. Return whether that worked, as it may on Linux."""
+    if sys.platform != "linux":
+        return False
+    os.fdatasync(fd)  # dirty pages cannot be dropped
+    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # so that looking fetches one page only
+    return not is_cached(fd, os.fstat(fd).st_size // 2)
+
+
 def disk_reads() -> int:
     """A number that grows whenever this process reads from a disk."""
     usage = resource.getrusage(resource.RUSAGE_SELF)

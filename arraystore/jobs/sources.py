@@ -126,7 +126,10 @@ class Source:
             self._names = None
         self._many = self._names is not None or (listed and all(map(_is_stored, given)))
         # The files or directories named, if the source is given by path.
-        self.paths = [detect.path_of(p) for p in self._names or ([given] if is_path(given) else [])]
+        spelled = self._names or ([given] if is_path(given) else [])
+        self.paths = list(map(detect.path_of, spelled))
+        # A table is known by its suffix, which the target of a link may lack.
+        self._unresolved = [os.path.abspath(os.path.expanduser(path)) for path in spelled]
         self.recipe: Any = [
             self._names,
             join,
@@ -137,8 +140,8 @@ class Source:
 
     def survey(self, comparing: bool = False) -> Tree:
         """Open the source and list its chosen objects. Refuses unreadable ones, unless `comparing`."""
-        if self.paths and tables.are_tables(self.paths):
-            table = tables.open_table(self.paths, self._names, self._table)
+        if self.paths and tables.are_tables(self._unresolved):
+            table = tables.open_table(self._unresolved, self._names, self._table)
             columns = self._choice.chosen(table.columns, self.label)
             self.stream = Stream(*table.read(columns))
             self._table_files = table.files
