@@ -1,9 +1,12 @@
 """Handles that outlive a change: replacement by a job, a racing writer, or another Zarr writer."""
 
+import functools
+import itertools
 import mmap
 import os
 import pickle
 import time
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
@@ -12,7 +15,7 @@ from fault_injection import finish, in_child, start
 
 import arraystore as ars
 from arraystore.engines import files, system
-from arraystore.errors import StaleError
+from arraystore.errors import NoSuchFileError, StaleError
 from arraystore.formats.zarr import sharded
 
 KINDS = {
@@ -106,6 +109,91 @@ def test_live_readers_see_one_version_or_a_clear_error(publish, tmp_path):
         flags[0] = 1
         finish(child)
     assert flags[1] == 11
+
+
+def build_version(kind, path, number):
+    values = np.full((4, 2), number)
+    if kind == "npy":
+        return ars.convert(values, path)
+    if kind == "hdf5":
+        return ars.export({"g/x": values}, path)
+    if kind == "zarr v2":
+        array = zarr.open_group(path, zarr_format=2).create_array("g/x", data=values)
+    else:
+        ars.convert({"g/x": values}, path, format=kind)
+        array = ars.open(path, "r+")["g/x"]
+    array.attrs["number"] = number
+
+
+@contextmanager
+def interrupted(steps):
+    """Run `steps[n]` before the nth look at the file system. Give the list of those looks."""
+    looks, busy = [], []
+
+    def wrap(real):
+        def look(*arguments, **options):
+            if not busy:
+                busy.append(True)
+                steps.pop(len(looks), lambda: None)()
+                looks.append(busy.pop())
+            return real(*arguments, **options)
+
+        return look
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("stat", "lstat", "open", "listdir"):
+            patch.setattr(os, name, wrap(getattr(os, name)))
+        yield looks
+
+
+@pytest.mark.parametrize("gap", [0, 1, 2, 3, 1000], ids="{} looks between the renames".format)
+@pytest.mark.parametrize("kind", ["memmap", "zarr", "zarr v2", "npy", "hdf5"])
+def test_replacement_at_any_moment_of_opening_is_never_taken_for_damage(tmp_path, kind, gap):
+    suffix = {"npy": ".npy", "hdf5": ".h5"}.get(kind, "")
+    path, old, new = (tmp_path / f"{name}{suffix}" for name in ("d", "old", "new"))
+    build_version(kind, path, 1)
+    build_version(kind, new, 2)
+
+    def read():
+        array = ars.open(path)
+        if kind != "npy":
+            assert list(array) == ["g"]
+            array = array["g/x"]
+        seen = {*array[...].flat}
+        return seen if suffix else seen | {array.attrs["number"]}
+
+    def move_aside():
+        path.rename(old)
+        if not gap:
+            move_in()
+
+    def move_in():
+        new.rename(path)
+
+    with interrupted({}) as looks:
+        assert read() == {1}
+    for moment in range(len(looks)):
+        steps = {moment + gap: move_in, moment: move_aside}
+        with interrupted(steps), suppress(StaleError, NoSuchFileError):
+            assert read() in ({1}, {2}), moment
+        if old.exists():
+            if path.exists():
+                path.rename(new)
+            old.rename(path)
+
+
+def test_member_deleted_at_any_moment_of_opening_it_is_absent_and_not_damaged(tmp_path, layout):
+    for moment in itertools.count():
+        group = ars.convert({"x": DATA}, tmp_path / f"d{moment}", format=layout)
+        deleter = ars.open(tmp_path / f"d{moment}", "r+")
+        with interrupted(steps := {moment: functools.partial(deleter.__delitem__, "x")}):
+            try:
+                assert group["x"].shape == DATA.shape
+            except (KeyError, StaleError) as error:
+                assert isinstance(error, ars.ArrayStoreError)
+        if steps:
+            break
+    assert moment > 3
 
 
 def test_stale_writer_cannot_touch_the_new_version(tmp_path, layout):

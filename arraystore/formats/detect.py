@@ -1,12 +1,14 @@
 """Tell what a path holds by its contents, and open it."""
 
 import os
+import stat
 
 from arraystore.engines.files import File
 from arraystore.errors import (
     DamagedError,
     NoSuchFileError,
     ReadOnlyError,
+    StaleError,
     UsageError,
     WrongTypeError,
 )
@@ -60,9 +62,31 @@ def open_path(
 ) -> Node:
     if not staged and f"{STAGING_SUFFIX}/" in f"{path}/":
         raise DamagedError(f"{path} belongs to a job that has not finished; run that job again")
+    before = _version(path)
+    try:
+        return _open(documents.Store(path, writable, use_map, fill_missing), follow_external)
+    except DamagedError:
+        if before is None or _version(path) != before:
+            raise StaleError(
+                f"{path} was replaced while it was being opened; open it again"
+            ) from None
+        raise
+
+
+def _version(path: str) -> tuple[int, int] | None:
+    """What differs once another file or directory has the name, even with a reused inode number."""
+    try:
+        status = os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return status.st_ino, status.st_ctime_ns if stat.S_ISDIR(status.st_mode) else 0
+
+
+def _open(store: documents.Store, follow_external: bool) -> Node:
+    path, writable, use_map, _ = store
     kind = kind_of(path)
     if kind == "zarr":
-        return group.open_directory(documents.Store(path, writable, use_map, fill_missing))
+        return group.open_directory(store)
     if kind == "npy":
         return npy.open_npy(path, writable=writable, use_map=use_map)
     if kind == "parquet":

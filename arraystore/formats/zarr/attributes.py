@@ -35,9 +35,11 @@ class StoredAttributes(Mapping[str, Attribute]):
         self._source, document = source, source.current()
         self._plain = dict(document["attributes"])
         v2_path = f"{source.directory}/.zattrs"
-        if document["zarr_format"] == 2 and os.path.lexists(v2_path):
-            raw = documents.read_raw(File(v2_path, within=source.store.root))
-            self._plain = documents.parse(raw, v2_path)
+        if document["zarr_format"] == 2:
+            with source.unreplaced():
+                if os.path.lexists(v2_path):
+                    raw = documents.read_raw(File(v2_path, within=source.store.root))
+                    self._plain = documents.parse(raw, v2_path)
         self._plain.pop(GROUP_ATTRIBUTE, None)
         with documents.interpreting(source.path):
             records = documents.private(document).get("attributes", {})

@@ -155,6 +155,16 @@ class Document:
         same = held is not None and held[0].still_named() and not held[0].changed()
         return held[1] if held is not None and same else self._load()
 
+    @contextmanager
+    def unreplaced(self) -> Iterator[None]:
+        """Confirm after the block, also if it fails: a replacement can look like damage or loss."""
+        try:
+            yield
+        except Exception:
+            self.confirm()
+            raise
+        self.confirm()
+
     def _stale(self) -> StaleError:
         return StaleError(
             f"{self.directory} was replaced, moved or removed after it was opened; open it again"
@@ -241,8 +251,8 @@ class Document:
                 return base64.b64decode(record, validate=True)
             if not re.fullmatch("[0-9a-f]{32}", record["file"]):
                 raise ValueError(f"{record['file']!r} cannot be the name of a side file")
-        file = File(f"{self.directory}/.blob-{record['file']}", within=self.store.root)
-        self.confirm()
+        with self.unreplaced():
+            file = File(f"{self.directory}/.blob-{record['file']}", within=self.store.root)
         if file.status.st_size != record.get("size") or file.status.st_size > LARGEST_SIDE_FILE:
             raise DamagedError(f"{file.path} is damaged: it has the wrong size")
         with interpreting(file.path):

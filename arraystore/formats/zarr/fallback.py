@@ -97,16 +97,15 @@ class Fallback:
     @contextmanager
     def _reporting(self) -> Iterator[None]:
         directory = self.document.directory
-        try:
-            yield
-        except ArrayStoreError:
-            raise
-        except Exception as error:  # each codec has errors of its own
-            self.document.confirm()
-            if isinstance(error, OSError) and error.errno:
-                raise storage_error(error, directory) from error
-            raise DamagedError(f"{directory} is damaged: {error!r}") from error
-        self.document.confirm()
+        with self.document.unreplaced():
+            try:
+                yield
+            except ArrayStoreError:
+                raise
+            except Exception as error:  # each codec has errors of its own
+                if isinstance(error, OSError) and error.errno:
+                    raise storage_error(error, directory) from error
+                raise DamagedError(f"{directory} is damaged: {error!r}") from error
 
     def _read_box(self, box: Box) -> np.ndarray:
         block = blank(Selection.of_box(box).shape, self.dtype)

@@ -15,6 +15,7 @@ from arraystore.engines import files, system
 from arraystore.errors import (
     DamagedError,
     ExistsError,
+    NoSuchFileError,
     NoSuchMemberError,
     UnsupportedError,
     UsageError,
@@ -138,7 +139,7 @@ class ZarrGroup(StoredNode, GroupNode):
         return path
 
     def names(self) -> list[str]:
-        with naming(self.location):
+        with self.document.unreplaced(), naming(self.location):
             listed = os.listdir(self.location)
         tables = self._now()
         # Members that we recorded are listed even if their directory is gone, so that loss shows.
@@ -146,6 +147,7 @@ class ZarrGroup(StoredNode, GroupNode):
         known.update(
             n for n in [*listed, *tables.directories] if n not in known and self._directory(n)
         )
+        self.document.confirm()
         first = tables.members if tables.ordered else {}
         return [n for n in [*first, *sorted(known.difference(first))] if not n.startswith(UNNAMED)]
 
@@ -180,9 +182,14 @@ class ZarrGroup(StoredNode, GroupNode):
         directory = self._directory(name)
         if directory is None:
             return None
-        node = open_node(self.document.store, directory, join_path(self.name, name), self.root())
-        self.document.confirm()
-        return node
+        try:
+            with self.document.unreplaced():
+                path = join_path(self.name, name)
+                return open_node(self.document.store, directory, path, self.root())
+        except (DamagedError, NoSuchFileError):
+            if self._directory(name):
+                raise
+            return None  # it has just been deleted
 
     def _stored_at(self, path: str) -> Node | None:
         node: Node | None = self.root()
