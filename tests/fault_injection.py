@@ -14,6 +14,7 @@ from typing import NamedTuple
 import pytest
 
 from arraystore.engines import system
+from arraystore.jobs import journal
 
 KILLED = 77
 _BY_PATH = [(os, "open"), (os, "mkdir"), (os, "unlink"), (os, "rename")]
@@ -84,6 +85,18 @@ def fault_at(number, kind):
         os._exit(KILLED)
 
     return before
+
+
+def journal_every_task(patch):
+    """Sync and record each task as it ends, so that a job makes the same calls in every run."""
+    real = journal.Journal.checkpoint
+
+    def checkpoint(self):
+        real(self)
+        self.settle()
+
+    patch.setattr(journal, "CHECKPOINT_SECONDS", 0)
+    patch.setattr(journal.Journal, "checkpoint", checkpoint)
 
 
 def start(function):

@@ -11,11 +11,20 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 import pytest
-from fault_injection import KILLED, WRITES, Disk, fault_at, in_child, restore, watching
+from fault_injection import (
+    KILLED,
+    WRITES,
+    Disk,
+    fault_at,
+    in_child,
+    journal_every_task,
+    restore,
+    watching,
+)
 
 import arraystore as ars
 from arraystore.engines import system
-from arraystore.jobs import journal, staging
+from arraystore.jobs import staging
 
 NEW = np.arange(1, 49, dtype="i4").reshape(12, 4)
 OLD = -NEW[:10]
@@ -184,7 +193,7 @@ class Bench:
 @pytest.fixture(params=CASES)
 def bench(request, tmp_path, monkeypatch):
     case, options = request.param
-    monkeypatch.setattr(journal, "CHECKPOINT_SECONDS", 0)
+    journal_every_task(monkeypatch)
     if not case.exchange:
         monkeypatch.setattr(system, "exchange", lambda first, second: False)
     return Bench(tmp_path, case, options)

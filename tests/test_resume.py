@@ -6,17 +6,29 @@ import functools
 import json
 import os
 import shutil
+import threading
 from types import SimpleNamespace
 
 import h5py
 import numpy as np
 import pytest
-from fault_injection import KILLED, Disk, finish, in_child, snapshot, start, watching
+from fault_injection import (
+    KILLED,
+    Disk,
+    finish,
+    in_child,
+    journal_every_task,
+    snapshot,
+    start,
+    watching,
+)
 
 import arraystore as ars
-from arraystore.engines import system
+from arraystore.engines import files, system
+from arraystore.errors import StorageError
 from arraystore.formats.zarr.blueprint import Blueprint
 from arraystore.jobs import copying, journal, staging
+from arraystore.jobs.sinks.store import StoreSink
 
 DATA = np.arange(1 << 18, dtype="i4").reshape(-1, 256)
 SMALL = {"workers": 1, "memory": "384KiB"}
@@ -37,7 +49,7 @@ def dest(tmp_path):
 
 @pytest.fixture(autouse=True)
 def eager_journal(monkeypatch):
-    monkeypatch.setattr(journal, "CHECKPOINT_SECONDS", 0)
+    journal_every_task(monkeypatch)
 
 
 @pytest.fixture
@@ -132,6 +144,36 @@ def test_journal_records_only_work_that_a_power_cut_would_keep(source, dest, lay
         ars.convert(source, dest, format=layout, compression="none", **SMALL)
     disk.close()
     assert len(checked) > 5
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_slow_sync_holds_up_no_task_and_vouches_for_none_until_it_ends(
+    source, dest, monkeypatch, fails
+):
+    monkeypatch.undo()
+    monkeypatch.setattr(journal, "CHECKPOINT_SECONDS", 0)
+    real_sync, real_finish, copied_all = files.sync_paths, StoreSink.finish, threading.Event()
+
+    def sync_paths(paths):
+        if threading.current_thread() is not threading.main_thread():
+            assert copied_all.wait(60)
+            if fails:
+                raise StorageError(errno.EIO, "injected")
+        real_sync(paths)
+
+    def finish(*arguments):
+        assert not list(dest.parent.glob(".*/*/journal"))
+        copied_all.set()
+        return real_finish(*arguments)
+
+    monkeypatch.setattr(files, "sync_paths", sync_paths)
+    monkeypatch.setattr(StoreSink, "finish", finish)
+    if fails:
+        with pytest.raises(OSError, match="injected"):
+            ars.convert(source, dest, **SMALL)
+        assert not os.listdir(dest.parent)
+    else:
+        np.testing.assert_array_equal(ars.convert(source, dest, **SMALL)["x"], DATA)
 
 
 def test_changed_source_starts_afresh(source, dest, layout):

@@ -13,7 +13,7 @@ from arraystore.indexing.selection import Box, Shape, whole_box
 from arraystore.jobs import blocks, from_dask
 from arraystore.jobs.budget import COPIES
 from arraystore.jobs.plan import ArrayPlan, Plan, dask_array
-from arraystore.jobs.run import Runner
+from arraystore.jobs.run import Accept, Runner
 from arraystore.jobs.sinks.base import Target
 from arraystore.jobs.streams import Stream
 from arraystore.jobs.tasks import Done, Task
@@ -43,14 +43,6 @@ def copy_blocks(copies: Sequence[Copy]) -> Done:
         if done.payload:
             payloads.append((copy.number, done.payload))
     return Done(paths, note=notes, payload=payloads or None)
-
-
-def accept(plan: Plan, done: Done) -> None:
-    """Hand the sink what `copy_blocks` returned."""
-    for number, note in done.note or ():
-        plan.sink.accept(plan.arrays[number].item, Done(note=note))
-    for number, payload in done.payload or ():
-        plan.sink.accept(plan.arrays[number].item, Done(payload=payload))
 
 
 def _copies(plan: Plan, number: int, array: ArrayPlan) -> Iterator[Copy]:
@@ -113,19 +105,26 @@ def run_copy(
 ) -> list[str]:
     """Build the output at `path`. Return the files that have yet to be synced."""
     sink = plan.sink
+
+    def accept(task: Task, done: Done) -> None:
+        for number, note in done.note or ():
+            sink.accept(plan.arrays[number].item, Done(note=note))
+        for number, payload in done.payload or ():
+            sink.accept(plan.arrays[number].item, Done(payload=payload))
+        if done.payload and runner.journal is not None:
+            runner.journal.wrote([path], task.size)
+
     try:
         sink.start(plan.tree, path)
         filled: dict = {
             a.item: (a.shape, None if a.places is None else list(a.boxes())) for a in plan.arrays
         }
         if stream is not None:
-            runner.run(
-                "writing", _stream_tasks(plan, stream), None, lambda _, done: accept(plan, done)
-            )
+            runner.run("writing", _stream_tasks(plan, stream), None, accept)
             shapes: Iterator[Shape] = ((stream.length, *array.shape[1:]) for array in plan.arrays)
             filled = {a.item: (shape, None) for a, shape in zip(plan.arrays, shapes, strict=True)}
         else:
-            _copy_arrays(plan, runner, scratch)
+            _copy_arrays(plan, runner, scratch, accept)
         plan.tree.report_lost_references()
         return sink.finish(plan.tree, filled, mark)
     except BaseException:
@@ -133,7 +132,7 @@ def run_copy(
         raise
 
 
-def _copy_arrays(plan: Plan, runner: Runner, scratch: str) -> None:
+def _copy_arrays(plan: Plan, runner: Runner, scratch: str, accept: Accept) -> None:
     lazy = {n: array for n, array in enumerate(plan.arrays) if dask_array(array.source) is not None}
     if lazy and plan.sink.writes_in_workers:
         from_dask.store([(a.source, a.target, a.block) for a in lazy.values()], runner.budget)
@@ -151,4 +150,4 @@ def _copy_arrays(plan: Plan, runner: Runner, scratch: str) -> None:
         tasks = itertools.chain.from_iterable(t.tasks(f"copy-{n}", a.source) for n, a, t in crossed)
         runner.run("rechunking", tasks, sum(array.size for _, array, _ in crossed))
     total = sum(array.size for number, array in enumerate(plan.arrays) if number not in lazy)
-    runner.run("copying", _tasks(plan, set(lazy)), total, lambda _, done: accept(plan, done))
+    runner.run("copying", _tasks(plan, set(lazy)), total, accept)

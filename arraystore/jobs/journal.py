@@ -1,23 +1,27 @@
 """The record of finished tasks, from which a killed job resumes.
 
 A task is recorded only after its files, and the directories above them, are synced. The journal
-itself is never synced: losing its end only means doing some tasks again. Syncing as the job goes
-also keeps the disk busy alongside the decoding, and the final sync short.
+itself is never synced: losing its end only means doing some tasks again. Syncs run on a thread of
+their own, one after another, so the disk flushes while the cores decode and the final sync is short.
 """
 
 import json
 import os
 import time
 from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from arraystore.engines import files
 from arraystore.engines.files import File
+from arraystore.errors import naming
 from arraystore.jobs.tasks import Done, Task
 from arraystore.units import MIB
 
 CHECKPOINT_SECONDS = 1.0
-CHECKPOINT_BYTES = 128 * MIB
+CHECKPOINT_BYTES = 32 * MIB
+
+_Line = tuple[str, Any, list[str]]  # a task's key, its note and its files
 
 
 class Journal:
@@ -25,7 +29,8 @@ class Journal:
         self.directory, self.resumable = directory, resumable
         self.finished: dict[str, Any] = {}
         self._path = f"{directory}/journal"
-        self._lines: list[list[Any]] = []
+        self._lines: list[_Line] = []
+        self._syncing: Future[str] | None = None
         self._dirty: dict[str, None] = {}
         self._dirty_bytes, self._synced_at = 0, time.monotonic()
         if resumable and os.path.exists(self._path):
@@ -51,32 +56,56 @@ class Journal:
 
     def add(self, task: Task, done: Done) -> None:
         paths = [*done.paths, *(done.scratch if self.resumable else ())]
-        self._dirty.update(dict.fromkeys(paths))
-        self._dirty_bytes += task.size if paths else 0
+        self.wrote(paths, task.size if paths else 0)
         if self.resumable and done.payload is None:
-            self._lines.append([task.key, done.note, paths])
+            self._lines.append((task.key, done.note, paths))
+
+    def wrote(self, paths: Iterable[str], size: int = 0) -> None:
+        """Have files synced soon."""
+        self._dirty.update(dict.fromkeys(paths))
+        self._dirty_bytes += size
 
     def checkpoint(self) -> None:
-        due = time.monotonic() - self._synced_at >= CHECKPOINT_SECONDS
-        if not self._dirty or not (due or self._dirty_bytes >= CHECKPOINT_BYTES):
+        """Record what has been synced, and start the next sync if one is due. This never waits."""
+        if self._syncing is not None and not self._syncing.done():
             return
-        self.sync()
-        lines, self._lines = self._lines, []
-        if lines:
-            start = len(self.directory) + 1
-            records = [
-                [k, n, {p[start:]: os.path.getsize(p) for p in paths if os.path.isfile(p)}]
-                for k, n, paths in lines
-            ]
-            file = File(self._path, os.O_RDWR | os.O_CREAT)
-            file.write(file.status.st_size, "".join(f"\n{json.dumps(r)}" for r in records).encode())
+        self.settle()
+        due = time.monotonic() - self._synced_at >= CHECKPOINT_SECONDS
+        if self._dirty and (due or self._dirty_bytes >= CHECKPOINT_BYTES):
+            thread = ThreadPoolExecutor(1, "arraystore-sync")
+            self._syncing = thread.submit(self._synced, self._take_dirty(), self._lines)
+            self._lines = []
+            thread.shutdown(wait=False)
 
-    def sync(self, more: Iterable[str] = ()) -> None:
-        """Sync all that tasks have written so far, and `more`."""
-        paths = {**self._dirty, **dict.fromkeys(more)}
+    def settle(self) -> None:
+        """Wait for the sync that is under way, and record its tasks or raise its error."""
+        syncing, self._syncing = self._syncing, None
+        if syncing is not None and (records := syncing.result()):
+            file = File(self._path, os.O_RDWR | os.O_CREAT)
+            file.write(file.status.st_size, records.encode())
+
+    def sync(self, more: Iterable[str]) -> None:
+        """Sync all that tasks have written, and `more`."""
+        self.settle()
+        self.wrote(more)
+        files.sync_paths(self._take_dirty())
+
+    def _take_dirty(self) -> list[str]:
+        """The files written since the last call, and the directories above them."""
+        paths, self._dirty = self._dirty, {}
+        self._dirty_bytes, self._synced_at = 0, time.monotonic()
         for path in list(paths):
             while (path := os.path.dirname(path)).startswith(self.directory) and path not in paths:
                 paths[path] = None
+        return list(paths)
+
+    def _synced(self, paths: list[str], lines: list[_Line]) -> str:
+        """Sync, and return the records of the tasks that this made durable."""
+        start, records = len(self.directory) + 1, []
+        with naming(self.directory):
+            # Sizes are taken first, since other tasks go on extending the same files.
+            for key, note, written in lines:
+                sizes = {p[start:]: os.path.getsize(p) for p in written if os.path.isfile(p)}
+                records.append(f"\n{json.dumps([key, note, sizes])}")
         files.sync_paths(paths)
-        self._dirty.clear()
-        self._dirty_bytes, self._synced_at = 0, time.monotonic()
+        return "".join(records)
