@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import arraystore as ars
+from arraystore.engines import mapped, readahead, system
 
 SHAPE = (11, 5, 4)
 
@@ -283,8 +284,6 @@ def test_offsets_past_four_gibibytes_do_not_wrap(layout, tmp_path):
 
 
 def test_cold_reads_are_announced_and_warm_ones_are_not(tmp_path, monkeypatch):
-    from arraystore.engines import mapped, system
-
     array, announced = ALL["memmap"](np.arange(2**20).reshape(-1, 1024), tmp_path), []
     monkeypatch.setattr(system, "will_need", lambda fd, *span: announced.append(span))
     monkeypatch.setattr(system, "disk_reads", lambda: 0)
@@ -296,3 +295,38 @@ def test_cold_reads_are_announced_and_warm_ones_are_not(tmp_path, monkeypatch):
     monkeypatch.setattr(system, "is_cached", lambda fd, offset: False)
     assert array[[900, 3, 4]][:, 0].tolist() == [900 * 1024, 3 * 1024, 4 * 1024]
     assert announced == [(4096 + 3 * 8192, 2 * 8192), (4096 + 900 * 8192, 8192)]
+
+
+@pytest.mark.parametrize("memory", [2**40, 2**20])
+def test_many_small_cold_reads_sweep_the_file_once_if_it_fits(tmp_path, monkeypatch, memory):
+    data, announced = np.arange(2**21).reshape(-1, 64), []
+    array = ALL["memmap"](data, tmp_path)
+    monkeypatch.setattr(readahead, "is_cold", lambda fd, offset: True)
+    monkeypatch.setattr(readahead, "_usable_memory", lambda: memory)
+    monkeypatch.setattr(system, "will_need", lambda fd, offset, size: announced.append(size))
+    array[[0, 999, 9999]]
+    assert sum(announced) == 3 * 512
+    for first in range(100):
+        rows = np.arange(first, len(data), 2048)
+        np.testing.assert_array_equal(array[rows], data[rows])
+    assert sum(announced) == 1603 * 512 + (data.nbytes if memory > data.nbytes else 0)
+
+
+@pytest.mark.parametrize("chunks", [(70_000, 1), (1, 70_000), (40_000, 2), (20_000, 6)])
+def test_large_chunks_land_in_their_places_for_any_key(tmp_path, chunks):
+    data = np.random.default_rng(0).integers(0, 99, (150_000, 6)).astype(">f8")
+    data = data.T.copy() if chunks[0] == 1 else data
+    array = ars.convert(data, tmp_path / "d", chunks=chunks)
+    keys = [np.s_[:, 3], np.s_[:, 2:4], np.s_[::-1, :2], np.s_[3], np.s_[::2], np.s_[[5, 0, 5], 1:]]
+    for key in keys:
+        np.testing.assert_array_equal(array[key], data[key], strict=True)
+
+
+@pytest.mark.parametrize("use_map", [True, False])
+def test_columns_of_a_plain_file_are_gathered_from_many_windows(tmp_path, monkeypatch, use_map):
+    monkeypatch.setattr(mapped, "_MAPPED_WINDOW", 2**14)
+    monkeypatch.setattr(mapped, "_KEPT_MAPPED", 2**16)
+    np.save(tmp_path / "d.npy", data := np.arange(2**18).reshape(-1, 8))
+    array = ars.open(tmp_path / "d.npy", mmap=use_map)
+    for key in (np.s_[:, 3], np.s_[::-3, [7, 0]], np.s_[[30_000, 2, 9000], 1:4]):
+        np.testing.assert_array_equal(array[key], data[key], strict=True)

@@ -61,3 +61,24 @@ def test_one_bad_chunk_among_many_is_an_error(steps, fault):
     assert out.tobytes() == data * 3
     with pytest.raises(ValueError):
         chain.decode_into([good, bad, good], out)
+
+
+@pytest.mark.parametrize("checksum", [True, False])
+def test_large_zstd_frame_decodes_whole_or_not_at_all(checksum):
+    rng, size = np.random.default_rng(0), 150_000
+    # Stored, repeated and compressed blocks.
+    data = rng.bytes(size) + bytes(2 * size) + rng.integers(0, 9, size, "u1").tobytes()
+    frame, chain = bytes(Zstd(1, checksum).encode(data)), Chain([Zstd()])
+    damaged = [frame[:-cut] for cut in (1, 2, 3, 4, 5, 1000)] + [frame + b"\0", frame + frame]
+    # Byte 5 only declares the size of the window, and a larger one decodes the same.
+    for at in [4, *range(6, 16), *rng.integers(0, len(frame), 40), -1] if checksum else ():
+        changed = bytearray(frame)
+        changed[at] ^= 4
+        damaged.append(bytes(changed))
+    out = np.empty(len(data), "u1")
+    for bad in damaged:
+        with pytest.raises(ValueError):
+            chain.decode(bad, len(data), out)
+        assert chain.decode(memoryview(frame), len(data), out).tobytes() == data
+    skippable = b"\x50\x2a\x4d\x18\1\0\0\0?"
+    assert chain.decode(frame + skippable, len(data)).tobytes() == data

@@ -284,3 +284,13 @@ def test_stop_iteration_in_a_transform_drops_no_sample_silently():
     data = ars.Dataset(np.arange(10), lambda sample: next(v for v in [sample] if v != 7))
     with pytest.raises(RuntimeError, match="StopIteration"):
         list(ars.Loader(data, 5))
+
+
+def test_large_plain_batches_come_in_the_same_order_and_leave_no_thread(tmp_path):
+    data = np.arange(300 * 20_000, dtype="i4").reshape(300, -1)
+    stored = ars.convert(data, tmp_path / "d")
+    before = set(threading.enumerate())
+    found = list(ars.Loader(stored, 64, shuffle=True))
+    assert set(threading.enumerate()) <= before
+    for batch, rows in zip(found, ars.Loader(np.arange(300), 64, shuffle=True), strict=True):
+        assert_array_equal(batch, data[rows])

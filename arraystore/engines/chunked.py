@@ -75,6 +75,14 @@ class Chunked:
             ) from None
         return out
 
+    def _decodes(self, stored: Buffer, out: np.ndarray) -> bool:
+        """Decode one chunk into bytes by the shortest way. If that fails, `_decoded` says why."""
+        try:
+            self.coder.chain.decode(stored, self.coder.nbytes, out)
+        except ValueError:
+            return False
+        return True
+
     def _pick(self, numbers: list[int], copying: bool = True) -> list[Any]:
         return self.source.pick(numbers, copying) or self.source.fetch(self._row_chunks(numbers))
 
@@ -155,11 +163,13 @@ class Chunked:
             """Rows that are worth a call each are decoded straight into their places."""
             for at, stored in enumerate(self._pick(numbers[slice(*span)], copying=False), span[0]):
                 place, *repeats = order[starts[at] : starts[at + 1]].tolist()
-                self._decoded(numbers[at : at + 1], [stored], out[place : place + 1])
+                if stored is None or not self._decodes(stored, raw[place]):
+                    self._decoded(numbers[at : at + 1], [stored], out[place : place + 1])
                 for other in repeats:
                     out[other] = out[place]
 
         if height == 1 and self.coder.nbytes >= _LARGE_ROW and not self.coder.ragged:
+            raw = out.reshape(len(out), -1).view(np.uint8)
             threads.spread(
                 read_large, _tapering(len(numbers), max(1, 2 * MIB // self.coder.nbytes))
             )
@@ -167,16 +177,29 @@ class Chunked:
             edges = [*range(0, len(numbers), self._group_size(len(numbers))), len(numbers)]
             # Fetching needs the GIL and decoding does not, so one thread at a time fetches.
             groups = ((a, b, self._pick(numbers[a:b])) for a, b in itertools.pairwise(edges))
-            threads.spread(read_small, groups)
+            threads.spread(read_small, groups, len(edges) - 1)
 
     def _read_pieces(self, selection: Selection, out: np.ndarray) -> None:
-        def read(group: list[Piece]) -> None:
+        def read_small(group: list[Piece]) -> None:
             decoded = self._decode(_coordinates(group))
             for place, (_, inner, outer) in enumerate(group):
                 out[outer] = inner.get(decoded[place, ...])
 
+        def read_large(group: list[Piece]) -> None:
+            """A whole chunk is decoded straight into its place, if that is all in one stretch."""
+            chunks = _coordinates(group)
+            for at, stored in enumerate(self.source.fetch(chunks)):
+                chunk, (_, inner, outer) = chunks[at : at + 1], group[at]
+                into = None if inner.point_axes else out[outer]
+                if into is not None and into.size == self.coder.count and into.flags.c_contiguous:
+                    self._decoded(chunk, [stored], into)
+                else:
+                    out[outer] = inner.get(self._decoded(chunk, [stored], None)[0, ...])
+
+        large = self.coder.nbytes >= _LARGE_ROW and not self.coder.ragged
         size = self._group_size(max(2, out.size // self.coder.count))
-        threads.spread(read, _grouped(pieces(selection, self.coder.shape), size))
+        groups = _grouped(pieces(selection, self.coder.shape), size)
+        threads.spread(read_large if large else read_small, groups)
 
     def write(
         self, selection: Selection, block: np.ndarray, store: ChunkStore, shards: Shape

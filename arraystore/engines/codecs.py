@@ -9,6 +9,7 @@ import functools
 import importlib
 import itertools
 import struct
+import threading
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +22,9 @@ from arraystore.units import GIB, KIB
 
 LARGEST_RAGGED_CHUNK = GIB
 _SMALL_CHUNK = 32 * KIB
+_LARGE_CHUNK = 256 * KIB
 
+_local = threading.local()
 _library = functools.cache(importlib.import_module)  # imported on first use, to start quickly
 
 
@@ -58,6 +61,16 @@ def zstd_header(frame: Buffer) -> tuple[int, int | None]:
     return start + width, declared if width else None
 
 
+def _is_one_frame(data: Buffer, at: int) -> bool:
+    """Whether the blocks that start at `at`, and then any checksum, end exactly with the data."""
+    is_last = False
+    while not is_last and at + 3 <= len(data):
+        header = int.from_bytes(data[at : at + 3], "little")
+        is_last, is_repeated_byte = bool(header & 1), header & 6 == 2
+        at += 3 + (1 if is_repeated_byte else header >> 3)
+    return is_last and at + (data[4] & 4) == len(data)
+
+
 @dataclass(frozen=True)
 class Zstd(Codec):
     level: int = 1
@@ -67,11 +80,27 @@ class Zstd(Codec):
         return _library("numcodecs.zstd").compress(data, self.level, self.checksum)
 
     def decode(self, data: Buffer, size: int | None, out: np.ndarray | None) -> Buffer:
-        declared = zstd_header(data)[1]
+        start, declared = zstd_header(data)
         _checked_size(declared, size)
         if out is None:
             out = np.empty((declared if size is None else size) or 0, np.uint8)
+        if declared and declared >= _LARGE_CHUNK and _is_one_frame(data, start):
+            return self._decode_frame(data, out)
         return self.decode_joined(data, out)
+
+    @staticmethod
+    def _decode_frame(frame: Buffer, out: np.ndarray) -> np.ndarray:
+        """Quicker than numcodecs on large frames, but blind to one that is cut short."""
+        library = _library("zstandard")
+        if not hasattr(_local, "zstd"):
+            _local.zstd = library.ZstdDecompressor()
+        try:
+            reader = _local.zstd.stream_reader(frame)
+            if reader.readinto(out) != len(out) or reader.read(1):
+                raise ValueError("its zstd frame does not hold the bytes that it declares")
+        except library.ZstdError as error:
+            raise ValueError(str(error)) from None
+        return out
 
     def encode_rows(self, rows: np.ndarray) -> list[Buffer]:
         """A frame for each row. numcodecs would set up a compressor, and take the GIL, for each."""
@@ -274,7 +303,7 @@ class Chain:
     def decode_into(self, chunks: Sequence[Any], out: np.ndarray) -> None:
         """Decode each chunk into one row of a 2-D array of bytes."""
         size = out.shape[1]
-        if self._joinable and len(chunks) > 1 and set(map(type, chunks)) == {bytes}:
+        if self._joinable and size < _SMALL_CHUNK and set(map(type, chunks)) == {bytes}:
             length, declared = zstd_header(chunks[0])
             header = chunks[0][:length]
             if declared == size and all(map(bytes.startswith, chunks, itertools.repeat(header))):

@@ -21,6 +21,7 @@ from arraystore.engines.files import File, as_bytes
 from arraystore.errors import naming
 from arraystore.indexing.keys import checked_index, checked_indices
 from arraystore.indexing.selection import (
+    Piece,
     Selection,
     Shape,
     blank,
@@ -35,7 +36,9 @@ from arraystore.units import KIB, MIB
 _SHARE = MIB  # a thread is worth waking for this much copying
 # A batch that has to wait for the disk takes longer than this, so the next one looks again.
 _TRUSTED_SECONDS = 0.001
-_MAPPED_WINDOW = 32 * MIB
+_SMALL_ROW = 32 * KIB
+_MAPPED_WINDOW = 16 * MIB
+_KEPT_MAPPED = 1024 * MIB  # which takes 2 MiB of page tables
 _READ_WINDOW = 256 * KIB
 _WRITE_WINDOW = 8 * MIB
 
@@ -55,6 +58,7 @@ class Region:
         self._typed: np.ndarray | None = None
         self._map: mmap.mmap
         self._warm_until = 0.0
+        self._sweep = readahead.Sweep(offset, self.end)
 
     def _mapped_rows(self) -> np.ndarray:
         """The array as rows of bytes. `np.take` would first copy all of an unaligned typed array."""
@@ -97,7 +101,7 @@ class Region:
         if not isinstance(found, np.ndarray):
             return found.copy() if self.dtype.kind == "V" else found
         span = abs(found.strides[0]) * len(found)
-        return found.copy() if found.nbytes <= _SHARE and span <= 4 * _MAPPED_WINDOW else None
+        return found.copy() if found.nbytes <= _SHARE and span <= 2 * _MAPPED_WINDOW else None
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """Gather whole rows, given as a 1-D `intp` array that may hold negative indices."""
@@ -141,6 +145,8 @@ class Region:
         first, last = rows[np.r_[0, gaps + 1]], rows[np.r_[gaps, -1]]
         offsets, sizes = self.offset + first * self.row_bytes, (last - first + 1) * self.row_bytes
         readahead.announce(self.file.fd, offsets.tolist(), sizes.tolist())
+        if self.row_bytes < _SMALL_ROW:
+            self._sweep.advance(self.file.fd, len(offsets))
 
     def _read_run(self, offset: int, out: Any) -> None:
         size = out.nbytes
@@ -168,19 +174,23 @@ class Region:
             return out
         window = _MAPPED_WINDOW if self.use_map else _READ_WINDOW
         windows = run_shape(self.shape, self.dtype.itemsize, window)
-        for number, (chunk, inner, outer) in enumerate(pieces(selection, windows)):
+        mapped = self._mapped_rows().reshape(-1) if self.use_map else None
+
+        def copy(numbered: tuple[int, Piece]) -> None:
+            number, (chunk, inner, outer) = numbered
             start, shape = self._window(chunk, windows)
-            if self.use_map:
-                size = math.prod(shape) * self.dtype.itemsize
-                raw = self._mapped_rows().reshape(-1)[start - self.offset :][:size]
-                out[outer] = inner.get(np.ndarray(shape, self.dtype, raw))
-                if number >= 4:  # a long scan gives its pages back, to bound the page tables
-                    at = start - self.offset + self.offset % mmap.ALLOCATIONGRANULARITY
-                    self._map.madvise(mmap.MADV_DONTNEED, at - at % mmap.PAGESIZE, size)
-            else:
+            if mapped is None:
                 data = np.empty(shape, self.dtype)
                 self.file.read_into(start, data)
                 out[outer] = inner.get(data)
+                return
+            raw = mapped[start - self.offset :][: math.prod(shape) * self.dtype.itemsize]
+            out[outer] = inner.get(np.ndarray(shape, self.dtype, raw))
+            if number * window >= _KEPT_MAPPED:  # a long scan gives back what fills page tables
+                at = start - self.offset + self.offset % mmap.ALLOCATIONGRANULARITY
+                self._map.madvise(mmap.MADV_DONTNEED, at - at % mmap.PAGESIZE, raw.size)
+
+        threads.spread(copy, enumerate(pieces(selection, windows)))
         return out
 
     def _window(self, chunk: Shape, windows: Shape) -> tuple[int, Shape]:

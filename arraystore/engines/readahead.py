@@ -6,13 +6,16 @@ counts as cold if one sampled byte is missing from it, or if this process has go
 since the last batch, which is what catches a partly cached file.
 """
 
+import functools
 from collections.abc import Iterable
 
 from arraystore.engines import system
 from arraystore.units import KIB
 
 _LARGEST_ADVICE = 128 * KIB  # Linux cuts a longer one down to the device's read-ahead window
+_SEEK_BYTES = 64 * KIB
 _last_reads = 0
+_usable_memory = functools.cache(system.usable_memory)
 
 
 def is_cold(fd: int, offset: int) -> bool:
@@ -25,3 +28,21 @@ def announce(fd: int, offsets: Iterable[int], sizes: Iterable[int]) -> None:
     for offset, size in zip(offsets, sizes, strict=False):
         for done in range(0, size, _LARGEST_ADVICE):
             system.will_need(fd, offset + done, min(size - done, _LARGEST_ADVICE))
+
+
+class Sweep:
+    """Reads a whole range in order, a stretch at a time, once it has had many small, cold reads.
+
+    Those cost as much each as `_SEEK_BYTES` read in order. So when they have cost a good part of
+    what the whole would, each pays for one more stretch. A range too large to stay cached is left.
+    """
+
+    def __init__(self, start: int, stop: int) -> None:
+        self._start, self._stop = start, stop
+        self._next = start - (stop - start) // 2
+
+    def advance(self, fd: int, reads: int) -> None:
+        before, self._next = self._next, self._next + reads * _SEEK_BYTES
+        start, stop = max(before, self._start), min(self._next, self._stop)
+        if start < stop and self._stop - self._start <= _usable_memory() // 4:
+            announce(fd, [start], [stop - start])

@@ -86,12 +86,17 @@ def helped_by(helpers: Helpers | None) -> Iterator[None]:
         vars(_local).update(before)
 
 
-def spread(work: Callable[[T], object], items: Iterable[T]) -> None:
-    """Call `work` on every item. Only one thread at a time draws from `items`."""
-    helpers, rest = getattr(_local, "helpers", _shared), iter(items)
-    first = list(itertools.islice(rest, 0 if helpers is None else helper_count() + 1))
-    waiting = itertools.chain(first, rest)
-    if helpers is None or len(first) < 2:
+def spread(work: Callable[[T], object], items: Iterable[T], count: int | None = None) -> None:
+    """Call `work` on every item. Only one thread at a time draws from `items`.
+
+    Give their `count` if drawing is slow, so that work begins as soon as the first is drawn.
+    """
+    helpers, waiting = getattr(_local, "helpers", _shared), iter(items)
+    most = 1 if helpers is None else helper_count() + 1
+    if count is None:
+        first = list(itertools.islice(waiting, most))
+        count, waiting = len(first), itertools.chain(first, waiting)
+    if helpers is None or min(count, most) < 2:
         for item in waiting:
             work(item)
         return
@@ -108,6 +113,6 @@ def spread(work: Callable[[T], object], items: Iterable[T]) -> None:
         except BaseException as error:
             failed.append(error)
 
-    helpers.join_in(drain, len(first) - 1)
+    helpers.join_in(drain, min(count, most) - 1)
     if failed:
         raise failed[0]

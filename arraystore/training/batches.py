@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.errors import UsageError
+from arraystore.errors import UsageError, optional
 from arraystore.formats import items
 from arraystore.formats.memory import in_memory
 
@@ -97,8 +97,9 @@ def padded(batch: Any, pad: Any, ragged: Mapping[Any, int], key: Any = None) -> 
     return batch
 
 
-def tensor_maker(torch: Any) -> Callable[[Any], Any]:
+def tensor_maker() -> Callable[[Any], Any]:
     """A function that turns a batch's numeric arrays into tensors on the same memory."""
+    torch = optional("torch", "torch", "to='torch'")
     pin = torch.cuda.is_available()
 
     def convert(batch: Any) -> Any:

@@ -10,14 +10,15 @@ from typing import Any
 
 from arraystore.engines import system
 from arraystore.errors import UsageError, optional
+from arraystore.formats.nodes import ArrayNode
 from arraystore.indexing import spans
 from arraystore.indexing.spans import Spans
 from arraystore.training import batches
 from arraystore.training.buffers import Strategy
 from arraystore.training.dataset import Dataset
 from arraystore.training.order import Order, Sharing
-from arraystore.training.prefetch import Maker, Prefetcher
-from arraystore.units import MIB, parse_size, whole
+from arraystore.training.prefetch import Maker, Pace, Prefetcher
+from arraystore.units import KIB, MIB, parse_size, whole
 
 _STATE_VERSION = 1
 _TASK_BYTES = 4 * MIB  # handing a task to a thread costs more than gathering a small batch
@@ -80,6 +81,7 @@ class Loader:
         self._sharing = Sharing(whole(batch_size, "batch_size"), world_size, even, drop_last)
         self._in_processes = executor == "processes"
         self._prefetch = None if prefetch is None else whole(prefetch, "prefetch")
+        self._may_team_up = workers is None
         workers = min(system.usable_cpus(), 8) if workers is None else workers
         self._workers = whole(workers, "workers", int(self._in_processes))
         nodes, samples = self.dataset._nodes, self.dataset._samples
@@ -133,11 +135,9 @@ class Loader:
         with closing(self._prefetcher(this.epoch).run(segments, size)) as made:
             for batch in made:
                 now = time.perf_counter()
-                this.steps, this.waited, this.elapsed = (
-                    this.steps + 1,
-                    this.waited + now - asked,
-                    now - began,
-                )
+                this.steps += 1
+                this.waited += now - asked
+                this.elapsed = now - began
                 yield batch
                 asked = time.perf_counter()
         this.elapsed = asked - began
@@ -145,28 +145,23 @@ class Loader:
             self._pass = self._fresh(this.epoch + 1)
 
     def _prefetcher(self, epoch: int) -> Prefetcher:
-        dataset, together, ahead = self.dataset, 1, 2
-        if not (self._transform or dataset.transform or self._in_processes):
-            rows = self._sharing.batch_size * (dataset._samples.window or 1)
-            sizes = (
-                4096 if n.dtype.hasobject else n.nbytes // max(1, n.shape[0])
-                for n in dataset._nodes
-            )
-            together = max(1, min(32, _TASK_BYTES // max(1, rows * sum(sizes))))
-            ahead = (
-                1 if together == 1 else 2
-            )  # more large batches only push each other out of the cache
-        return Prefetcher(
-            Maker(dataset, self._pad, self._transform, (self._seed, epoch, self._rank)),
-            self._strategy,
-            batches.tensor_maker(optional("torch", "torch", "to='torch'"))
-            if self._to == "torch"
-            else None,
-            self._workers,
-            self._in_processes,
-            self._workers * (self._prefetch or ahead),
-            together,
-        )
+        maker = Maker(self.dataset, self._pad, self._transform, (self._seed, epoch, self._rank))
+        finish = batches.tensor_maker() if self._to == "torch" else None
+        return Prefetcher(maker, self._strategy, finish, self._in_processes, self._pace())
+
+    def _pace(self) -> Pace:
+        dataset, workers = self.dataset, self._workers
+        if self._transform or dataset.transform or self._in_processes:
+            return Pace(workers, workers * (self._prefetch or 2))
+        rows = self._sharing.batch_size * (dataset._samples.window or 1)
+        size = rows * sum(map(_row_bytes, dataset._nodes))
+        if together := min(32, _TASK_BYTES // max(1, size)):
+            return Pace(workers, workers * (self._prefetch or 2), together)
+        # Many large batches in hand only push each other out of the CPU's cache.
+        plain = all(node.route == "mapped" for node in dataset._nodes)
+        if self._may_team_up and plain and rows >= 4 * workers:
+            return Pace(1, self._prefetch or 2, helped=True)
+        return Pace(workers, workers * (self._prefetch or 1))
 
     def _identity(self) -> dict[str, Any]:
         """What a state must agree on for its positions to mean the same samples."""
@@ -228,3 +223,7 @@ def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
             f"rank must be from 0 to {world_size - 1} for world_size={world_size}, not {rank}"
         )
     return int(rank or 0), world_size
+
+
+def _row_bytes(node: ArrayNode) -> int:
+    return 4 * KIB if node.dtype.hasobject else node.nbytes // max(1, node.shape[0])

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -65,27 +65,34 @@ class Maker:
         )
 
 
+class Pace(NamedTuple):
+    """How the making of batches is shared out."""
+
+    workers: int
+    ahead: int  # tasks in hand or done, and not yet delivered
+    batches_in_a_task: int = 1
+    helped: bool = False  # whether each read is spread over the cores
+
+
 @dataclass
 class Prefetcher:
     maker: Maker
     strategy: Strategy
     finish: Callable[[Any], Any] | None
-    workers: int
     in_processes: bool
-    ahead: int  # tasks in hand or done, and not yet delivered
-    batches_in_a_task: int
+    pace: Pace
 
     def run(
         self, segments: Iterator[tuple[int, np.ndarray]], batch_size: int
     ) -> Generator[Any, None, None]:
         """Yield the batches. Closing the generator ends every thread and process that it started."""
-        dataset, owner = self.maker.dataset, os.getpid()
+        dataset, pace, owner = self.maker.dataset, self.pace, os.getpid()
         decoder, stopped = Decoder(dataset._nodes), threading.Event()
-        pool = ThreadPoolExecutor(max(1, self.workers), "arraystore-loader")
-        processes = None
+        pool = ThreadPoolExecutor(max(1, pace.workers), "arraystore-loader")
+        helpers, processes = threads.Helpers(), None
 
         def make_all(task: list[Planned]) -> list[Any]:
-            with threads.helped_by(None):
+            with threads.helped_by(helpers if pace.helped else None):
                 return [self._one(planned, held, make) for planned in task if not stopped.is_set()]
 
         try:
@@ -93,18 +100,18 @@ class Prefetcher:
             if self.in_processes:
                 from arraystore.training.processes import Processes
 
-                make = processes = Processes(self.maker, self.workers)
+                make = processes = Processes(self.maker, pace.workers)
             held = decoder.start(self.strategy.held, None) if self.strategy.held else None
             plan = plan_batches(segments, batch_size, self.strategy, dataset._samples, decoder)
-            if not self.workers:
+            if not pace.workers:
                 yield from (self._one(planned, held, make) for planned in plan)
                 return
-            sizes = itertools.chain([1], itertools.repeat(self.batches_in_a_task))
+            sizes = itertools.chain([1], itertools.repeat(pace.batches_in_a_task))
             tasks = itertools.takewhile(
                 bool, (list(itertools.islice(plan, size)) for size in sizes)
             )
             pending = deque(
-                pool.submit(make_all, task) for task in itertools.islice(tasks, self.ahead)
+                pool.submit(make_all, task) for task in itertools.islice(tasks, pace.ahead)
             )
             while pending:
                 ready = deque(pending.popleft().result())
@@ -112,15 +119,15 @@ class Prefetcher:
                 while ready:
                     yield ready.popleft()
         finally:
-            if (
-                os.getpid() == owner
-            ):  # a forked child has a copy of this frame, and none of its workers
+            # A forked child has a copy of this frame, and none of its workers.
+            if os.getpid() == owner:
                 stopped.set()
                 pool.shutdown(wait=False, cancel_futures=True)
                 if processes is not None:
                     processes.kill()
                 decoder.close()
                 pool.shutdown()
+                helpers.close()
                 if processes is not None:
                     processes.close()
 
