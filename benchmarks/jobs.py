@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import dask.array
 import deflate
@@ -39,6 +40,18 @@ def raw_write(data, out):
     file.sync()
 
 
+def at_once(compute, data, out):
+    """The limit of a conversion: its codecs and a raw write of its output, sharing the cores."""
+
+    def work():
+        with ThreadPoolExecutor(1) as pool:
+            written = pool.submit(raw_write, data, out)
+            compute()
+            written.result()
+
+    return writing(out, work)
+
+
 def conversions(folder):
     data, source, out = data_for("150 KB")[:2600], folder / "in.h5", folder / "out"
     ars.export(data, source, chunks="rows", compression="gzip")
@@ -64,21 +77,23 @@ def conversions(folder):
         "h5py slab loop": writing(out, h5py_loop),
         "raw synced write": writing(out, lambda: raw_write(data, out)),
         "libdeflate alone": lambda _: on_all_cores(inflate, stored),
+        "both at once": at_once(on_all_cores(inflate, stored), data, out),
     }
-    timings = race(contestants, 5, 45)
-    limit = max(("raw synced write", "libdeflate alone"), key=lambda name: timings[name].median)
     yield Row(
         "T5 convert gzip HDF5 to memmap",
         data.nbytes,
-        timings,
+        race(contestants, 9),
         {"h5py slab loop": 3, "raw synced write": 0.85},
-        limit,
+        "both at once",
     )
 
     remove(out)
     ars.convert(source, out, format="zarr")
     like = zarr.open_array(out / "data", mode="r")
     settings = {"chunks": like.chunks, "shards": like.shards, "compressors": like.compressors}
+
+    recode = on_all_cores(lambda chunk: numcodecs.zstd.compress(inflate(chunk), 1, True), stored)
+    as_large = data.reshape(-1)[: disk_size(out)]
 
     def zarr_loop():
         array = zarr.create_array(out, shape=data.shape, dtype=data.dtype, **settings)
@@ -89,16 +104,15 @@ def conversions(folder):
     contestants = {
         OURS: writing(out, lambda: ars.convert(source, out, format="zarr")),
         "h5py and zarr-python": writing(out, zarr_loop),
-        "codecs alone": lambda _: on_all_cores(
-            lambda c: numcodecs.zstd.compress(inflate(c), 1, True), stored
-        ),
+        "codecs alone": lambda _: recode,
+        "codecs and a raw write at once": at_once(recode, as_large, out),
     }
     yield Row(
         "T6 convert gzip HDF5 to zarr",
         data.nbytes,
-        race(contestants, 5),
+        race(contestants, 7),
         {"h5py and zarr-python": 4},
-        "codecs alone",
+        "codecs and a raw write at once",
     )
     remove(out), remove(source)
 
@@ -153,17 +167,22 @@ def decimation(folder):
         sync(out)
 
     columns = [data[:, [column]].copy() for column in range(32)]
+    with h5py.File(source) as file:
+        rows = range(0, len(data), 8192)
+        stored = [file["data"].id.read_direct_chunk((row, 0))[1] for row in rows]
+    inflate = on_all_cores(lambda chunk: deflate.zlib_decompress(chunk, data[:8192].nbytes), stored)
+    filter_all = on_all_cores(decimate.decimate, columns)
     contestants = {
         OURS: writing(out, lambda: decimate.by_channel(ars.open(source)["data"], out)),
         "Dask threads over h5py": writing(out, with_dask),
-        "SciPy alone": lambda _: on_all_cores(decimate.decimate, columns),
+        "libdeflate and SciPy alone": lambda _: lambda: (inflate(), filter_all()),
     }
     yield Row(
         "T8 decimate 32 channels",
         data.nbytes,
-        race(contestants, 3),
+        race(contestants, 5),
         {"Dask threads over h5py": 15},
-        "SciPy alone",
+        "libdeflate and SciPy alone",
     )
     remove(out), remove(source)
 

@@ -107,7 +107,7 @@ def epochs(folder, label, fields, size, target):
         return prepare
 
     yield Row(
-        f"T10 epoch, cold, {label}", nbytes, race({name: cold(name) for name in entrants}, 3, 10)
+        f"T10 epoch, cold, {label}", nbytes, race({name: cold(name) for name in entrants}, 5, 30)
     )
     for path in paths.values():
         remove(path)

@@ -1,12 +1,16 @@
 """Reading: shuffled batches (T1 to T4), single rows, scans and columns."""
 
+import functools
 import itertools
+import math
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import deflate
 import h5py
 import numcodecs.zstd
 import numpy as np
+import zstandard
 
 import arraystore as ars
 from arraystore.bench.timing import chill, race
@@ -48,11 +52,18 @@ def on_all_cores(function, items):
     return lambda: list(_pool.map(lambda share: [function(i) is None for i in share], shares))
 
 
+def per_thread(make):
+    """A function that gives each thread its own result of `make`, the same every time."""
+    made = functools.cache(lambda thread: make())
+    return lambda: made(threading.get_ident())
+
+
 def memory_copy(data, size, count):
     """Copying as many bytes from places in memory that are as far apart, on every core."""
     flat = data.reshape(len(data), -1)
+    room = per_thread(lambda: np.ones_like(flat[:size]))
     return lambda repeat: on_all_cores(
-        lambda rows: flat.take(rows, 0), batches(len(data), size, count)
+        lambda rows: flat.take(rows, 0, room(), "clip"), batches(len(data), size, count)
     )
 
 
@@ -128,7 +139,19 @@ def zstd_alone(data, size, count):
     share = max(1, size // CORES) if data[0].nbytes < 2**16 else 1
     joined = [b"".join(frames[at : at + share]) for at in range(0, len(frames), share)]
     work = list(itertools.islice(itertools.cycle(joined), size * count // share))
-    return lambda repeat: on_all_cores(numcodecs.zstd.decompress, work)
+    return decoding(work, share * data[0].nbytes)
+
+
+def decoding(frames, size):
+    """Bare zstd into memory that is used again, by the quicker library for that size."""
+    room, decoder = per_thread(lambda: np.ones(size, "u1")), per_thread(zstandard.ZstdDecompressor)
+
+    def decode(frame):
+        if zstandard.frame_content_size(frame) < MIB // 4:
+            return numcodecs.zstd.decompress(frame, room())
+        return decoder().stream_reader(frame).readinto(room())
+
+    return lambda repeat: on_all_cores(decode, frames)
 
 
 def compressed(folder):
@@ -212,7 +235,8 @@ def scans(folder):
             "h5py": file["data"].__getitem__,
         }
         for label, keys in (("scan", slabs), ("columns", columns)):
-            copy = on_all_cores(lambda key: data[key].copy(), keys)
+            room = per_thread(data[keys[0]].copy)
+            copy = on_all_cores(lambda key, room=room: np.copyto(room(), data[key]), keys)
             yield run(f"{label}, memmap", readers, keys, {"memory copy": lambda _, copy=copy: copy})
     remove(folder / "a.h5")
     for label, chunks, keys in (
@@ -221,14 +245,20 @@ def scans(folder):
         ("columns", "columns", columns),
     ):
         remove(path := folder / "a.zarr")
-        readers = {OURS: ars.convert(data, path, chunks=chunks).__getitem__}
+        ours = ars.convert(data, path, chunks=chunks)
+        readers = {OURS: ours.__getitem__}
         array = peers.open_tensorstore(path)
         readers["TensorStore"] = lambda key, array=array: array[key].read().result()
         readers |= {
             name: peers.open_zarr(path, pipeline).__getitem__
             for name, pipeline in peers.PIPELINES.items()
         }
-        yield run(f"{label}, zstd, chunks={chunks}", readers, keys)
+        parts = np.stack([data[key] for key in keys]).reshape(-1, math.prod(ours.chunks))
+        share = max(1, MIB // 4 // parts[0].nbytes)  # small frames decode best when joined
+        frames = [numcodecs.zstd.compress(part, 1, True) for part in parts]
+        joined = [b"".join(frames[at : at + share]) for at in range(0, len(frames), share)]
+        limit = {"zstd alone": decoding(joined, share * parts[0].nbytes)}
+        yield run(f"{label}, zstd, chunks={chunks}", readers, keys, limit)
     remove(folder / "a.zarr")
 
 

@@ -10,7 +10,7 @@ import hdf5plugin
 import numpy as np
 
 import arraystore as ars
-from arraystore.bench.timing import race
+from arraystore.bench.timing import chill, race
 from benchmarks import peers
 from benchmarks.harness import OURS, Fact, Row, data_for, disk_size, remove, sync
 from benchmarks.jobs import writing
@@ -51,6 +51,18 @@ def appends(folder):
     own, disks = (statistics.median(ratios) for ratios in slowing.values())
     text = f"take {own:.2f} times as long as the first three (raw writes: {disks:.2f}; target: 1.1)"
     yield Fact("T9 last three batches", text, own <= 1.1)
+
+    remove(out)
+    array, seconds = ars.open(out, "a").create_array("x", (0, *features.shape[1:]), "f4"), []
+    for _ in range(3 * BATCHES):
+        start = time.perf_counter()
+        array.append(features)
+        seconds.append(time.perf_counter() - start)
+        chill(str(out))  # so that every batch finds as much free memory as the first
+    del array
+    own = statistics.median(seconds[-BATCHES:]) / statistics.median(seconds[:BATCHES])
+    text = f"take {own:.2f} times as long as the first ten (target: 1.1)"
+    yield Fact("T9 last ten of 30 batches, each then dropped from the cache", text, own <= 1.1)
 
     sizes = {}
 
