@@ -219,14 +219,8 @@ class Array:
         self._node.resize(length := whole(length, "the new number of rows", 0))
         if (found := parts.recorded(self._node.attributes())) and found[-1].stop > length:
             # Rows that are added later must not count as a part's.
-            self._node.change_attributes(
-                parts.as_attributes(
-                    [
-                        p._replace(start=min(p.start, length), stop=min(p.stop, length))
-                        for p in found
-                    ]
-                )
-            )
+            cut = [p._replace(start=min(p.start, length), stop=min(p.stop, length)) for p in found]
+            self._node.change_attributes(parts.as_attributes(cut))
 
     def locked(self) -> AbstractContextManager[None]:
         """Exclude everyone else who asks for this lock, for a read-modify-write. It is re-entrant."""

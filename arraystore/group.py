@@ -133,6 +133,8 @@ class Group(Mapping[str, Any]):
         if not self._node.writable:
             raise self._node.read_only()
         element, extra = dtypes.split_block(dtypes.given(dtype))
+        if element.kind == "M" and np.datetime_data(element)[0] == "generic":
+            raise WrongTypeError(f"the type {element} has no unit; give one, as in 'datetime64[s]'")
         given = shape if isinstance(shape, Sequence | np.ndarray) else [shape]
         lengths = (*(whole(n, "each length of a shape", 0) for n in given), *extra)
         fill = (

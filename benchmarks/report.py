@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 from importlib.metadata import version
 
 from arraystore.bench import plot
@@ -23,15 +24,9 @@ FACTS = "| Figure | Measured |\n| --- | --- |"
 
 
 def number(value):
-    return (
-        f"{value:,.0f}"
-        if value >= 100
-        else f"{value:.3g}"
-        if value >= 10
-        else f"{value:.2g}"
-        if value < 0.1
-        else f"{value:.2f}"
-    )
+    if value >= 10:
+        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return f"{value:.2f}" if value >= 0.1 else f"{value:.2g}"
 
 
 def line(result):
@@ -68,7 +63,7 @@ def markdown(results):
 def draw(results, path):
     panels = {
         row.label.split(" ", 1)[1]: {
-            name: row.rate(name) for name in row.timings if "alone" not in name
+            name: row.rate(name) for name in row.timings if not re.search("alone|at once", name)
         }
         for row in results
         if isinstance(row, Row) and row.label.startswith(HEADLINES)

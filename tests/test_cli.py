@@ -101,6 +101,7 @@ def test_sources_that_a_shell_expanded_join_in_natural_order(cli, tmp_path):
         ("convert in.h5 s --chunks big", "rows, blocks, columns"),
         ("convert in.h5 s --speed 11", "--speed"),
         ("export in.h5 in.h5", "is the source"),
+        ("export in.h5 s.zarr --dry-run", "use convert"),
         ("info .", "not HDF5"),
         ("verify in.h5 nope", "nope"),
         ("bench in.h5 --include z", "'z'"),
@@ -177,7 +178,7 @@ def test_bench_notices_a_format_that_gives_other_values(cli, tmp_path, monkeypat
     )
     node, subject = (
         ars.open(tmp_path / "in.h5")["g/x"]._node,
-        readers.Subject(str(tmp_path / "in.h5"), "/g/x", 0),
+        readers.Subject(str(tmp_path / "in.h5"), "/g/x", False),
     )
     with pytest.raises(OSError, match="different values"):
-        compare.compare(node, subject, True, 2**20, 1, str(tmp_path), None, 1)
+        compare.compare(node, subject, True, compare.Conditions(2**20, 1, str(tmp_path), None, 1))

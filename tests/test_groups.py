@@ -258,3 +258,9 @@ def test_reference_to_a_deleted_member_is_exported_as_null_with_a_warning(origin
     with h5py.File(original.with_name("out.h5")) as file:
         inner, group = file["references"][:]
         assert file[inner] == file["twin"] and not group
+
+
+def test_dates_without_a_unit_are_refused(tmp_path):
+    with pytest.raises(TypeError, match="has no unit"):
+        ars.open(tmp_path / "s", "a").create_array("when", 3, "M8")
+    assert not len(ars.open(tmp_path / "s"))

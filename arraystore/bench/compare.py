@@ -1,14 +1,15 @@
 """Try each format on a sample of one array."""
 
 import functools
+import itertools
 import math
 import shutil
-import statistics
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from arraystore.array import Array
 from arraystore.bench import readers, timing
@@ -53,105 +54,101 @@ class Comparison:
     notes: list[str]
 
 
-def compare(
-    node: ArrayNode,
-    subject: Subject,
-    is_hdf5: bool,
-    size: int,
-    seconds: float,
-    directory: str,
-    pool: Executor | None,
-    workers: int,
-) -> Comparison:
-    """Measure for about `seconds`, on at most `size` bytes from the start of the array."""
-    item_bytes, shape = blocks.item_bytes(node), node.shape
+@dataclass
+class Conditions:
+    """What each array's comparison may use."""
+
+    size: int  # the most bytes to sample, from the start of the array
+    seconds: float
+    directory: str
+    pool: Executor
+    workers: int
+
+
+class _Entrant(NamedTuple):
+    result: Result
+    subject: Subject
+
+
+def compare(node: ArrayNode, whole: Subject, is_hdf5: bool, conditions: Conditions) -> Comparison:
+    """Measure every way of keeping a sample of `node`, which `whole` says how to open."""
+    deadline, shape = time.monotonic() + conditions.seconds, node.shape
+    item_bytes = blocks.item_bytes(node)
     row_bytes = max(1, round(math.prod(shape[1:]) * item_bytes))
-    rows = max(1, min(shape[0], size // row_bytes))
-    if row_bytes > 4 * size:
+    if row_bytes > 4 * conditions.size:
         raise UsageError(
             f"one row of {node.label} has {show_size(row_bytes)}; pass a larger --sample"
         )
-    subject, sample, deadline = (
-        subject._replace(rows=rows),
-        Array(node).lazy[:rows],
-        time.monotonic() + seconds,
+    rows = max(1, min(shape[0], conditions.size // row_bytes))
+    sample = whole._replace(rows=rows, row_bytes=row_bytes)
+    entrants = [*_as_it_is(node, sample, is_hdf5), *_converted(node, sample, conditions.directory)]
+    if len({readers.checksum(entrant.subject, node.dtype) for entrant in entrants}) > 1:
+        raise DamagedError(
+            f"the formats gave different values for {node.label}; please report this"
+        )
+    notes, caches = _notes(rows, row_bytes), ["warm", "cold"]
+    if not all(timing.chill(entrant.subject.path) for entrant in entrants[-2:]):
+        notes.append("The page cache cannot be emptied here, so there are no cold figures.")
+        caches.remove("cold")
+    kinds = list(
+        itertools.product(caches, sorted({1, conditions.workers}), readers.patterns(shape))
     )
-    stored = round((node.stored_bytes() or 0) * rows / shape[0])
-    entrants = [(Result("arraystore, in place", None, stored), subject)]
+    for done, (cache, count, pattern) in enumerate(kinds):
+        allowed = max(0.0, deadline - time.monotonic()) / (len(kinds) - done)
+        found = _race(entrants, pattern, cache == "warm", count, conditions.pool, allowed)
+        key = f"{pattern}, {cache}, {count} process{'es' * (count > 1)}"
+        for (result, _), rates in zip(entrants, found, strict=True):
+            result.rates[key], result.spreads[key] = rates.median * item_bytes, rates.spread
+    results = [entrant.result for entrant in entrants]
+    return Comparison(
+        whole.name, shape, dtypes.show(node.dtype), rows, rows * row_bytes, results, notes
+    )
+
+
+def _as_it_is(node: ArrayNode, sample: Subject, is_hdf5: bool) -> Iterator[_Entrant]:
+    stored = round((node.stored_bytes() or 0) * sample.rows / node.shape[0])
     # h5py cannot read raw types, and swaps the bytes of ragged big-endian numbers.
     readable = bool(node.dtype.kind != "V" or node.dtype.names)
     readable &= dtypes.holds(node.dtype) != "ragged" or dtypes.base_of(node.dtype).isnative
     if is_hdf5 and readable and "type_shape" not in node.origin():
-        entrants.insert(0, (Result("h5py", None, stored), subject._replace(through_h5py=True)))
-    by_columns = _BY_COLUMNS if len(shape) == 2 and rows > 4 * shape[1] else {}
-    for number, (name, options) in enumerate((_STORES | by_columns).items()):
+        yield _Entrant(Result("h5py", None, stored), sample._replace(through_h5py=True))
+    yield _Entrant(Result("arraystore, in place", None, stored), sample)
+
+
+def _converted(node: ArrayNode, sample: Subject, directory: str) -> Iterator[_Entrant]:
+    is_tall = len(node.shape) == 2 and sample.rows > 4 * node.shape[1]
+    for number, (name, options) in enumerate((_STORES | (_BY_COLUMNS if is_tall else {})).items()):
         path = f"{directory}/{number}"
         shutil.rmtree(path, ignore_errors=True)
         start = time.perf_counter()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about references that lead out of the sample
-            convert(sample, path, **options)  # type: ignore[arg-type]
-        took, disk = (
-            time.perf_counter() - start,
-            Subject(path, "/", rows).open()._node.stored_bytes(),
-        )
-        entrants.append((Result(name, options, disk, took), Subject(path, "/", rows)))
-    if len({readers.checksum(each, row_bytes, node.dtype) for _, each in entrants}) > 1:
-        raise DamagedError(
-            f"the formats gave different values for {node.label}; please report this"
-        )
+            made = convert(Array(node).lazy[: sample.rows], path, **options)  # type: ignore[arg-type]
+        took = time.perf_counter() - start
+        result = Result(name, options, made._node.stored_bytes(), took)
+        yield _Entrant(result, Subject(path, "/", False, sample.rows, sample.row_bytes))
 
-    notes = _notes(rows, row_bytes)
-    patterns = [name for name in readers.PATTERNS if name != "columns" or len(shape) > 1]
-    caches = (
-        ["warm", "cold"] if all(timing.chill(each.path) for _, each in entrants[-2:]) else ["warm"]
-    )
-    if len(caches) == 1:
-        notes.append("The page cache cannot be emptied here, so there are no cold figures.")
-    kinds = [(p, cache, n) for cache in caches for n in sorted({1, workers}) for p in patterns]
-    for done, (pattern, cache, count) in enumerate(kinds):
-        allowed = max(0.0, deadline - time.monotonic()) / (len(kinds) - done)
-        each_run = min(0.25, allowed / (2 * _ROUNDS * len(entrants)))
-        rates: dict[str, list[float]] = {result.name: [] for result, _ in entrants}
 
-        def contestant(
-            name: str,
-            each: Subject,
-            repeat: int,
-            kind: tuple = (pattern, cache, count, each_run, rates),
-        ) -> Callable[[], None]:
-            pattern, cache, count, each_run, rates = kind
-            if cache == "cold":
-                timing.chill(each.path)
-            elif not repeat and pattern == "shuffled" and count == 1:
-                readers.read(each, "scan", row_bytes, 0, 5, warm=False)
-            calls = [
-                (each, pattern, row_bytes, repeat * count + i, each_run, cache == "warm")
-                for i in range(count)
-            ]
-            run = pool.map if pool and count > 1 else map
-            return lambda: rates[name].append(
-                sum(run(readers.read, *zip(*calls, strict=True))) * item_bytes
-            )
+def _race(
+    entrants: list[_Entrant], pattern: str, warm: bool, count: int, pool: Executor, seconds: float
+) -> list[timing.Timing]:
+    """The elements a second that `count` processes read together, for each entrant and round."""
+    each_run = min(0.25, seconds / (2 * _ROUNDS * len(entrants)))
+    rates = {entrant.result.name: timing.Timing([]) for entrant in entrants}
 
-        timing.race(
-            {r.name: functools.partial(contestant, r.name, each) for r, each in entrants},
-            _ROUNDS,
-            allowed * 0.6,
-        )
-        for result, _ in entrants:
-            key = f"{pattern}, {cache}, {count} process{'es' * (count > 1)}"
-            result.rates[key] = statistics.median(rates[result.name])
-            result.spreads[key] = timing.Timing(rates[result.name]).spread
-    return Comparison(
-        subject.name,
-        shape,
-        dtypes.show(node.dtype),
-        rows,
-        rows * row_bytes,
-        [r for r, _ in entrants],
-        notes,
-    )
+    def prepare(entrant: _Entrant, repeat: int) -> Callable[[], None]:
+        if not warm:
+            timing.chill(entrant.subject.path)
+        elif not repeat and pattern == "shuffled" and count == 1:  # the first race of all
+            readers.read(entrant.subject, "scan", 5, False, 0)
+        read = functools.partial(readers.read, entrant.subject, pattern, each_run, warm)
+        seeds = range(repeat * count, (repeat + 1) * count)
+        run = pool.map if count > 1 else map
+        return lambda: rates[entrant.result.name].runs.append(sum(run(read, seeds)))
+
+    contestants = {entrant.result.name: functools.partial(prepare, entrant) for entrant in entrants}
+    timing.race(contestants, _ROUNDS, seconds * 0.6)
+    return list(rates.values())
 
 
 def _notes(rows: int, row_bytes: int) -> list[str]:

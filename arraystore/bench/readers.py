@@ -9,7 +9,7 @@ import numpy as np
 
 from arraystore.formats import items
 from arraystore.opening import open
-from arraystore.units import MIB
+from arraystore.units import KIB, MIB
 
 
 class Subject(NamedTuple):
@@ -17,9 +17,10 @@ class Subject(NamedTuple):
 
     path: str
     name: str
-    rows: int
+    follow_external: bool
+    rows: int = 0
+    row_bytes: int = 0
     through_h5py: bool = False
-    follow_external: bool = False
 
     def open(self) -> Any:
         if self.through_h5py:
@@ -31,50 +32,54 @@ class Subject(NamedTuple):
         return found if self.name == "/" else found[self.name]
 
 
-def _shuffled(array: Any, subject: Subject, row_bytes: int, seed: int) -> Iterator[np.ndarray]:
+def _shuffled(array: Any, subject: Subject, seed: int) -> Iterator[np.ndarray]:
     order = np.random.default_rng(seed).choice(
         subject.rows, min(subject.rows, 1 << 16), replace=False
     )
-    size = max(1, min(256, 8 * MIB // row_bytes, subject.rows // 8))
+    size = max(1, min(256, 8 * MIB // subject.row_bytes, subject.rows // 8))
     for start in range(0, len(order), size):
         rows = order[start : start + size]
-        if not subject.through_h5py:
-            yield array[rows]
-        else:  # h5py wants them sorted, and is quicker with single rows than with a list of large ones
-            by_row = np.argsort(rows)
-            yield (
-                array[rows[by_row]]
-                if row_bytes < 1024 or array.dtype.hasobject
-                else np.stack([array[i] for i in rows[by_row].tolist()])
-            )[by_row.argsort()]
+        yield _through_h5py(array, rows, subject.row_bytes) if subject.through_h5py else array[rows]
 
 
-def _scan(array: Any, subject: Subject, row_bytes: int, seed: int) -> Iterator[np.ndarray]:
+def _through_h5py(dataset: Any, rows: np.ndarray, row_bytes: int) -> np.ndarray:
+    """h5py wants rows sorted, and is quicker with single ones than with a list of large ones."""
+    order = np.argsort(rows)
+    if row_bytes < KIB or dataset.dtype.hasobject:
+        found = dataset[rows[order]]
+    else:
+        found = np.stack([dataset[row] for row in rows[order].tolist()])
+    return found[order.argsort()]
+
+
+def _scan(array: Any, subject: Subject, seed: int) -> Iterator[np.ndarray]:
     height = (array.chunks or (1,))[0]
-    step = max(1, 8 * MIB // row_bytes // height) * height
+    step = max(1, 8 * MIB // subject.row_bytes // height) * height
     for start in range(0, subject.rows, step):
         yield array[start : min(start + step, subject.rows)]
 
 
-def _columns(array: Any, subject: Subject, row_bytes: int, seed: int) -> Iterator[np.ndarray]:
+def _columns(array: Any, subject: Subject, seed: int) -> Iterator[np.ndarray]:
     for column in np.random.default_rng(seed).permutation(min(array.shape[1], 1024))[:8].tolist():
         yield array[: subject.rows, column]
 
 
-PATTERNS = {"shuffled": _shuffled, "scan": _scan, "columns": _columns}
+_PATTERNS = {"shuffled": _shuffled, "scan": _scan, "columns": _columns}
 
 
-def read(
-    subject: Subject, pattern: str, row_bytes: int, seed: int, seconds: float, warm: bool
-) -> float:
+def patterns(shape: tuple[int, ...]) -> list[str]:
+    return [name for name in _PATTERNS if name != "columns" or len(shape) > 1]
+
+
+def read(subject: Subject, pattern: str, seconds: float, warm: bool, seed: int) -> float:
     """Read for about `seconds`, or once through if the cache is cold. Return elements a second."""
-    array, count = subject.open(), 0
+    array, count, blocks = subject.open(), 0, _PATTERNS[pattern]
     if warm:
-        next(PATTERNS[pattern](array, subject, row_bytes, seed))
+        next(blocks(array, subject, seed))
     start = time.perf_counter()
     while True:
         seed += 1000
-        for block in PATTERNS[pattern](array, subject, row_bytes, seed):
+        for block in blocks(array, subject, seed):
             count += block.size
             if (elapsed := time.perf_counter() - start) > seconds:
                 return count / elapsed
@@ -82,18 +87,13 @@ def read(
             return count / elapsed
 
 
-def checksum(subject: Subject, row_bytes: int, dtype: np.dtype) -> int:
+def checksum(subject: Subject, dtype: np.dtype) -> int:
     """A digest of a scan and of the first read of each other pattern."""
     array, total = subject.open(), 0
-    for name, pattern in PATTERNS.items():
-        for block in (
-            pattern(array, subject, row_bytes, 0)
-            if name != "columns" or len(array.shape) > 1
-            else ()
-        ):
+    for name in patterns(array.shape):
+        blocks = _PATTERNS[name](array, subject, 0)
+        for block in blocks if name == "scan" else [next(blocks)]:
             total = zlib.crc32(_canonical(block, dtype), total)
-            if name != "scan":
-                break
     return total
 
 

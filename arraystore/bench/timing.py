@@ -11,7 +11,7 @@ from arraystore.engines.files import File
 
 
 class Timing(NamedTuple):
-    """Seconds that each repeat took."""
+    """What each repeat measured: seconds, if it comes from `race`."""
 
     runs: list[float]
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import shlex
 import tempfile
@@ -13,7 +14,7 @@ import click
 
 from arraystore.bench import compare
 from arraystore.bench import plot as plotting
-from arraystore.bench.compare import Comparison
+from arraystore.bench.compare import Comparison, Conditions
 from arraystore.bench.readers import Subject
 from arraystore.cli.table import printable, table
 from arraystore.engines import system
@@ -40,16 +41,11 @@ def _chosen(path: str, include: tuple[str, ...], follow_external: bool) -> list[
         )
     if not usable:
         raise UsageError(f"{path} has no array with rows to measure")
-    return (
-        usable
-        if include
-        else [
-            max(
-                usable,
-                key=lambda i: i.array.nbytes / i.array.dtype.itemsize * blocks.item_bytes(i.array),
-            )
-        ]
-    )
+    return usable if include else [max(usable, key=_data_bytes)]
+
+
+def _data_bytes(item: Item) -> float:
+    return math.prod(item.array.shape) * blocks.item_bytes(item.array)
 
 
 @contextlib.contextmanager
@@ -81,17 +77,12 @@ def run(
     with naming(directory or path):
         scratch = tempfile.TemporaryDirectory(prefix=".arraystore-bench-", dir=directory)
     with scratch, _processes(workers) as pool:
+        share = Conditions(size // len(items), seconds / len(items), scratch.name, pool, workers)
         found = [
-            compare.compare(
-                item.array, Subject(path, item.path, 0, False, follow_external), is_hdf5,
-                size // len(items), seconds / len(items), scratch.name, pool, workers,
-            )
+            compare.compare(item.array, Subject(path, item.path, follow_external), is_hdf5, share)
             for item in items
-        ]  # fmt: skip
-    advice = [
-        _advice(file, comparison, len(found) > 1 or bool(include), follow_external)
-        for comparison in found
-    ]
+        ]
+    advice = [_advice(file, comparison, bool(include), follow_external) for comparison in found]
     if as_json:
         records = [
             dataclasses.asdict(c) | {"recommendation": a}
@@ -135,18 +126,11 @@ def _report(comparison: Comparison, advice: dict[str, str]) -> str:
     rows = [
         ["", *(result.name for result in results)],
         ["size on disk", *(show_size(r.disk_bytes) for r in results)],
+        ["conversion", *(f"{r.convert_seconds:.2f} s" if r.options else "-" for r in results)],
     ]
-    rows.append(
-        [
-            "conversion",
-            *("-" if r.convert_seconds is None else f"{r.convert_seconds:.2f} s" for r in results),
-        ]
-    )
     for kind in results[0].rates:
         rates = (result.rates[kind] / 1e6 for result in results)
-        rows.append(
-            [f"{kind}, MB/s", *(f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}" for rate in rates)]
-        )
+        rows.append([f"{kind}, MB/s", *(f"{r:,.0f}" if r >= 10 else f"{r:.2g}" for r in rates)])
     return "\n".join(
         [
             f"{printable(comparison.dataset)} {comparison.shape} {comparison.dtype}: the first "

@@ -8,12 +8,14 @@ from typing import Any
 
 import click
 
+from arraystore.engines.files import is_within
 from arraystore.errors import StorageError, UsageError, optional
 from arraystore.formats import chunking, detect
 from arraystore.jobs import convert, destination, joining
 from arraystore.jobs.budget import Budget
 from arraystore.jobs.choice import Choice
 from arraystore.jobs.job import Job
+from arraystore.jobs.plan import Needs
 from arraystore.jobs.sources import Source
 from arraystore.units import show_size
 
@@ -83,15 +85,11 @@ def run(
 
 
 def _dry_run(command: str, given: Any, dest: str, executor: Any, options: dict[str, Any]) -> str:
-    path = detect.path_of(dest)
+    path, storage = detect.path_of(dest), (options["chunks"], options["compression"])
     if command == "convert":
-        sink = convert.store_sink(
-            path, options["format"], options["chunks"], options["compression"]
-        )
+        sink = convert.store_sink(path, options["format"], *storage)
     else:
-        from arraystore.jobs.sinks.hdf5 import Hdf5Sink
-
-        sink = Hdf5Sink(options["chunks"], options["compression"])
+        sink = convert.hdf5_sink(path, *storage)
     choice = Choice(options["include"], options["exclude"])
     source = Source(given, choice, options["join"], options["follow_external"], options["csv"])
     budget = Budget.of(executor, options["workers"], options["memory"])
@@ -99,24 +97,26 @@ def _dry_run(command: str, given: Any, dest: str, executor: Any, options: dict[s
     destination.check_apart(path, source.paths)
     plan, inputs = convert.prepare(source, sink, Job(path, options["overwrite"], budget, False))
     needs = plan.needs()
-    disk = f"at most {show_size(needs.disk_at_most)}"
-    counts = f"files:   {needs.files}\ntasks:   {needs.tasks}, {budget.workers} at a time"
-    if source.stream is not None:
-        disk, counts = "not known until the rows have been read", f"files:   at least {needs.files}"
-    lines = [f"arrays:  {needs.arrays}", f"disk:    {disk}"]
-    lines += [
-        f"memory:  {show_size(needs.memory)} of a budget of {show_size(budget.memory)}",
-        counts,
-    ]
-    others = [
-        p
-        for p in inputs.paths or ()
-        if os.path.exists(p) and not any(p == s or p.startswith(s + "/") for s in source.paths)
-    ]
-    if others:
+    lines = _needed(needs, budget, streamed=source.stream is not None)
+    if others := [p for p in inputs.paths or () if _is_other_file(p, source)]:
         lines += ["other files read:", *(f"  {other}" for other in others)]
     if os.path.lexists(path):
         lines.append(f"{dest} exists{', and would be replaced' if options['overwrite'] else ''}")
     else:
         destination.check_room(path, needs.disk_certain)
     return "\n".join(lines)
+
+
+def _is_other_file(path: str, source: Source) -> bool:
+    return os.path.exists(path) and not any(is_within(path, named) for named in source.paths)
+
+
+def _needed(needs: Needs, budget: Budget, streamed: bool) -> list[str]:
+    disk = f"at most {show_size(needs.disk_at_most)}"
+    lines = [
+        f"arrays:  {needs.arrays}",
+        f"disk:    {'not known until the rows have been read' if streamed else disk}",
+        f"memory:  {show_size(needs.memory)} of a budget of {show_size(budget.memory)}",
+        f"files:   {'at least ' * streamed}{needs.files}",
+    ]
+    return lines if streamed else [*lines, f"tasks:   {needs.tasks}, {budget.workers} at a time"]

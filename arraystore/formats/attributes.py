@@ -3,7 +3,7 @@
 import copy
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,6 +76,30 @@ class Attribute:
         except (ValueError, ArrayStoreError):
             pass
         return Attribute(np.array(json.dumps(self.values), object), dtypes.TEXT)
+
+
+class LazyAttributes(Mapping[str, Attribute]):
+    """Each attribute is read when it is asked for, so one that is unreadable hides no other."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
+
+    def read(self, name: str) -> Attribute:
+        raise NotImplementedError
+
+    def __getitem__(self, name: str) -> Attribute:
+        if name not in self._names:
+            raise KeyError(name)
+        return self.read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 def is_bare_dimension(attributes: Mapping[str, Attribute]) -> bool:

@@ -83,11 +83,8 @@ def export(
     Datasets get back their original types, chunks and filters, unless `chunks` or `compression`
     says otherwise. A filter that could change values is dropped, with a warning.
     """
-    from arraystore.jobs.sinks.hdf5 import Hdf5Sink
-
-    path, sink = detect.path_of(dest), Hdf5Sink(chunks, compression)
-    if path.lower().endswith((".zarr", ".npy")):
-        raise UsageError(f"export writes HDF5, and {path} is not named like that; use convert")
+    path = detect.path_of(dest)
+    sink = hdf5_sink(path, chunks, compression)
     given = Source(source, Choice(include, exclude), join, follow_external, csv)
     copy(given, sink, Job(path, overwrite, Budget.of(executor, workers, memory), progress))
     return wrap(detect.open_path(path))
@@ -99,6 +96,14 @@ def store_sink(dest: str, format: str | None, chunks: Chunks, compression: str |
             f"{dest} is named like an HDF5 file, and convert writes stores; use export"
         )
     return (NpySink if dest.lower().endswith(".npy") else StoreSink)(format, chunks, compression)
+
+
+def hdf5_sink(dest: str, chunks: Chunks, compression: str | None) -> Sink:
+    from arraystore.jobs.sinks.hdf5 import Hdf5Sink  # which loads h5py
+
+    if dest.lower().endswith((".zarr", ".npy")):
+        raise UsageError(f"export writes HDF5, and {dest} is not named like that; use convert")
+    return Hdf5Sink(chunks, compression)
 
 
 def in_group(tree: Tree) -> Tree:

@@ -86,13 +86,8 @@ def materialise(nodes: Sequence[ArrayNode], directory: str, budget: Budget) -> l
         block = blocks.block_for(
             node.shape, round(size), node.chunks, target.unit, budget.largest_block
         )
-        jobs.append(
-            (
-                node,
-                target,
-                block or blocks.grown(least, node.shape, round(size), blocks.USUAL_BLOCK),
-            )
-        )
+        block = block or blocks.grown(least, node.shape, round(size), blocks.USUAL_BLOCK)
+        jobs.append((node, target, block))
     store(jobs, budget, durable=False)
     for node, (_, target, _) in zip(nodes, jobs, strict=True):
         target.finish(node.shape, None, [""] * len(node.shape), {}, False)

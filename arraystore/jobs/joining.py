@@ -16,7 +16,7 @@ from arraystore.formats.nodes import ArrayNode, GroupNode, Node, SoftLink, join_
 from arraystore.formats.views import View
 from arraystore.indexing.maps import IndexMap
 from arraystore.jobs.choice import Choice
-from arraystore.jobs.tree import Item, Tree
+from arraystore.jobs.tree import Item, Tree, member_kind
 
 # Attributes that say what the numbers mean. Parts that disagree on one cannot share an array.
 _MEANING = {
@@ -70,7 +70,7 @@ class _Joiner:
 
     def join(self, path: str, found: list[Any], inherited: list[dict[str, Any]]) -> Any:
         found = [SoftLink(m.path) if isinstance(m, Item) and m.path != path else m for m in found]
-        if not self._agree(path, "the object", list(map(_kind, found))):
+        if not self._agree(path, "the object", [member_kind(m, path) for m in found]):
             return None
         first = found[0]
         if not isinstance(first, Item):
@@ -125,25 +125,14 @@ class _Joiner:
         record, start = [], 0
         for name, item, node, attrs in zip(self.names, found, nodes, own, strict=True):
             length = node.shape[0]
-            for part in parts.covering(parts.recorded(item.attributes), length) or [
-                parts.Part("", 0, 0, {})
-            ]:
-                label = f"{name}:{part.name}" if part.name else name
-                record.append(
-                    parts.Part(label, start + part.start, start + part.stop, attrs | part.attrs)
-                )
+            within = parts.covering(parts.recorded(item.attributes), length)
+            for inner, first, stop, more in within or [parts.Part("", 0, 0, {})]:
+                label = f"{name}:{inner}" if inner else name
+                record.append(parts.Part(label, start + first, start + stop, attrs | more))
             start += length
         joined = Joined(nodes, 0, shared | parts.as_attributes(record))
         joined.dtype = max((node.dtype for node in nodes), key=lambda dtype: dtype.itemsize)
         return joined
-
-
-def _kind(member: Any) -> str:
-    if not isinstance(member, Item):
-        return "absent" if member is None else f"a link to {member.path}"
-    if isinstance(member.node, ArrayNode):
-        return "a null dataset" if member.node.null else "an array"
-    return "a group" if isinstance(member.node, GroupNode) else "a named type"
 
 
 def _comparable(dtype: np.dtype) -> str:

@@ -16,10 +16,7 @@ from arraystore.jobs.budget import Budget, default_memory
 from arraystore.jobs.convert import Path
 from arraystore.jobs.job import Inputs, Job
 from arraystore.jobs.sources import Source, fields_of
-from arraystore.jobs.transform_blocks import (
-    Cuts,
-    as_ratio,
-)
+from arraystore.jobs.transform_blocks import Cuts, as_ratio
 from arraystore.jobs.transform_stages import Stages
 from arraystore.jobs.tree import Tree
 from arraystore.units import whole

@@ -15,7 +15,7 @@ from arraystore.formats.views import View, derived_origin
 from arraystore.formats.zarr.array import ZarrArray
 from arraystore.group import Group
 from arraystore.jobs import destination
-from arraystore.jobs.convert import in_group, store_sink
+from arraystore.jobs.convert import hdf5_sink, in_group, store_sink
 from arraystore.jobs.job import Inputs
 from arraystore.jobs.sinks.base import Sink
 from arraystore.jobs.streams import as_root
@@ -61,9 +61,7 @@ class Output:
             return store_sink(self.dest, format, chunks, compression)
         if format is not None:
             raise UsageError(f"{self.dest} is an HDF5 file, which has no format to choose")
-        from arraystore.jobs.sinks.hdf5 import Hdf5Sink
-
-        return Hdf5Sink(chunks, compression)
+        return hdf5_sink(self.dest, chunks, compression)
 
     def take_source(self, source: Tree, inputs: Inputs) -> None:
         """Refuse a destination that holds the source and other arrays as well."""

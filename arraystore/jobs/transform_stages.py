@@ -19,13 +19,7 @@ from arraystore.jobs.plan import Plan, dask_array
 from arraystore.jobs.run import Runner
 from arraystore.jobs.tasks import Done, Task
 from arraystore.jobs.tiles import Tiles
-from arraystore.jobs.transform_blocks import (
-    COPIES_IN_FUNC,
-    Cuts,
-    Work,
-    along,
-    slice_bytes,
-)
+from arraystore.jobs.transform_blocks import COPIES_IN_FUNC, Cuts, Work, along, slice_bytes
 from arraystore.jobs.transform_output import Output
 
 
@@ -80,10 +74,8 @@ class Stages:
                     opened if isinstance(opened, ArrayNode) else opened.find(array.item.path)
                 )
         nodes = {path: self._joined(path, fields, placed.get(path)) for path in fields}
-        plan = self._plan(nodes)
-        return f"{work}/joined", copying.run_copy(
-            plan, runner, f"{work}/joined", f"{work}/scratch", None
-        )
+        out = f"{work}/joined"
+        return out, copying.run_copy(self._plan(nodes), runner, out, f"{work}/scratch", None)
 
     def _stage_sources(self, runner: Runner) -> None:
         lazy = [name for name, node in self.sources.items() if dask_array(node) is not None]
@@ -177,21 +169,11 @@ class Stages:
 
         def placing(number: int) -> Task:
             copies = []
-            for place, (path, array) in enumerate(
-                zip(self._direct_fields, plan.arrays, strict=True)
-            ):
-                part = self._saved(number, path)
-                span = range(number * rows, number * rows + part.shape[0])
+            for place, path in enumerate(self._direct_fields):
+                part, target = self._saved(number, path), plan.arrays[place].target
+                box = along(0, range(number * rows, number * rows + part.shape[0]), part.shape)
                 if 0 not in part.shape:
-                    copies.append(
-                        copying.Copy(
-                            place,
-                            part,
-                            whole_box(part.shape),
-                            array.target,
-                            along(0, span, part.shape),
-                        )
-                    )
+                    copies.append(copying.Copy(place, part, whole_box(part.shape), target, box))
             return Task(f"place {number}", copying.copy_blocks, (copies,), 0, self.cost)
 
         if complete:
@@ -200,13 +182,11 @@ class Stages:
             ]
             runner.run("first blocks", map(placing, waiting), None)
         length = last * rows + self.notes[last]["length"]
-        for array in (
-            plan.arrays if length != self.cuts.length else ()
-        ):  # the last block was not as foreseen
-            array.item.attributes = parts.selected(array.item.attributes, None)
-        return plan.sink.finish(
-            plan.tree, {a.item: ((length, *a.shape[1:]), None) for a in plan.arrays}, None
-        )
+        if length != self.cuts.length:  # so the source's parts no longer describe the rows
+            for array in plan.arrays:
+                array.item.attributes = parts.selected(array.item.attributes, None)
+        filled = {array.item: ((length, *array.shape[1:]), None) for array in plan.arrays}
+        return plan.sink.finish(plan.tree, filled, None)
 
     def _fields(self) -> dict[str, Any]:
         """The type and other axes of each output, on which all blocks that gave rows must agree."""

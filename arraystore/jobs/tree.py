@@ -11,12 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.errors import (
-    ArrayStoreError,
-    UnsupportedError,
-    listing,
-    warn,
-)
+from arraystore.errors import ArrayStoreError, UnsupportedError, listing, warn
 from arraystore.formats import dtypes, items
 from arraystore.formats.attributes import Attribute
 from arraystore.formats.nodes import (
@@ -52,6 +47,20 @@ class Item:
         """Whether a member is an object at its own path, and not a link to one elsewhere."""
         member = self.members[name]
         return isinstance(member, Item) and member.path == join_path(self.path, name)
+
+
+def member_kind(member: Item | SoftLink | ExternalLink | None, path: str) -> str:
+    """In words, what a group has at `path`."""
+    if member is None:
+        return "absent"
+    if not isinstance(member, Item):
+        where = "" if isinstance(member, SoftLink) else f" in {member.file}"
+        return f"a link to {member.path}{where}"
+    if member.path != path:
+        return f"a hard link to {member.path}"
+    if isinstance(member.node, ArrayNode):
+        return "a null dataset" if member.node.null else "an array"
+    return "a group" if isinstance(member.node, GroupNode) else "a named type"
 
 
 class Tree:
@@ -236,9 +245,8 @@ class Tree:
             if path := self._new_path(node, reference.path):
                 return Reference(path, reference.region)
             if note:
-                self._lost["a deleted object" if is_unnamed(reference.path) else reference.path] = (
-                    None
-                )
+                shown = "a deleted object" if is_unnamed(reference.path) else reference.path
+                self._lost[shown] = None
             return Reference()
 
         return items.map_references(values, dtype, moved)

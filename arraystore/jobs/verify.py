@@ -10,7 +10,7 @@ import numpy as np
 from arraystore.errors import ArrayStoreError, DamagedError, WrongTypeError
 from arraystore.formats import detect, dtypes, items
 from arraystore.formats.attributes import Attribute
-from arraystore.formats.nodes import ArrayNode, GroupNode, SoftLink, TypeNode, join_path
+from arraystore.formats.nodes import ArrayNode, TypeNode, join_path
 from arraystore.formats.references import readable
 from arraystore.indexing.selection import Box, box_shape
 from arraystore.jobs import blocks
@@ -19,7 +19,7 @@ from arraystore.jobs.differences import essence, first_difference
 from arraystore.jobs.run import Runner
 from arraystore.jobs.sources import Source
 from arraystore.jobs.tasks import Done, Task
-from arraystore.jobs.tree import Item, Tree
+from arraystore.jobs.tree import Item, Tree, member_kind
 
 _SIDES = ("first", "second")
 
@@ -103,7 +103,9 @@ class _Check:
 
     def _compare(self, a: Item, b: Item) -> None:
         path = a.path
-        if self._differs(path, "the kind of object", _kind(a, a.path), _kind(b, b.path)):
+        if self._differs(
+            path, "the kind of object", member_kind(a, a.path), member_kind(b, b.path)
+        ):
             return
         for name in {**a.attributes, **b.attributes}:
             label = f"{path}: attribute {name!r}"
@@ -135,7 +137,9 @@ class _Check:
                 assert isinstance(left, Item) and isinstance(right, Item)
                 self._compare(left, right)
             else:
-                self._differs(inner, "the link", _kind(left, inner), _kind(right, inner))
+                self._differs(
+                    inner, "the link", member_kind(left, inner), member_kind(right, inner)
+                )
 
     def _compare_arrays(self, a: Item, b: Item) -> None:
         path, left, right = a.path, a.array, b.array
@@ -252,14 +256,3 @@ def _maxshape(item: Item) -> tuple[int | None, ...]:
     return tuple(
         None if most is None else max(most, n) for most, n in zip(padded, shape, strict=True)
     )
-
-
-def _kind(member: Any, path: str) -> str:
-    if not isinstance(member, Item):
-        where = "" if isinstance(member, SoftLink) else f" in {member.file}"
-        return f"a link to {member.path}{where}"
-    if member.path != path:
-        return f"a hard link to {member.path}"
-    if isinstance(member.node, ArrayNode):
-        return "a null dataset" if member.node.null else "an array"
-    return "a group" if isinstance(member.node, GroupNode) else "a named type"

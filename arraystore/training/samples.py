@@ -20,9 +20,7 @@ class Samples:
     parts: tuple[tuple[int, int], ...]  # first and past-the-last row of each
     window: int | None = None
     stride: int = 1
-    splits: tuple[
-        tuple[int, int, int], ...
-    ] = ()  # seed, and the stretch of the shuffle that is kept
+    splits: tuple[tuple[int, int, int], ...] = ()  # a seed, and the stretch of its shuffle kept
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}

@@ -1,6 +1,6 @@
 """What datasets, groups and named types in an HDF5 file have in common: above all, attributes."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -8,7 +8,7 @@ from h5py import h5, h5a, h5p, h5s
 
 from arraystore.errors import ArrayStoreError
 from arraystore.formats import dtypes
-from arraystore.formats.attributes import Attribute
+from arraystore.formats.attributes import Attribute, LazyAttributes
 from arraystore.formats.hdf5 import library, types, values
 from arraystore.formats.hdf5.file import Hdf5File
 from arraystore.formats.nodes import GroupNode, Node, TypeNode
@@ -23,24 +23,12 @@ def type_origin(kind: Any, file: Hdf5File) -> dict[str, Any]:
     return origin
 
 
-class _Attributes(Mapping[str, Attribute]):
-    """Each attribute is read when it is asked for, so one that is unreadable hides no other."""
-
+class _Attributes(LazyAttributes):
     def __init__(self, node: "Hdf5Node") -> None:
-        self._node, self._names = node, node.attribute_names
+        super().__init__(node.attribute_names)
+        self._node = node
 
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __getitem__(self, name: str) -> Attribute:
-        if name not in self._names:
-            raise KeyError(name)
+    def read(self, name: str) -> Attribute:
         file = self._node.file
         with library.reading(f"attribute {name!r} of {self._node.label}"):
             attribute = h5a.open(self._node.open(), library.encoded(name))

@@ -71,7 +71,7 @@ class ZarrArray(StoredNode, ArrayNode):
             version = self._version = _Version(self.document, metadata)
         return version
 
-    def _region(self, version: _Version, writing: bool = False) -> Region | None:
+    def _rows_of(self, version: _Version, writing: bool = False) -> Region | None:
         """The rows of a memmap array, or None if the chunked engine has to read them."""
         if not version.mappable:
             return None
@@ -94,7 +94,7 @@ class ZarrArray(StoredNode, ArrayNode):
         return region and version.open.keep("rows+" if writing else "rows", region)
 
     def region(self) -> Region | None:
-        """One system call, where `_region` takes two: each change of length touches the data file."""
+        """`_rows_of` the current version, in one system call: a change of length touches the data too."""
         version = self._version
         if version is not None and not version.mappable and self.chunks is not None:
             return None
@@ -103,12 +103,12 @@ class ZarrArray(StoredNode, ArrayNode):
             return region
         version = self._now()
         version.open.pop("quiet", None)
-        if region := self._region(version):
+        if region := self._rows_of(version):
             status = os.fstat(region.file.fd)
             if (
                 files.is_settled(status)
                 and self._now() is version
-                and self._region(version) is region
+                and self._rows_of(version) is region
             ):
                 region.file.status = status
                 version.open.keep("quiet", region)
@@ -135,7 +135,7 @@ class ZarrArray(StoredNode, ArrayNode):
 
     def read(self, selection: Selection) -> np.ndarray:
         version = self._now()
-        if region := self._region(version):
+        if region := self._rows_of(version):
             return region.read(selection)
         if version.layout is None:
             return version.fallback.read(selection)
@@ -162,7 +162,7 @@ class ZarrArray(StoredNode, ArrayNode):
         """The current version, after repairing what a killed change of length left behind."""
         version = self._now()
         first_write = "rows+" not in version.open
-        region = self._region(version, writing=True)
+        region = self._rows_of(version, writing=True)
         if region and version.layout and first_write and not memmap.is_tidy(region, version.layout):
             with self._resizing() as (version, plan, region):
                 if region and not memmap.is_tidy(region, plan):
@@ -211,7 +211,7 @@ class ZarrArray(StoredNode, ArrayNode):
     def _resizing(self) -> Iterator[tuple[_Version, Layout, Region | None]]:
         with self.document.locked():
             plan, version = self._layout(), self._now()
-            yield version, plan, self._region(version, writing=True)
+            yield version, plan, self._rows_of(version, writing=True)
 
     def append(self, rows: np.ndarray) -> None:
         with self._resizing() as (version, plan, region):
@@ -250,7 +250,7 @@ class ZarrArray(StoredNode, ArrayNode):
         return self._held()
 
     def memmap(self) -> np.ndarray:
-        region = self._writable_region()[1] if self.writable else self._region(self._now())
+        region = self._writable_region()[1] if self.writable else self._rows_of(self._now())
         return npy.map_region(region, self.writable) if region else super().memmap()
 
     def codec(self) -> Codec | None:
@@ -263,7 +263,7 @@ class ZarrArray(StoredNode, ArrayNode):
         )
 
     def npy_file(self) -> str | None:
-        region = self._region(self._now())
+        region = self._rows_of(self._now())
         return region.file.path if region else None
 
     def stored(self) -> tuple[Shape, np.ndarray] | None:
@@ -271,7 +271,7 @@ class ZarrArray(StoredNode, ArrayNode):
         plan = version.layout
         if plan is None or not plan.shape or 0 in plan.shape:
             return None
-        if region := self._region(version):
+        if region := self._rows_of(version):
             height = plan.coder.shape[0]
             rows = [[low // height, -(-high // height)] for low, high in region.stored_rows()]
             cells, ordinals = plan.coder.shape, spans.union(rows)
@@ -317,7 +317,7 @@ class ZarrArray(StoredNode, ArrayNode):
 
     def check(self) -> None:
         version = self._now()
-        if version.layout and (region := self._region(version)):
+        if version.layout and (region := self._rows_of(version)):
             memmap.check(region, version.layout)
         elif version.layout and version.mappable and (shard := version.shards.open(0)):
             memmap.check_rewritten(shard, version.layout)

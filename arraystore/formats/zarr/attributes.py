@@ -8,7 +8,7 @@ import hashlib
 import json
 import os
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -16,7 +16,7 @@ import numpy as np
 
 from arraystore.engines.files import File
 from arraystore.formats import dtypes, items
-from arraystore.formats.attributes import Attribute
+from arraystore.formats.attributes import Attribute, LazyAttributes
 from arraystore.formats.zarr import documents
 from arraystore.formats.zarr.documents import GROUP_ATTRIBUTE, Document, Json
 
@@ -28,8 +28,8 @@ _CF_NUMBERS = {"_FillValue", "missing_value", "scale_factor", "add_offset"}
 _HIDDEN = object()
 
 
-class StoredAttributes(Mapping[str, Attribute]):
-    """A node's attributes at one moment, each decoded when it is asked for."""
+class StoredAttributes(LazyAttributes):
+    """A node's attributes at one moment."""
 
     def __init__(self, source: Document) -> None:
         self._source, document = source, source.current()
@@ -48,18 +48,9 @@ class StoredAttributes(Mapping[str, Attribute]):
                 for name, record in records.items()
                 if record.get("hidden") or name in self._plain
             }
-        self._names = {**self._records, **self._plain}
+        super().__init__({**self._records, **self._plain})
 
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __getitem__(self, name: str) -> Attribute:
+    def read(self, name: str) -> Attribute:
         record = self._records.get(name, {})
         if not record or (name in self._plain and _mark(self._plain[name]) != record.get("shown")):
             return Attribute(self._plain[name])

@@ -12,7 +12,7 @@ from arraystore.engines.files import as_bytes
 from arraystore.formats import chunking, dtypes
 from arraystore.formats.attributes import is_bare_dimension
 from arraystore.formats.chunking import Chunks
-from arraystore.formats.nodes import ArrayNode, SoftLink, TypeNode
+from arraystore.formats.nodes import ArrayNode, ExternalLink, SoftLink, TypeNode
 from arraystore.formats.zarr import attributes, documents, names
 from arraystore.formats.zarr.blueprint import Blueprint, axis_names
 from arraystore.formats.zarr.group import group_document, write_group
@@ -165,15 +165,7 @@ class StoreSink(Sink):
 
     def _finish_group(self, item: Item, own: dict[str, Any]) -> list[str]:
         directory, paths = self._directories[item], []
-        links = {
-            name: {"hard": m.path}
-            if isinstance(m, Item)
-            else {"soft": m.path}
-            if isinstance(m, SoftLink)
-            else m._asdict()
-            for name, m in item.members.items()
-            if not item.owns(name)
-        }
+        links = {name: _link(m) for name, m in item.members.items() if not item.owns(name)}
         tables = {
             "members": list(item.members),
             "links": links,
@@ -187,6 +179,12 @@ class StoreSink(Sink):
         document = group_document(own)
         attributes.apply(document, item.attributes, directory)
         return paths + write_group(directory, document)
+
+
+def _link(member: Item | SoftLink | ExternalLink) -> dict[str, str]:
+    if isinstance(member, ExternalLink):
+        return member._asdict()
+    return {"hard" if isinstance(member, Item) else "soft": member.path}
 
 
 def _directories(members: dict[str, Item]) -> dict[str, str]:
