@@ -98,6 +98,27 @@ def naming(path: str) -> Iterator[None]:
         raise storage_error(error, path) from error
 
 
+@contextmanager
+def interpreting(what: str) -> Iterator[None]:
+    """Report whatever goes wrong in making sense of a file's contents as damage to that file."""
+    try:
+        yield
+    except ArrayStoreError:
+        raise
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+        MemoryError,
+        SyntaxError,
+    ) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error) or repr(error)
+        raise DamagedError(f"{what} is damaged: {cause}") from None
+
+
 def listing(heading: str, lines: Sequence[str], advice: str = "") -> str:
     """Word a message that reports several problems at once."""
     return "\n".join([f"{heading}:", *(f"  {line}" for line in lines), advice]).rstrip()

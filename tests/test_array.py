@@ -288,6 +288,7 @@ def test_cold_reads_are_announced_and_warm_ones_are_not(tmp_path, monkeypatch):
     monkeypatch.setattr(system, "will_need", lambda fd, *span: announced.append(span))
     monkeypatch.setattr(system, "disk_reads", lambda: 0)
     monkeypatch.setattr(mapped, "_TRUSTED_SECONDS", -1)
+    monkeypatch.setattr(system, "is_cached", lambda fd, offset: True)
     array[[1]]
     announced.clear()
     array[[900, 3]]
@@ -303,6 +304,7 @@ def test_many_small_cold_reads_sweep_the_file_once_if_it_fits(tmp_path, monkeypa
     array = ALL["memmap"](data, tmp_path)
     monkeypatch.setattr(readahead, "is_cold", lambda fd, offset: True)
     monkeypatch.setattr(readahead, "_usable_memory", lambda: memory)
+    monkeypatch.setattr(readahead, "_swept", 0)
     monkeypatch.setattr(system, "will_need", lambda fd, offset, size: announced.append(size))
     array[[0, 999, 9999]]
     assert sum(announced) == 3 * 512
@@ -330,3 +332,13 @@ def test_columns_of_a_plain_file_are_gathered_from_many_windows(tmp_path, monkey
     array = ars.open(tmp_path / "d.npy", mmap=use_map)
     for key in (np.s_[:, 3], np.s_[::-3, [7, 0]], np.s_[[30_000, 2, 9000], 1:4]):
         np.testing.assert_array_equal(array[key], data[key], strict=True)
+
+
+def test_sweeps_of_many_files_share_one_allowance(monkeypatch):
+    announced = []
+    monkeypatch.setattr(readahead, "_usable_memory", lambda: 2**24)
+    monkeypatch.setattr(readahead, "_swept", 0)
+    monkeypatch.setattr(system, "will_need", lambda fd, offset, size: announced.append(size))
+    for _ in range(16):
+        readahead.Sweep(0, 2**20).advance(0, 100)
+    assert sum(announced) == 2**22

@@ -147,7 +147,10 @@ def test_ctrl_c_stops_in_the_middle_of_a_block_and_says_how_to_resume(cli, tmp_p
         while not (tmp_path / "started").exists() and job.poll() is None:
             time.sleep(0.05)
         job.send_signal(signal.SIGINT)
-        assert "same command again to resume" in job.communicate(timeout=60)[1]
+        try:
+            assert "same command again to resume" in job.communicate(timeout=60)[1]
+        finally:
+            job.kill()
     assert job.returncode == 130
     cli("convert in.h5 s")
     assert sorted(os.listdir(tmp_path)) == ["in.h5", "s", "started"]

@@ -122,3 +122,8 @@ def test_a_part_that_has_shrunk_or_is_too_narrow_is_an_error(layout, tmp_path):
     narrow.resize(2)
     with pytest.raises(OSError, match="shrunk"):
         joined[:]
+
+
+def test_impossible_path_is_our_error():
+    with pytest.raises(ars.ArrayStoreError):
+        ars.concat(["x" * 300])

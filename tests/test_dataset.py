@@ -134,7 +134,7 @@ def test_five_million_rows_pickle_small_and_keep_a_forked_worker_flat(tmp_path):
     child = context.Process(target=growth_over_two_epochs, args=(data, results))
     child.start()
     child.join()
-    assert child.exitcode == 0 and results.get() < 2**21
+    assert child.exitcode == 0 and results.get() < 2**22  # a huge page may be touched
 
 
 def test_ragged_rows_in_memory_are_never_changed_by_reading_them():

@@ -159,3 +159,46 @@ print([sum(int(batch.sum()) for batch in loader) for _ in range(2)])
         text=True,
     )
     assert done.stdout.strip() == str([6 * sum(range(2000))] * 2), done.stderr
+
+
+UNFINISHED = """
+import sys, arraystore as ars
+batches = iter(ars.Loader(ars.open(sys.argv[1]), 64, shuffle=True, buffer="8MiB"))
+next(batches)
+"""
+
+
+@pytest.mark.parametrize("chunks", [None, (8, 20_000)])
+def test_a_program_that_ends_in_the_middle_of_an_epoch_exits(tmp_path, chunks):
+    ars.convert(np.zeros((600, 20_000), "i4"), tmp_path / "a", chunks=chunks)
+    done = subprocess.run(
+        [sys.executable, "-c", UNFINISHED, tmp_path / "a"], timeout=120, capture_output=True
+    )
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+FORK_DURING_IMPORT = """
+import os, signal, sys, threading, time, arraystore as ars
+array, importing = ars.open(sys.argv[1]), threading.Event()
+
+class Slow:
+    def find_spec(self, name, *_):
+        if name == "zstandard.backend_c" and not importing.is_set():
+            importing.set()
+            time.sleep(0.3)
+
+sys.meta_path.insert(0, Slow())
+threading.Thread(target=array.__getitem__, args=(0,)).start()
+assert importing.wait(60)
+if not (child := os.fork()):
+    signal.alarm(30)
+    os._exit(int(array[1, 0]))
+sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+
+
+def test_a_fork_during_another_threads_first_read_leaves_the_child_able_to_read(tmp_path):
+    ars.convert(np.full((2, 100_000), 7), tmp_path / "a", chunks="rows")
+    assert (
+        subprocess.run([sys.executable, "-c", FORK_DURING_IMPORT, tmp_path / "a"]).returncode == 7
+    )

@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import threading
+import time
 from types import SimpleNamespace
 
 import h5py
@@ -174,6 +175,23 @@ def test_slow_sync_holds_up_no_task_and_vouches_for_none_until_it_ends(
         assert not os.listdir(dest.parent)
     else:
         np.testing.assert_array_equal(ars.convert(source, dest, **SMALL)["x"], DATA)
+
+
+def test_failed_job_leaves_no_sync_running(source, dest, monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setattr(journal, "CHECKPOINT_SECONDS", 0)
+    syncs = []
+
+    def slow_sync(paths):
+        syncs.append("begun")
+        time.sleep(0.2)
+        syncs.append("ended")
+
+    monkeypatch.setattr(files, "sync_paths", slow_sync)
+    stop_after(3, monkeypatch, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        ars.convert(source, dest, **SMALL)
+    assert syncs[-1] == "ended" and not os.listdir(dest.parent)
 
 
 def test_changed_source_starts_afresh(source, dest, layout):

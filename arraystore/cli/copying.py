@@ -11,7 +11,7 @@ import click
 from arraystore.engines.files import is_within
 from arraystore.errors import StorageError, UsageError, optional
 from arraystore.formats import chunking, detect
-from arraystore.jobs import convert, destination, joining
+from arraystore.jobs import convert, copy_job, destination, joining
 from arraystore.jobs.budget import Budget
 from arraystore.jobs.choice import Choice
 from arraystore.jobs.job import Job
@@ -87,15 +87,15 @@ def run(
 def _dry_run(command: str, given: Any, dest: str, executor: Any, options: dict[str, Any]) -> str:
     path, storage = detect.path_of(dest), (options["chunks"], options["compression"])
     if command == "convert":
-        sink = convert.store_sink(path, options["format"], *storage)
+        sink = copy_job.store_sink(path, options["format"], *storage)
     else:
-        sink = convert.hdf5_sink(path, *storage)
+        sink = copy_job.hdf5_sink(path, *storage)
     choice = Choice(options["include"], options["exclude"])
     source = Source(given, choice, options["join"], options["follow_external"], options["csv"])
     budget = Budget.of(executor, options["workers"], options["memory"])
     destination.check_place(path)
     destination.check_apart(path, source.paths)
-    plan, inputs = convert.prepare(source, sink, Job(path, options["overwrite"], budget, False))
+    plan, inputs = copy_job.prepare(source, sink, Job(path, options["overwrite"], budget, False))
     needs = plan.needs()
     lines = _needed(needs, budget, streamed=source.stream is not None)
     if others := [p for p in inputs.paths or () if _is_other_file(p, source)]:

@@ -8,6 +8,7 @@ cannot exhaust memory. Where the size is unknown (chunks of variable-length item
 import functools
 import importlib
 import itertools
+import os
 import struct
 import threading
 import zlib
@@ -25,7 +26,18 @@ _SMALL_CHUNK = 32 * KIB
 _LARGE_CHUNK = 256 * KIB
 
 _local = threading.local()
-_library = functools.cache(importlib.import_module)  # imported on first use, to start quickly
+# A fork waits for an import under way, since the child would wait for it for ever.
+_importing = threading.RLock()
+os.register_at_fork(
+    before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release
+)
+
+
+@functools.cache
+def _library(name: str) -> Any:
+    """Each is imported on first use, to start quickly."""
+    with _importing:
+        return importlib.import_module(name)
 
 
 class Codec:
@@ -258,7 +270,6 @@ class Chain:
 
     def __init__(self, steps: Sequence[Codec] = ()) -> None:
         self.steps = tuple(steps)
-        self.compresses = any(step.overhead is None for step in steps)
         self._joinable = len(steps) == 1 and isinstance(steps[0], Zstd)
 
     @classmethod

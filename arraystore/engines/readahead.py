@@ -14,7 +14,7 @@ from arraystore.units import KIB
 
 _LARGEST_ADVICE = 128 * KIB  # Linux cuts a longer one down to the device's read-ahead window
 _SEEK_BYTES = 64 * KIB
-_last_reads = 0
+_last_reads = _swept = 0
 _usable_memory = functools.cache(system.usable_memory)
 
 
@@ -34,7 +34,8 @@ class Sweep:
     """Reads a whole range in order, a stretch at a time, once it has had many small, cold reads.
 
     Those cost as much each as `_SEEK_BYTES` read in order. So when they have cost a good part of
-    what the whole would, each pays for one more stretch. A range too large to stay cached is left.
+    what the whole would, each pays for one more stretch. What cannot stay cached would be read in
+    vain, so all the sweeps of a process together cover at most a quarter of its memory.
     """
 
     def __init__(self, start: int, stop: int) -> None:
@@ -42,7 +43,9 @@ class Sweep:
         self._next = start - (stop - start) // 2
 
     def advance(self, fd: int, reads: int) -> None:
+        global _swept
         before, self._next = self._next, self._next + reads * _SEEK_BYTES
         start, stop = max(before, self._start), min(self._next, self._stop)
-        if start < stop and self._stop - self._start <= _usable_memory() // 4:
+        if start < stop and _swept + self._stop - start <= _usable_memory() // 4:
+            _swept += stop - start
             announce(fd, [start], [stop - start])

@@ -7,6 +7,7 @@ import functools
 import itertools
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -56,8 +57,9 @@ class Helpers:
     def close(self) -> None:
         for _ in self._threads:
             self._calls.put(None)
-        for thread in self._threads:
-            thread.join()
+        if not sys.is_finalizing():  # by then they may be frozen, and would never end
+            for thread in self._threads:
+                thread.join()
 
 
 _local = threading.local()

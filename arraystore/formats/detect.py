@@ -77,7 +77,7 @@ def _version(path: str) -> tuple[int, int] | None:
     """What differs once another file or directory has the name, even with a reused inode number."""
     try:
         status = os.lstat(path)
-    except (FileNotFoundError, NotADirectoryError):
+    except OSError:  # opening it will say why
         return None
     return status.st_ino, status.st_ctime_ns if stat.S_ISDIR(status.st_mode) else 0
 

@@ -15,7 +15,7 @@ from arraystore.engines import locks, system
 from arraystore.engines.cache import Cache
 from arraystore.engines.files import File
 from arraystore.engines.mapped import Region
-from arraystore.errors import DamagedError, StaleError, UnsupportedError, naming
+from arraystore.errors import DamagedError, StaleError, UnsupportedError, interpreting, naming
 from arraystore.formats import dtypes
 from arraystore.formats.nodes import ArrayNode
 from arraystore.formats.views import View
@@ -85,7 +85,7 @@ def read_header(file: File) -> Header:
             f"{file.path} has a header of {length} bytes; the limit is {LARGEST_HEADER}"
         )
     raw = file.read(skip, length)
-    try:
+    with interpreting(f"the .npy header of {file.path}"):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about escapes and spellings in a damaged header
             fields = _literal(raw.decode("utf-8" if start[6] == 3 else "latin-1").strip())
@@ -96,17 +96,6 @@ def read_header(file: File) -> Header:
             raise ValueError("its shape, order or type makes no sense")
         if len(shape) > 32 or math.prod(filter(None, shape)) * dtype.itemsize >= 1 << 63:
             raise ValueError("its shape is too large")
-    except (
-        ValueError,
-        TypeError,
-        LookupError,
-        AttributeError,
-        SyntaxError,
-        RecursionError,
-        MemoryError,
-        OverflowError,
-    ) as error:
-        raise DamagedError(f"{file.path} has a damaged .npy header: {error}") from None
     return Header(shape, dtype, fortran, skip + length)
 
 

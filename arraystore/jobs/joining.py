@@ -45,7 +45,9 @@ def join(named: Sequence[tuple[str, Node]], choice: Choice | None = None) -> Nod
         None if joiner.problems else joiner.join("/", [t.root for t in trees], [{}] * len(trees))
     )
     if joiner.problems or not isinstance(joined, Node):
-        advice = "Leave out the parts that differ, or the fields, with exclude (--exclude)."
+        advice = (
+            "Leave out the parts that differ, or convert with exclude (--exclude) for the fields."
+        )
         raise UsageError(listing("cannot join the parts", joiner.problems, advice))
     return joined
 

@@ -10,6 +10,7 @@ import os
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 from arraystore.engines import files
@@ -83,6 +84,12 @@ class Journal:
         if syncing is not None and (records := syncing.result()):
             file = File(self._path, os.O_RDWR | os.O_CREAT)
             file.write(file.status.st_size, records.encode())
+
+    def abandon(self, patient: bool) -> None:
+        """Record what can still be recorded of a job that is ending with an error of its own."""
+        if patient or (self._syncing is not None and self._syncing.done()):
+            with suppress(OSError):  # its tasks then stay unrecorded, and are done again
+                self.settle()
 
     def sync(self, more: Iterable[str]) -> None:
         """Sync all that tasks have written, and `more`."""

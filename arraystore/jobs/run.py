@@ -28,7 +28,10 @@ class Runner:
     def __exit__(
         self, kind: type | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        self._pool.close(list(self._running), patient=error is None or isinstance(error, Exception))
+        patient = error is None or isinstance(error, Exception)
+        self._pool.close(list(self._running), patient)
+        if error is not None and self.journal is not None:
+            self.journal.abandon(patient)
 
     def run(
         self, title: str, tasks: Iterable[Task], total: int | None, accept: Accept | None = None

@@ -15,7 +15,7 @@ from arraystore.formats.views import View, derived_origin
 from arraystore.formats.zarr.array import ZarrArray
 from arraystore.group import Group
 from arraystore.jobs import destination
-from arraystore.jobs.convert import hdf5_sink, in_group, store_sink
+from arraystore.jobs.copy_job import hdf5_sink, in_group, store_sink
 from arraystore.jobs.job import Inputs
 from arraystore.jobs.sinks.base import Sink
 from arraystore.jobs.streams import as_root

@@ -105,11 +105,8 @@ class Tree:
                 for path, _ in self.problems
                 if path != "/" and not is_unnamed(path)
             ]
-            advice = (
-                f"To go on without them, pass exclude={paths!r} (--exclude for each)."
-                if paths
-                else ""
-            )
+            way = f"convert or export with exclude={paths!r} (--exclude for each)"
+            advice = f"To go on without them, {way}." if paths else ""
             lines = [f"{readable(path)}: {problem}" for path, problem in self.problems]
             raise UnsupportedError(listing(f"cannot read everything in {label}", lines, advice))
 

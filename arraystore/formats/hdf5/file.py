@@ -200,8 +200,8 @@ class Hdf5File:
         real = os.path.realpath(found)
         if self.tree is not None and not is_within(real, self.tree):
             raise UnsupportedError(
-                f"it needs {real}, which lies outside {self.tree}; to allow that, pass "
-                "follow_external=True (--follow-external)"
+                f"it needs {real}, which lies outside {self.tree}; to allow that, open or "
+                "convert it with follow_external=True (--follow-external)"
             )
         return real
 

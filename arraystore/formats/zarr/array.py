@@ -16,7 +16,14 @@ from arraystore.engines.chunked import Chunked
 from arraystore.engines.codecs import Codec
 from arraystore.engines.files import File
 from arraystore.engines.mapped import Region
-from arraystore.errors import DamagedError, NoSuchFileError, UnsupportedError, UsageError, naming
+from arraystore.errors import (
+    DamagedError,
+    NoSuchFileError,
+    UnsupportedError,
+    UsageError,
+    interpreting,
+    naming,
+)
 from arraystore.formats import items, npy
 from arraystore.formats.nodes import ArrayNode, GroupNode
 from arraystore.formats.zarr import datatypes, documents, layout, memmap, sharded
@@ -37,7 +44,7 @@ class _Version:
 
     def __init__(self, document: Document, metadata: Json) -> None:
         self.metadata, self.open = metadata, Cache()
-        with documents.interpreting(document.path):
+        with interpreting(document.path):
             self.layout = layout.parse(metadata)
             self.mappable = self.layout is not None and memmap.claims_mapping(self.layout)
         if self.layout is None:

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from arraystore.engines.files import File
+from arraystore.errors import interpreting
 from arraystore.formats import dtypes, items
 from arraystore.formats.attributes import Attribute, LazyAttributes
 from arraystore.formats.zarr import documents
@@ -41,7 +42,7 @@ class StoredAttributes(LazyAttributes):
                     raw = documents.read_raw(File(v2_path, within=source.store.root))
                     self._plain = documents.parse(raw, v2_path)
         self._plain.pop(GROUP_ATTRIBUTE, None)
-        with documents.interpreting(source.path):
+        with interpreting(source.path):
             records = documents.private(document).get("attributes", {})
             self._records = {
                 name: record
@@ -54,7 +55,7 @@ class StoredAttributes(LazyAttributes):
         record = self._records.get(name, {})
         if not record or (name in self._plain and _mark(self._plain[name]) != record.get("shown")):
             return Attribute(self._plain[name])
-        with documents.interpreting(self._source.path):
+        with interpreting(self._source.path):
             if "json" in record:
                 return Attribute(json.loads(self._source.blob(record["json"])))
             dtype, values = dtypes.described(record["dtype"]), None
@@ -137,7 +138,7 @@ def _record(
 
 def change(source: Document, changes: Mapping[str, Attribute | None]) -> None:
     """Set or delete attributes of a live node."""
-    with source.edit() as document, documents.interpreting(source.path):
+    with source.edit() as document, interpreting(source.path):
         before = _side_files(document)
         apply(document, changes, source.directory)
         unused = before - _side_files(document)

@@ -20,11 +20,11 @@ from arraystore.engines import files, locks, system
 from arraystore.engines.cache import Cache
 from arraystore.engines.files import Buffer, File
 from arraystore.errors import (
-    ArrayStoreError,
     DamagedError,
     NoSuchFileError,
     StaleError,
     UnsupportedError,
+    interpreting,
     naming,
 )
 from arraystore.units import GIB, MIB, show_size
@@ -74,27 +74,6 @@ def private(document: Json) -> Json:
 def ensure_private(document: Json) -> Json:
     holder, key = _holder(document)
     return holder.setdefault(key, dict(_EXTENSION))
-
-
-@contextmanager
-def interpreting(path: str) -> Iterator[None]:
-    """Report whatever goes wrong in making sense of a file's contents as damage to that file."""
-    try:
-        yield
-    except ArrayStoreError:
-        raise
-    except (
-        ValueError,
-        TypeError,
-        LookupError,
-        AttributeError,
-        ArithmeticError,
-        RecursionError,
-        MemoryError,
-        SyntaxError,
-    ) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error) or repr(error)
-        raise DamagedError(f"{path} is damaged: {cause}") from None
 
 
 def _too_large(path: str, size: int) -> UnsupportedError:

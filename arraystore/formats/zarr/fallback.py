@@ -9,10 +9,16 @@ from typing import Any
 import numpy as np
 
 from arraystore.engines import files, locks
-from arraystore.errors import ArrayStoreError, DamagedError, UnsupportedError, storage_error
+from arraystore.errors import (
+    ArrayStoreError,
+    DamagedError,
+    UnsupportedError,
+    interpreting,
+    storage_error,
+)
 from arraystore.formats import dtypes, items
 from arraystore.formats.zarr import layout
-from arraystore.formats.zarr.documents import Document, interpreting
+from arraystore.formats.zarr.documents import Document
 from arraystore.indexing.selection import (
     Box,
     Selection,

@@ -19,6 +19,7 @@ from arraystore.errors import (
     NoSuchMemberError,
     UnsupportedError,
     UsageError,
+    interpreting,
     naming,
 )
 from arraystore.formats import dtypes
@@ -81,7 +82,7 @@ def open_directory(store: Store) -> Node:
 class ZarrType(StoredNode, TypeNode):
     def __init__(self, document: Document, name: str, top: GroupNode | None) -> None:
         super().__init__(document, name, top)
-        with documents.interpreting(document.path):
+        with interpreting(document.path):
             self.dtype = dtypes.described(documents.private(document.current())["dtype"])
 
 
@@ -118,7 +119,7 @@ class ZarrGroup(StoredNode, GroupNode):
     def _now(self) -> _Tables:
         metadata, tables = self.document.confirm(), self._tables
         if tables is None or tables.metadata is not metadata:
-            with documents.interpreting(self.document.path):
+            with interpreting(self.document.path):
                 tables = self._tables = _Tables(metadata)
         return tables
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+from arraystore.errors import interpreting
 from arraystore.formats import npy
 from arraystore.formats.attributes import Attribute
 from arraystore.formats.nodes import GroupNode, Node
@@ -59,7 +60,7 @@ class StoredNode(Node):
         attributes.change(self.document, changes)
 
     def origin(self) -> dict[str, Any]:
-        with documents.interpreting(self.document.path):
+        with interpreting(self.document.path):
             found = dict(documents.private(self.document.current()).get("hdf5", {}))
             for key, is_valid in _ORIGIN.items():
                 if key in found and not is_valid(found[key]):

@@ -24,8 +24,8 @@ import numpy as np
 from arraystore.engines import files, locks, readahead
 from arraystore.engines.cache import Cache
 from arraystore.engines.files import Buffer, File
-from arraystore.errors import DamagedError, NoSuchFileError, naming
-from arraystore.formats.zarr.documents import Document, Json, interpreting, private
+from arraystore.errors import DamagedError, NoSuchFileError, interpreting, naming
+from arraystore.formats.zarr.documents import Document, Json, private
 from arraystore.formats.zarr.layout import Layout
 from arraystore.formats.zarr.shard_index import ABSENT, Shard, encode_index, shard_parts, slots_of
 from arraystore.indexing import spans
