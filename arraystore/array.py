@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -86,6 +87,24 @@ class Array:
 
     def __bool__(self) -> bool:
         return True
+
+    def __eq__(self, other: object) -> bool:
+        """Refuse to compare elements: a plain False, used as a mask, would select all or nothing."""
+        is_text = isinstance(other, str | bytes) and self.dtype.kind in "OSUM"
+        if is_text or isinstance(other, Number | np.generic | np.ndarray | list | Array):
+            raise WrongTypeError(
+                "an arraystore.Array has no arithmetic or comparisons; read it first, as in "
+                "a[...] == 0"
+            )
+        return NotImplemented
+
+    __hash__ = object.__hash__
+
+    def __enter__(self) -> "Array":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """There is nothing to close."""
 
     def __getitem__(self, key: Any) -> Any:
         node, rank = self._node, self._rank

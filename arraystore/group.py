@@ -83,6 +83,12 @@ class Group(Mapping[str, Any]):
     def __hash__(self) -> int:
         return hash(self._node.identity)
 
+    def __enter__(self) -> "Group":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """There is nothing to close."""
+
     def __setitem__(self, name: str, value: Any) -> None:
         raise WrongTypeError(
             f"to add {name!r}, call create_array and assign to the array that it returns"

@@ -263,7 +263,7 @@ def scans(folder):
 
 
 def ragged(folder):
-    """Items of about 100 KB, as JPEGs are, and lists of about 200 tokens."""
+    """Items of about 100 KB, as JPEGs are; lists of about 200 tokens; and short strings."""
     rng = np.random.default_rng(0)
     kinds = {
         "100 KB bytes": ([rng.bytes(n) for n in rng.integers(50_000, 150_000, 2000)], 64),
@@ -271,24 +271,21 @@ def ragged(folder):
             [rng.integers(0, 50_000, n, "i4") for n in rng.integers(50, 350, 50_000)],
             256,
         ),
+        "short strings": ([b"label %d " % n * (1 + n % 3) for n in range(50_000)], 256),
     }
     for label, (rows, size) in kinds.items():
         ours = ars.convert(rows, folder / "a.zarr")
-        ars.export(ours, folder / "a.h5")
+        in_place, nbytes = ars.export(ours, folder / "a.h5")["data"], len(b"".join(rows))
         with h5py.File(folder / "a.h5") as file:
-            entrants = {
-                OURS: ours.__getitem__,
-                "h5py": lambda rows: peers.h5py_sorted(file["data"], rows),
+            arrays = {OURS: ours, "arraystore, HDF5 in place": in_place, "h5py": file["data"]}
+            reads = {name: array.__getitem__ for name, array in arrays.items()}
+            scanning = {
+                n: lambda _, read=read: lambda: read(slice(None)) for n, read in reads.items()
             }
-
-            timings = race(
-                {n: sampling(read, len(rows), size, 20) for n, read in entrants.items()}, 9
-            )
-        yield Row(
-            f"shuffled, ragged, {label}",
-            20 * size * memoryview(b"".join(rows)).nbytes // len(rows),
-            timings,
-        )
+            yield Row(f"scan, ragged, {label}", nbytes, race(scanning, 5))
+            reads["h5py"] = functools.partial(peers.h5py_sorted, file["data"])
+            timings = race({n: sampling(read, len(rows), size, 20) for n, read in reads.items()}, 9)
+        yield Row(f"shuffled, ragged, {label}", 20 * size * nbytes // len(rows), timings)
         remove(folder / "a.zarr"), remove(folder / "a.h5")
 
 

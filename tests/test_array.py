@@ -1,9 +1,11 @@
 """One suite for every back end. NumPy says what is right."""
 
+import operator
 import os
 import pickle
 import warnings
 
+import h5py
 import numpy as np
 import pytest
 from backends import ALL, WRITABLE
@@ -342,3 +344,34 @@ def test_sweeps_of_many_files_share_one_allowance(monkeypatch):
     for _ in range(16):
         readahead.Sweep(0, 2**20).advance(0, 100)
     assert sum(announced) == 2**22
+
+
+def test_comparing_an_array_is_refused_since_one_bool_would_pass_for_a_mask(tmp_path):
+    ars.convert({"n": np.arange(4), "s": ["a", "b", "c", "d"]}, tmp_path / "d")
+    with ars.open(tmp_path / "d", "r+") as store, store["n"] as numbers:
+        pairs = [(numbers, other) for other in (0, 1.5, np.int8(0), [0, 1, 2, 3], store["n"])]
+        for array, other in [*pairs, (store["s"], "a")]:
+            for compare in (operator.eq, operator.ne):
+                with pytest.raises(TypeError, match=r"a\[...\] == 0"):
+                    numbers[compare(array, other)] = -1
+    assert numbers[...].tolist() == [0, 1, 2, 3]
+    assert numbers not in (None, "auto") and {numbers: 1}[numbers] == 1
+
+
+@pytest.mark.parametrize("shape", [(500,), (50, 10), (10, 5, 10)])
+@pytest.mark.parametrize("kind", ["hdf5", "chunked hdf5", "memmap", "zarr"])
+def test_scattered_strings_and_records_are_those_that_numpy_picks(tmp_path, kind, shape):
+    records = np.zeros(500, [("n", ">i2", 2), ("s", h5py.string_dtype(), 2), ("t", "S3")])
+    records["n"], records["t"] = np.arange(1000).reshape(-1, 2), np.arange(500).astype("S3")
+    records["s"] = [[b"x" * (n % 7), b"%d" % n] for n in range(500)]
+    fields = {"r": records.reshape(shape), "s": records["s"][:, 1].reshape(shape)}
+    if "hdf5" in kind:
+        store = ars.export(fields, tmp_path / "d.h5", chunks=None if kind == "hdf5" else "rows")
+    else:
+        store = ars.convert(fields, tmp_path / "d", format=kind)
+    rows = [9, 0, 9, -1, 4, shape[0] // 2]
+    keys = [rows, (..., [3, 0]), ([1, 0], ..., [2, 4]), (rows, slice(1, None, 2))]
+    for key in keys[: 4 if shape[1:] else 2]:
+        assert store["s"][key].tolist() == fields["s"][key].tolist()
+        for name in records.dtype.names:
+            np.testing.assert_array_equal(store["r"][key][name], fields["r"][key][name])

@@ -1,8 +1,10 @@
 """The command line, run as users run it."""
 
+import functools
 import json
 import os
 import pty
+import re
 import shlex
 import signal
 import subprocess
@@ -15,6 +17,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import arraystore as ars
+from arraystore.bench import compare, readers
+from arraystore.bench.advice import advise
 
 COMMAND = [sys.executable, "-m", "arraystore"]
 X = np.arange(600 * 8, dtype="f4").reshape(600, 8)
@@ -105,6 +109,10 @@ def test_sources_that_a_shell_expanded_join_in_natural_order(cli, tmp_path):
         ("info .", "not HDF5"),
         ("verify in.h5 nope", "nope"),
         ("bench in.h5 --include z", "'z'"),
+        ("bench in.h5 --plot data.npy", "PNG"),
+        ("bench in.h5 --directory nope", "nope does not exist"),
+        ("export in.h5 out.csv", "named like a table"),
+        ("convert in.h5 out.Parquet", "named like a table"),
     ],
 )
 def test_bad_input_gets_one_message_and_no_traceback(cli, line, words, tmp_path):
@@ -168,14 +176,14 @@ def test_bench_recommends_a_command_that_works_and_leaves_nothing(cli, tmp_path)
         "arraystore, in place",
         "memmap",
     ]
-    assert all(result["rates"]["columns, warm, 2 processes"] > 0 for result in found["results"])
-    cli(found["recommendation"]["command"].removeprefix("arraystore "))
+    for result in found["results"]:
+        rates = {(r["pattern"], r["cache"], r["processes"]): r for r in result["rates"]}
+        assert rates["columns", "warm", 2]["bytes_per_second"] > 0
+    cli(json.loads(done.stdout)["command"].removeprefix("arraystore "))
     assert ars.verify(tmp_path / "in.h5", tmp_path / "in.zarr").ok
 
 
 def test_bench_notices_a_format_that_gives_other_values(cli, tmp_path, monkeypatch):
-    from arraystore.bench import compare, readers
-
     monkeypatch.setattr(
         compare, "convert", lambda sample, path, **_: ars.convert(sample[...] + 1, path)
     )
@@ -185,3 +193,53 @@ def test_bench_notices_a_format_that_gives_other_values(cli, tmp_path, monkeypat
     )
     with pytest.raises(OSError, match="different values"):
         compare.compare(node, subject, True, compare.Conditions(2**20, 1, str(tmp_path), None, 1))
+
+
+def test_bench_of_many_datasets_gives_one_command_that_gets_past_the_unreadable(cli, tmp_path):
+    with h5py.File(tmp_path / "many.h5", "w") as file:
+        for number in range(1, 31):
+            file[f"data/{number}"] = np.arange(number)
+        odd = file.create_dataset(
+            "data/odd[1]", (4,), "u1", chunks=(4,), compression=305, allow_unknown_filter=True
+        )
+        odd.id.write_direct_chunk((0,), b"????")
+    done = cli("bench many.h5 --include 'data/*' --seconds 1")
+    assert "largest 4" in done.stderr and "odd[1]" in done.stderr
+    assert re.findall(r"^/data/(\d+)", done.stdout, re.MULTILINE) == ["30", "29", "28", "27"]
+    (command,) = re.findall("arraystore (convert .*)", done.stdout)
+    cli(command)
+    assert len(ars.open(tmp_path / "many.zarr")["data"]) == 30
+
+
+@pytest.mark.parametrize(
+    ("rates", "sizes", "expected"),
+    [
+        ((100, 300, 900, 500), (100, 90), "memmap"),
+        ((100, 300, 900, 500), (100, 40), "zarr"),
+        ((100, 300, 900, 150), (100, 40), "memmap"),
+        ((100, 850, 900, 500), (100, 90), "in place"),
+    ],
+)
+def test_bench_advises_a_copy_only_if_it_gains_speed_or_room(rates, sizes, expected):
+    names, options = ("h5py", "in place", "memmap", "zarr"), (None, None, {"a": 1}, {"b": 2})
+    results = [
+        compare.Result(name, chosen, size, 1, [compare.Rate("shuffled", "warm", 1, rate * 1e6, 0)])
+        for name, chosen, size, rate in zip(names, options, (0, 0, *sizes), rates, strict=True)
+    ]
+    assert advise(compare.Comparison("/x", (9,), "u1", 9, 9, results, [])).format == expected
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_bench_that_is_ended_by_a_signal_leaves_nothing(cli, tmp_path, number):
+    restore = functools.partial(signal.signal, number, signal.SIG_DFL)
+    with subprocess.Popen([*COMMAND, "bench", "in.h5"], cwd=tmp_path, preexec_fn=restore) as job:
+        while not list(tmp_path.glob(".arraystore-bench-*/3")) and job.poll() is None:
+            time.sleep(0.05)
+        job.send_signal(number)
+    assert job.returncode == 128 + number
+    assert os.listdir(tmp_path) == ["in.h5"]
+
+
+def test_info_claims_no_size_for_variable_length_data_in_hdf5(cli, tmp_path):
+    ars.export({"x": [b"a" * 9999] * 9}, tmp_path / "v.h5")
+    assert json.loads(cli("info v.h5 --json").stdout)["members"]["x"]["stored_bytes"] is None

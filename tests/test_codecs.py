@@ -9,6 +9,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from arraystore.engines.chunks import frame, item_at
 from arraystore.engines.codecs import Blosc, Chain, Crc32c, Deflate, Fletcher32, Shuffle, Zstd
 
 CHAINS = [
@@ -68,17 +69,26 @@ def test_large_zstd_frame_decodes_whole_or_not_at_all(checksum):
     rng, size = np.random.default_rng(0), 150_000
     # Stored, repeated and compressed blocks.
     data = rng.bytes(size) + bytes(2 * size) + rng.integers(0, 9, size, "u1").tobytes()
-    frame, chain = bytes(Zstd(1, checksum).encode(data)), Chain([Zstd()])
-    damaged = [frame[:-cut] for cut in (1, 2, 3, 4, 5, 1000)] + [frame + b"\0", frame + frame]
+    stored, chain = bytes(Zstd(1, checksum).encode(data)), Chain([Zstd()])
+    damaged = [stored[:-cut] for cut in (1, 2, 3, 4, 5, 1000)] + [stored + b"\0", stored + stored]
     # Byte 5 only declares the size of the window, and a larger one decodes the same.
-    for at in [4, *range(6, 16), *rng.integers(0, len(frame), 40), -1] if checksum else ():
-        changed = bytearray(frame)
+    for at in [4, *range(6, 16), *rng.integers(0, len(stored), 40), -1] if checksum else ():
+        changed = bytearray(stored)
         changed[at] ^= 4
         damaged.append(bytes(changed))
     out = np.empty(len(data), "u1")
     for bad in damaged:
         with pytest.raises(ValueError):
             chain.decode(bad, len(data), out)
-        assert chain.decode(memoryview(frame), len(data), out).tobytes() == data
+        assert chain.decode(memoryview(stored), len(data), out).tobytes() == data
     skippable = b"\x50\x2a\x4d\x18\1\0\0\0?"
-    assert chain.decode(frame + skippable, len(data)).tobytes() == data
+    assert chain.decode(stored + skippable, len(data)).tobytes() == data
+
+
+@given(st.lists(st.binary(max_size=9), min_size=1, max_size=9))
+def test_one_framed_item_is_found_or_the_chunk_is_refused(items):
+    data, count = frame(items), len(items)
+    assert [item_at(data, count, place) for place in range(count)] == items
+    for damaged, expected in ((data[:-1], count), (data, count + 1), (b"", count)):
+        with pytest.raises(ValueError):
+            item_at(damaged, expected, count - 1)

@@ -3,12 +3,15 @@ import gzip
 import lzma
 import subprocess
 import sys
+from contextlib import nullcontext
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 
 import h5py
 import numpy as np
+import pandas
 import pytest
+import scipy.sparse
 
 import arraystore as ars
 from arraystore.formats import parts
@@ -313,7 +316,8 @@ SAVED = {
 
 @pytest.mark.parametrize("form", SAVED)
 def test_csv_reads_the_same_however_it_was_saved(read, form):
-    out = read(SAVED[form])
+    with pytest.warns(match="only separators") if form == "empty rows" else nullcontext():
+        out = read(SAVED[form])
     assert contents(out) == EXPECTED
     assert out["id"].dtype == np.int64
 
@@ -442,3 +446,21 @@ def test_a_table_is_known_by_the_name_of_a_link_to_it(convert, tmp_path):
     (tmp_path / "blob").write_text("a,b\n1,2\n3,4\n")
     (tmp_path / "train.csv").symlink_to("blob")
     assert convert(tmp_path / "train.csv")["b"][:].tolist() == [2, 4]
+
+
+def test_rows_of_separators_are_reported_if_later_rows_move_up(tmp_path):
+    (tmp_path / "t.csv").write_text("a,b\n1.5,1\n,\nNA,\n3,2\n,\n,\n")
+    with pytest.warns(UserWarning, match="^1 row.*only separators") as caught:
+        store = ars.convert(tmp_path / "t.csv", tmp_path / "d")
+    assert len(caught) == 1 and store["a__null"][...].tolist() == [False, True, False]
+
+
+def test_data_frames_and_sparse_matrices_in_memory_are_refused_and_not_cast(tmp_path):
+    columns = {"id": [2**53 + 1, 2**53 + 3], "v": [1.5, 2]}
+    for frame in (pandas.DataFrame(columns), pa.table(columns)):
+        for source in (frame, {"x": frame}, iter([frame])):
+            with pytest.raises(TypeError, match="dict of its columns"):
+                ars.convert(source, tmp_path / "d")
+    with pytest.raises(TypeError, match="toarray"):
+        ars.convert(scipy.sparse.eye(3, format="csr"), tmp_path / "d")
+    assert ars.convert(dict(pandas.DataFrame(columns)), tmp_path / "d")["id"][1] == 2**53 + 3

@@ -32,15 +32,35 @@ _ROUNDS = 3
 
 
 @dataclass
+class Rate:
+    """The speed of one kind of read. `spread` is None if there was time for one round only."""
+
+    pattern: str
+    cache: str
+    processes: int
+    bytes_per_second: float
+    spread: float | None
+
+    @property
+    def kind(self) -> str:
+        return (
+            f"{self.pattern}, {self.cache}, {self.processes} process{'es' * (self.processes > 1)}"
+        )
+
+
+@dataclass
 class Result:
-    """One way of keeping and reading the sample. `rates` has bytes a second, by kind of read."""
+    """One way of keeping and reading the sample. Its first rate is for warm, shuffled batches."""
 
     name: str
     options: dict[str, str] | None  # for `convert`; None for the file as it is
-    disk_bytes: int
+    stored_bytes: int | None  # None where the file does not say
     convert_seconds: float | None = None
-    rates: dict[str, float] = field(default_factory=dict)
-    spreads: dict[str, float] = field(default_factory=dict)
+    rates: list[Rate] = field(default_factory=list)
+
+    @property
+    def shuffled(self) -> float:
+        return self.rates[0].bytes_per_second
 
 
 @dataclass
@@ -86,7 +106,7 @@ def compare(node: ArrayNode, whole: Subject, is_hdf5: bool, conditions: Conditio
         raise DamagedError(
             f"the formats gave different values for {node.label}; please report this"
         )
-    notes, caches = _notes(rows, row_bytes), ["warm", "cold"]
+    notes, caches = _notes(node, rows, row_bytes), ["warm", "cold"]
     if not all(timing.chill(entrant.subject.path) for entrant in entrants[-2:]):
         notes.append("The page cache cannot be emptied here, so there are no cold figures.")
         caches.remove("cold")
@@ -96,9 +116,9 @@ def compare(node: ArrayNode, whole: Subject, is_hdf5: bool, conditions: Conditio
     for done, (cache, count, pattern) in enumerate(kinds):
         allowed = max(0.0, deadline - time.monotonic()) / (len(kinds) - done)
         found = _race(entrants, pattern, cache == "warm", count, conditions.pool, allowed)
-        key = f"{pattern}, {cache}, {count} process{'es' * (count > 1)}"
         for (result, _), rates in zip(entrants, found, strict=True):
-            result.rates[key], result.spreads[key] = rates.median * item_bytes, rates.spread
+            spread = rates.spread if len(rates.runs) > 1 else None
+            result.rates.append(Rate(pattern, cache, count, rates.median * item_bytes, spread))
     results = [entrant.result for entrant in entrants]
     return Comparison(
         whole.name, shape, dtypes.show(node.dtype), rows, rows * row_bytes, results, notes
@@ -106,7 +126,8 @@ def compare(node: ArrayNode, whole: Subject, is_hdf5: bool, conditions: Conditio
 
 
 def _as_it_is(node: ArrayNode, sample: Subject, is_hdf5: bool) -> Iterator[_Entrant]:
-    stored = round((node.stored_bytes() or 0) * sample.rows / node.shape[0])
+    stored = node.stored_bytes()
+    stored = stored and round(stored * sample.rows / node.shape[0])
     # h5py cannot read raw types, and swaps the bytes of ragged big-endian numbers.
     readable = bool(node.dtype.kind != "V" or node.dtype.names)
     readable &= dtypes.holds(node.dtype) != "ragged" or dtypes.base_of(node.dtype).isnative
@@ -151,7 +172,7 @@ def _race(
     return list(rates.values())
 
 
-def _notes(rows: int, row_bytes: int) -> list[str]:
+def _notes(node: ArrayNode, rows: int, row_bytes: int) -> list[str]:
     notes = []
     if rows * row_bytes < 32 * MIB:
         notes.append(
@@ -160,28 +181,8 @@ def _notes(rows: int, row_bytes: int) -> list[str]:
         )
     if rows < 64:
         notes.append(
-            f"With {rows} rows the sample is too small to tell shuffled reads from a scan."
+            "The sample is too small, at under 64 rows, to tell shuffled reads from a scan."
         )
+    if rows < node.shape[0] and node.stored() is not None:
+        notes.append("Parts of the array were never written, so the sample may be unlike the rest.")
     return notes
-
-
-def recommend(comparison: Comparison) -> tuple[Result, str]:
-    """The store to use for shuffled reads, and why."""
-    key = "shuffled, warm, 1 process"
-    stores = [result for result in comparison.results if result.options is not None]
-    plain, present = stores[0], comparison.results[0]
-    worthwhile = [
-        result
-        for result in stores[1:]
-        if result.disk_bytes * 2 <= plain.disk_bytes and "chunks" not in (result.options or {})
-    ]
-    best = max(worthwhile, key=lambda result: result.rates[key], default=plain)
-    if best.rates[key] < max(present.rates[key], 200 * MIB):
-        best = plain
-    gain = f"shuffled batches at {best.rates[key] / present.rates[key]:.1f} times the speed of {present.name}"
-    if best is plain:
-        return best, f"{gain}; no codec halves the size and stays fast"
-    return (
-        best,
-        f"{gain}, in {best.disk_bytes / plain.disk_bytes:.0%} of the disk that memmap needs",
-    )

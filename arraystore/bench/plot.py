@@ -11,8 +11,12 @@ def check_available() -> None:
     optional("matplotlib.figure", "plot", "--plot")
 
 
+def rounded(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
+
+
 def draw(panels: Panels, path: str, unit: str, columns: int = 3, marked: str = "") -> None:
-    """Save one panel of horizontal bars for each title. Bars whose name starts with `marked` stand out."""
+    """Save one panel of horizontal bars for each title. Bars named `marked` stand out."""
     rows = -(-len(panels) // columns)
     height = 0.9 + 0.25 * max(map(len, panels.values()))
     figure = optional("matplotlib.figure", "plot", "--plot").Figure(
@@ -20,14 +24,9 @@ def draw(panels: Panels, path: str, unit: str, columns: int = 3, marked: str = "
     )
     for number, (title, bars) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, number)
-        colours = ["#1f6feb" if name.startswith(marked) else "#9aa4b2" for name in bars]
+        colours = ["#1f6feb" if name == marked else "#9aa4b2" for name in bars]
         drawn = axes.barh(list(bars), list(bars.values()), color=colours)
-        axes.bar_label(
-            drawn,
-            [f"{v:,.0f}" if v >= 10 else f"{v:.2g}" for v in bars.values()],
-            padding=2,
-            fontsize=8,
-        )
+        axes.bar_label(drawn, list(map(rounded, bars.values())), padding=2, fontsize=8)
         axes.set_title(title, fontsize=10, loc="left", parse_math=False)
         axes.set_xlabel(unit, fontsize=8)
         axes.tick_params(labelsize=8)

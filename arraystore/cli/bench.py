@@ -6,46 +6,102 @@ import json
 import math
 import os
 import shlex
+import signal
+import sys
 import tempfile
 from collections.abc import Iterator
 from typing import Any
 
 import click
 
-from arraystore.bench import compare
 from arraystore.bench import plot as plotting
-from arraystore.bench.compare import Comparison, Conditions
+from arraystore.bench.advice import Advice, advise
+from arraystore.bench.compare import Comparison, Conditions, compare
 from arraystore.bench.readers import Subject
 from arraystore.cli.table import printable, table
 from arraystore.engines import system
-from arraystore.errors import UsageError, listing, naming
+from arraystore.errors import NoSuchFileError, UsageError, listing, naming, warn
 from arraystore.formats import detect, dtypes
+from arraystore.formats.references import readable
 from arraystore.jobs import blocks, destination
 from arraystore.jobs.choice import Choice
 from arraystore.jobs.tree import Item, Tree
 from arraystore.units import parse_size, show_size, whole
 
+_MOST_DATASETS = 4
 
-def _chosen(path: str, include: tuple[str, ...], follow_external: bool) -> list[Item]:
+
+def run(
+    file: str, include: tuple[str, ...], sample: str, seconds: float, workers: int | None,
+    directory: str | None, as_json: bool, plot: str | None, follow_external: bool,
+) -> None:  # fmt: skip
+    path, size = detect.path_of(file), parse_size(sample, "sample")
+    workers = whole(max(2, min(4, system.usable_cpus())) if workers is None else workers, "workers")
+    if plot:
+        _check_plot(detect.path_of(plot), path)
     choice = Choice(include)
     tree = Tree(detect.open_path(path, follow_external=follow_external), choice)
     choice.check_used(path)
+    items, is_hdf5 = _largest(tree, path, bool(include)), detect.kind_of(path) == "hdf5"
+    with _scratch(directory, path) as scratch, _processes(workers) as pool:
+        share = Conditions(size // len(items), seconds / len(items), scratch, pool, workers)
+        found = [
+            compare(item.array, Subject(path, item.path, follow_external), is_hdf5, share)
+            for item in items
+        ]
+    advice = list(map(advise, found))
+    flags = [f"--include={pattern}" for pattern in include]
+    flags += [f"--exclude={pattern}" for pattern in tree.unreadable_patterns()]
+    command = _command(file, advice[0], flags + ["--follow-external"] * follow_external)
+    click.echo(_json(file, found, advice, command) if as_json else _text(found, advice, command))
+    if plot:
+        _draw(found, advice[0], plot)
+
+
+def _check_plot(plot: str, source: str) -> None:
+    if not plot.lower().endswith(".png"):
+        raise UsageError(f"--plot writes a PNG image, and {plot} is not named like one")
+    plotting.check_available()
+    destination.check_place(plot)
+    destination.check_apart(plot, [source])
+
+
+def _largest(tree: Tree, path: str, several: bool) -> list[Item]:
     usable = [
-        i
-        for i in tree.arrays
-        if i.array.shape and 0 not in i.array.shape and not dtypes.has_references(i.array.dtype)
+        item
+        for item in tree.arrays
+        if item.array.shape and item.array.nbytes and not dtypes.has_references(item.array.dtype)
     ]
-    if tree.problems and (include or not usable):
-        raise UsageError(
-            listing(f"cannot read {path}", [": ".join(each) for each in tree.problems])
-        )
+    if tree.problems:
+        message = listing(f"cannot read everything in {path}", list(map(": ".join, tree.problems)))
+        if not usable:
+            raise UsageError(readable(message))
+        warn(readable(message))
     if not usable:
         raise UsageError(f"{path} has no array with rows to measure")
-    return usable if include else [max(usable, key=_data_bytes)]
+    if several and len(usable) > _MOST_DATASETS:
+        warn(f"{len(usable)} datasets match, and only the largest {_MOST_DATASETS} are measured")
+    usable.sort(key=lambda item: -math.prod(item.array.shape) * blocks.item_bytes(item.array))
+    return usable[: _MOST_DATASETS if several else 1]
 
 
-def _data_bytes(item: Item) -> float:
-    return math.prod(item.array.shape) * blocks.item_bytes(item.array)
+@contextlib.contextmanager
+def _scratch(directory: str | None, source: str) -> Iterator[str]:
+    """A directory for the trial stores, which goes even if a scheduler or terminal ends the run."""
+    if directory is None and os.access(os.path.dirname(source), os.W_OK):
+        directory = os.path.dirname(source)  # the same disk, so that cold reads compare fairly
+    if directory is not None and not os.path.isdir(directory):
+        raise NoSuchFileError(f"the directory {directory} does not exist")
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    with naming(directory or source):
+        made = tempfile.TemporaryDirectory(prefix=".arraystore-bench-", dir=directory)
+    try:
+        with made as path:
+            yield path
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt from None  # without a trial conversion's advice on resuming
 
 
 @contextlib.contextmanager
@@ -61,84 +117,58 @@ def _processes(count: int) -> Iterator[Any]:
     pool.shutdown()
 
 
-def run(
-    file: str, include: tuple[str, ...], sample: str, seconds: float, workers: int | None,
-    directory: str | None, as_json: bool, plot: str | None, follow_external: bool,
-) -> None:  # fmt: skip
-    path, size = detect.path_of(file), parse_size(sample, "sample")
-    workers = whole(max(2, min(4, system.usable_cpus())) if workers is None else workers, "workers")
-    if plot:
-        plotting.check_available()
-        destination.check_place(detect.path_of(plot))
-        destination.check_apart(detect.path_of(plot), [path])
-    items, is_hdf5 = _chosen(path, include, follow_external), detect.kind_of(path) == "hdf5"
-    if directory is None and os.access(os.path.dirname(path), os.W_OK):
-        directory = os.path.dirname(path)  # the same disk, so that cold reads compare fairly
-    with naming(directory or path):
-        scratch = tempfile.TemporaryDirectory(prefix=".arraystore-bench-", dir=directory)
-    with scratch, _processes(workers) as pool:
-        share = Conditions(size // len(items), seconds / len(items), scratch.name, pool, workers)
-        found = [
-            compare.compare(item.array, Subject(path, item.path, follow_external), is_hdf5, share)
-            for item in items
-        ]
-    advice = [_advice(file, comparison, bool(include), follow_external) for comparison in found]
-    if as_json:
-        records = [
-            dataclasses.asdict(c) | {"recommendation": a}
-            for c, a in zip(found, advice, strict=True)
-        ]
-        click.echo(json.dumps({"file": file, "datasets": records}, indent=2))
-    else:
-        click.echo("\n\n".join(map(_report, found, advice)))
-    if plot:
-        panels = {
-            f"{printable(c.dataset)}: {kind}": {
-                result.name: result.rates[kind] / 1e6 for result in c.results
-            }
-            for c in found[:4]
-            for kind in c.results[0].rates
-        }
-        plotting.draw(
-            panels, plot, "MB/s", 3 if len(found[0].shape) > 1 else 2, marked=advice[0]["format"]
-        )
-
-
-def _advice(
-    file: str, comparison: Comparison, alone: bool, follow_external: bool
-) -> dict[str, str]:
-    best, reason = compare.recommend(comparison)
+def _command(file: str, advice: Advice, flags: list[str]) -> str:
     source = f"./{file}" if file.startswith("-") else file
     stem = os.path.splitext(os.path.basename(file.rstrip("/")))[0].lstrip("-")
     dest = f"{stem}-converted.zarr" if os.path.lexists(f"{stem}.zarr") else f"{stem}.zarr"
-    words = ["arraystore", "convert", source, dest]
-    words += [word for name, value in (best.options or {}).items() for word in (f"--{name}", value)]
-    words += [f"--include={comparison.dataset[1:]}"] * (alone and comparison.dataset != "/")
-    return {
-        "format": best.name,
-        "reason": reason,
-        "command": shlex.join(words + ["--follow-external"] * follow_external),
-    }
+    options = (advice.store.options or {}).items()
+    storage = [word for name, value in options for word in (f"--{name}", value)]
+    return shlex.join(["arraystore", "convert", source, dest, *storage, *flags])
 
 
-def _report(comparison: Comparison, advice: dict[str, str]) -> str:
+def _json(file: str, found: list[Comparison], advice: list[Advice], command: str) -> str:
+    datasets = [
+        dataclasses.asdict(comparison) | {"recommendation": {"format": name, "reason": reason}}
+        for comparison, (name, reason, _) in zip(found, advice, strict=True)
+    ]
+    return json.dumps({"file": file, "datasets": datasets, "command": command}, indent=2)
+
+
+def _text(found: list[Comparison], advice: list[Advice], command: str) -> str:
+    lead = "To convert it" if advice[0].converts else "To write to it, convert it all the same"
+    if len(found) > 1:
+        lead = f"To convert them all into the best store for {printable(found[0].dataset)}"
+    return "\n\n".join([*map(_report, found, advice), f"{lead}:\n  {printable(command)}"])
+
+
+def _report(comparison: Comparison, advice: Advice) -> str:
     results = comparison.results
+    sizes = ("-" if r.stored_bytes is None else show_size(r.stored_bytes) for r in results)
     rows = [
         ["", *(result.name for result in results)],
-        ["size on disk", *(show_size(r.disk_bytes) for r in results)],
+        ["size on disk", *sizes],
         ["conversion", *(f"{r.convert_seconds:.2f} s" if r.options else "-" for r in results)],
     ]
-    for kind in results[0].rates:
-        rates = (result.rates[kind] / 1e6 for result in results)
-        rows.append([f"{kind}, MB/s", *(f"{r:,.0f}" if r >= 10 else f"{r:.2g}" for r in rates)])
+    for rates in zip(*(result.rates for result in results), strict=True):
+        shown = (plotting.rounded(rate.bytes_per_second / 1e6) for rate in rates)
+        rows.append([f"{rates[0].kind}, MB/s", *shown])
     return "\n".join(
         [
             f"{printable(comparison.dataset)} {comparison.shape} {comparison.dtype}: the first "
-            f"{comparison.sample_rows} rows, {show_size(comparison.sample_bytes)}.",
+            f"{comparison.sample_rows} row(s), {show_size(comparison.sample_bytes)}.",
             "All formats gave the same values.\n",
             table(rows, range(1, len(results) + 1)) + "\n",
             *comparison.notes,
-            f"Recommended: {advice['format']}: {advice['reason']}.",
-            f"  {printable(advice['command'])}",
+            f"Recommended: {advice.format}: {advice.reason}.",
         ]
     )
+
+
+def _draw(found: list[Comparison], advice: Advice, path: str) -> None:
+    panels: dict[str, dict[str, float]] = {}
+    for comparison in found:
+        for result in comparison.results:
+            for rate in result.rates:
+                title = f"{printable(comparison.dataset)}: {rate.kind}"
+                panels.setdefault(title, {})[result.name] = rate.bytes_per_second / 1e6
+    plotting.draw(panels, path, "MB/s", 3 if len(found[0].shape) > 1 else 2, advice.format)

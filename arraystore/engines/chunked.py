@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, Protocol
 
 import numpy as np
@@ -154,10 +154,8 @@ class Chunked:
         def read_small(group: tuple[int, int, list[Any]]) -> None:
             first, last, stored = group
             some, mine = numbers[first:last], slice(starts[first], starts[last])
-            decoded = self._decoded(some, stored, None).reshape(-1, *self.shape[1:])
-            out[order[mine]] = (
-                decoded if picks is None else decoded.take(picks[mine] - first * height, 0)
-            )
+            places = None if picks is None else picks[mine] - first * height
+            out[order[mine]] = self._rows_of(some, stored, places)
 
         def read_large(span: tuple[int, int]) -> None:
             """Rows that are worth a call each are decoded straight into their places."""
@@ -178,6 +176,18 @@ class Chunked:
             # Fetching needs the GIL and decoding does not, so one thread at a time fetches.
             groups = ((a, b, self._pick(numbers[a:b])) for a, b in itertools.pairwise(edges))
             threads.spread(read_small, groups, len(edges) - 1)
+
+    def _rows_of(
+        self, numbers: list[int], stored: list[Any], places: np.ndarray | None
+    ) -> np.ndarray:
+        """The rows at some places, or all, of chunks of whole rows that are laid end to end."""
+        coder = self.coder
+        listed = coder.ragged and len(self.shape) == 1 and None not in stored
+        if listed and places is not None and len(places) <= 3 * len(stored):
+            with suppress(ValueError):  # `_decoded` words the error
+                return coder.decode_some(stored, places)
+        decoded = self._decoded(numbers, stored, None).reshape(-1, *self.shape[1:])
+        return decoded if places is None else decoded.take(places, 0)
 
     def _read_pieces(self, selection: Selection, out: np.ndarray) -> None:
         def read_small(group: list[Piece]) -> None:

@@ -83,6 +83,26 @@ class ChunkCoder:
         else:
             self.chain.decode_into(stored, rows.view(np.uint8))
 
+    def decode_some(self, stored: Sequence[bytes], places: np.ndarray) -> np.ndarray:
+        """A few variable-length items, by their places among those of all the chunks."""
+        decoded, count = self.chain.decode_ragged(stored), self.count
+        items = (item_at(decoded[at // count], count, at % count) for at in places.tolist())
+        return np.fromiter(items, object, len(places))
+
+
+def item_at(data: Buffer, count: int, place: int) -> bytes:
+    """One of `count` framed items, without building those before it."""
+    at, read = 4, _NUMBER.unpack_from
+    try:
+        for _ in range(place):
+            at += 4 + read(data, at)[0]
+        stop = at + 4 + read(data, at)[0]
+        if read(data)[0] == count and stop <= len(data):
+            return bytes(data[at + 4 : stop])
+    except struct.error:
+        pass
+    raise ValueError("the lengths of its items do not add up")
+
 
 def frame(items: Sequence[bytes]) -> bytes:
     size = sum(map(len, items)) + 4 * len(items) + 4

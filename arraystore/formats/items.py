@@ -1,6 +1,7 @@
 """Variable-length elements as bytes and back, guided by their dtype alone. Nothing is pickled."""
 
 import json
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -51,8 +52,8 @@ def from_bytes(data: bytes, dtype: np.dtype) -> np.ndarray:
 def _packed(flat: np.ndarray, dtype: np.dtype) -> list[bytes]:
     kind = dtypes.holds(dtype)
     if kind == "record":
-        members = [(flat[n], dtypes.split_block(f)[0]) for n, f, _ in dtypes.fields(dtype)]
-        return [frame([to_bytes(c[i : i + 1], f) for c, f in members]) for i in range(len(flat))]
+        columns = [_packed_field(flat[name], field) for name, field, _ in dtypes.fields(dtype)]
+        return list(map(frame, zip(*columns, strict=True)))
     items = flat.tolist()
     if kind == "ragged":
         base, shape = dtypes.split_block(dtypes.base_of(dtype))
@@ -60,6 +61,28 @@ def _packed(flat: np.ndarray, dtype: np.dtype) -> list[bytes]:
     if kind in ("object", "region"):
         return [_packed_reference(item) for item in items]
     return [item if type(item) is bytes else _packed_string(item) for item in items]
+
+
+def _packed_field(column: np.ndarray, field: np.dtype) -> list[bytes]:
+    """What `to_bytes` gives for one field of each record."""
+    base, shape = dtypes.split_block(field)
+    if base.hasobject:
+        packed, count = _packed(column.reshape(-1), base), math.prod(shape)
+        return [frame(packed[n * count : (n + 1) * count]) for n in range(len(column))]
+    data, size = to_bytes(column, base), field.itemsize
+    return [data[n * size : (n + 1) * size] for n in range(len(column))]
+
+
+def _unpacked_field(parts: list[bytes], field: np.dtype) -> np.ndarray:
+    base, shape = dtypes.split_block(field)
+    if base.hasobject:
+        count = math.prod(shape)
+        values = _unpacked([item for part in parts for item in unframe(part, count)], base)
+    elif set(map(len, parts)) <= {field.itemsize}:
+        values = np.ndarray((len(parts), *shape), base, b"".join(parts))
+    else:
+        raise ValueError("a field of a record has the wrong size")
+    return values.reshape(len(parts), *shape)
 
 
 def _packed_string(item: Any) -> bytes:
@@ -93,19 +116,21 @@ def _unpacked(items: list[bytes], dtype: np.dtype) -> np.ndarray:
     kind = dtypes.holds(dtype)
     if kind == "record":
         records, members = np.zeros(len(items), dtype), dtypes.fields(dtype)
-        for place, item in enumerate(items):
-            parts = unframe(item, len(members)) if item else None
-            for number, (name, field, _) in enumerate(members):
-                value = from_bytes(parts[number], field) if parts else default(field)[None]
-                records[name][place : place + 1] = value
+        empty = [] if all(items) else [_packed_field(default(f)[None], f)[0] for _, f, _ in members]
+        rows = [unframe(item, len(members)) if item else empty for item in items]
+        for number, (name, field, _) in enumerate(members):
+            records[name] = _unpacked_field([row[number] for row in rows], field)
         return records
     found: list[Any] = items
     if kind == "text":
         found = [item.decode("utf-8", "surrogateescape") for item in items]
     elif kind == "ragged":
         base = dtypes.base_of(dtype)
-        nothing = frame([]) if base.hasobject else b""
-        found = [from_bytes(item or nothing, base) for item in items]
+        if base.hasobject or base.subdtype:
+            nothing = frame([]) if base.hasobject else b""
+            found = [from_bytes(item or nothing, base) for item in items]
+        else:
+            found = [np.frombuffer(bytearray(item), base) for item in items]
     elif kind in ("object", "region"):
         found = [_unpacked_reference(item) for item in items]
     return objects(found, (len(found),), dtype)

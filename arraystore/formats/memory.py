@@ -19,12 +19,24 @@ def is_dask(value: Any) -> bool:
     return module is not None and isinstance(value, module.Array)
 
 
-def in_memory(value: Any) -> np.ndarray:
-    """Any array-like as an array. A list of strings, bytes or uneven rows gives a ragged one."""
+def _refuse_lossy(value: Any) -> None:
+    """Refuse what NumPy would turn into an array of something else."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise UsageError(
             "a masked array would lose its mask; pass its filled() values and its mask"
         )
+    if hasattr(type(value), "columns"):
+        raise WrongTypeError(
+            f"a {type(value).__name__} would lose its columns' names and types; pass a dict of "
+            "its columns, or save it as Parquet and convert that"
+        )
+    if hasattr(type(value), "toarray"):
+        raise WrongTypeError("a sparse matrix cannot be stored as it is; pass its toarray()")
+
+
+def in_memory(value: Any) -> np.ndarray:
+    """Any array-like as an array. A list of strings, bytes or uneven rows gives a ragged one."""
+    _refuse_lossy(value)
     if hasattr(value, "detach"):  # a PyTorch tensor
         value = value.detach().cpu()
         if "bfloat16" in str(value.dtype) or "float8" in str(value.dtype):
@@ -46,6 +58,7 @@ class MemoryArray(ArrayNode):
     """Anything with `shape`, `dtype` and slicing."""
 
     def __init__(self, data: Any, dtype: np.dtype | None = None) -> None:
+        _refuse_lossy(data)
         lazy = all(hasattr(data, name) for name in ("shape", "dtype", "__getitem__"))
         lazy = lazy and isinstance(data.dtype, np.dtype) and not isinstance(data, np.generic)
         lazy = lazy and not isinstance(data, np.ndarray) and not hasattr(data, "iloc")

@@ -134,6 +134,9 @@ class View(ArrayNode):
     def files(self) -> list[str] | None:
         return self.base.files()
 
+    def stored_bytes(self) -> int | None:
+        return self.base.stored_bytes() if self.nbytes == self.base.nbytes else None
+
     def problem(self) -> str | None:
         return self.base.problem()
 

@@ -42,6 +42,16 @@ class Selection(NamedTuple):
         leading = shape and self.order[0] == 0 and self.point_axes < 2
         return self.key[0] if leading and self.key[1:] == whole_box(shape[1:]) else None
 
+    def coordinates(self) -> np.ndarray:
+        """A row for each element of the block, in C order, that has its place in the array."""
+        shape, count = self.shape, self.point_axes
+        found = np.empty((*shape, len(self.order)), np.int64)
+        for place, (axis, part) in enumerate(zip(self.order, self.key, strict=True)):
+            along = max(0, place - max(0, count - 1))
+            values = part if place < count else np.arange(part.start, part.stop, part.step)
+            found[..., axis] = values.reshape(-1, *[1] * (len(shape) - 1 - along))
+        return found.reshape(math.prod(shape), len(self.order))
+
     def get(self, array: np.ndarray) -> np.ndarray:
         return array.transpose(self.order)[(*self.key, ...)]
 

@@ -7,6 +7,7 @@ from arraystore.errors import ExistsError, StorageError, UsageError, naming
 from arraystore.formats.chunking import Chunks
 from arraystore.formats.memory import MemoryGroup
 from arraystore.formats.nodes import ArrayNode
+from arraystore.formats.tables.finding import suffix_of
 from arraystore.jobs import destination, staging
 from arraystore.jobs.copying import run_copy
 from arraystore.jobs.job import Inputs, Job, digest
@@ -20,6 +21,7 @@ from arraystore.jobs.tree import Tree
 
 
 def store_sink(dest: str, format: str | None, chunks: Chunks, compression: str | None) -> Sink:
+    _refuse_table_name(dest)
     if dest.lower().endswith((".h5", ".hdf5")):
         raise UsageError(
             f"{dest} is named like an HDF5 file, and convert writes stores; use export"
@@ -30,9 +32,17 @@ def store_sink(dest: str, format: str | None, chunks: Chunks, compression: str |
 def hdf5_sink(dest: str, chunks: Chunks, compression: str | None) -> Sink:
     from arraystore.jobs.sinks.hdf5 import Hdf5Sink  # which loads h5py
 
+    _refuse_table_name(dest)
     if dest.lower().endswith((".zarr", ".npy")):
         raise UsageError(f"export writes HDF5, and {dest} is not named like that; use convert")
     return Hdf5Sink(chunks, compression)
+
+
+def _refuse_table_name(dest: str) -> None:
+    if suffix_of(dest) is not None:
+        raise UsageError(
+            f"{dest} is named like a table, and arraystore writes only stores, .npy and HDF5 files"
+        )
 
 
 def in_group(tree: Tree) -> Tree:

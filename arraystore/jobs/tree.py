@@ -98,13 +98,14 @@ class Tree:
             found.update(dict.fromkeys(own))
         return sorted(found)
 
+    def unreadable_patterns(self) -> list[str]:
+        """The `exclude` that gets past what cannot be read."""
+        named = (path for path, _ in self.problems if path != "/" and not is_unnamed(path))
+        return [glob.escape(path[1:]) for path in named]
+
     def refuse_unreadable(self, label: str) -> None:
         if self.problems:
-            paths = [
-                glob.escape(path[1:])
-                for path, _ in self.problems
-                if path != "/" and not is_unnamed(path)
-            ]
+            paths = self.unreadable_patterns()
             way = f"convert or export with exclude={paths!r} (--exclude for each)"
             advice = f"To go on without them, {way}." if paths else ""
             lines = [f"{readable(path)}: {problem}" for path, problem in self.problems]

@@ -3,6 +3,7 @@
 import base64
 import math
 import threading
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -162,6 +163,10 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
             )
         if problem := self._problem:
             raise type(problem)(f"cannot read {self.label}: {problem}")
+        facts = self._facts
+        scattered = selection.point_axes and self.dtype.hasobject
+        if scattered and not (facts.linked or facts.type_shape or self._has_holes_to_fill):
+            return self._read_points(selection)
         grid = self.chunks or run_shape(
             self.shape, self.dtype.itemsize, 1 if self.dtype.hasobject else 16 * KIB
         )
@@ -201,8 +206,24 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
                 found[outer] = self._read_by_library(part)
         return found
 
+    def _read_points(self, selection: Selection) -> np.ndarray:
+        """Scattered variable-length elements, in one call and in the order in which they lie."""
+        points = selection.coordinates()
+        order = np.lexsort(points.T[::-1])
+        found = self._read_selected(
+            (len(order),), lambda space: space.select_elements(points[order])
+        )
+        return found[order.argsort()].reshape(selection.shape)
+
     def _read_by_library(self, box: Box) -> np.ndarray:
-        facts, handle, shape = self._facts, self.file.handle(), Selection.of_box(box).shape
+        shape = Selection.of_box(box).shape
+        starts, steps = tuple(s.start for s in box), tuple(s.step for s in box)
+        return self._read_selected(
+            shape, lambda space: space.select_hyperslab(starts, shape, steps) if box else None
+        )
+
+    def _read_selected(self, shape: Shape, select: Callable[[Any], object]) -> np.ndarray:
+        facts, handle = self._facts, self.file.handle()
         with library.reading(self.label):
             if facts.linked:  # opened anew each time, so that its other files are closed again
                 dataset = handle.open(self.name)
@@ -212,10 +233,7 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
                     self.name, self.open(), 1 << 23
                 )
             space, block = dataset.get_space(), h5s.create_simple(shape)
-            if box:
-                space.select_hyperslab(
-                    tuple(s.start for s in box), shape, tuple(s.step for s in box)
-                )
+            select(space)
 
             def transfer(memory: Any, image: np.ndarray) -> None:
                 if facts.dtype.hasobject:
@@ -324,7 +342,9 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
             table.places(), ((0, 0), (0, len(facts.type_shape)))
         )
 
-    def stored_bytes(self) -> int:
+    def stored_bytes(self) -> int | None:
+        if self.dtype.hasobject:
+            return None  # its elements lie in heaps that the whole file shares
         with library.reading(self.label):
             return int(self.open().get_storage_size())
 

@@ -49,9 +49,13 @@ class CsvTable(Table):
                 found.update([known[name]] if name in known else self.columns)
         return found
 
-    def _cells(self, file: int, columns: Sequence[str]) -> Iterator[list[Any]]:
+    def _cells(
+        self, file: int, columns: Sequence[str], report: bool = False
+    ) -> Iterator[list[Any]]:
         places = [self._places[file][path] for path in columns]
-        return records.cells(self.files[file], self._dialects[file], self._options.encoding, places)
+        return records.cells(
+            self.files[file], self._dialects[file], self._options.encoding, places, report
+        )
 
     def _read(self, columns: Sequence[str]) -> tuple[Iterator[Batch], Attributes]:
         present = (dict.fromkeys(places, "present") for places in self._places)
@@ -60,7 +64,7 @@ class CsvTable(Table):
         guesses = {path: Guess(path[1:], self._options, path in as_text) for path in columns}
         for file, name in enumerate(self.files):
             self._counts[file] = 0
-            for batch in self._cells(file, columns):
+            for batch in self._cells(file, columns, report=True):
                 for guess, cells in zip(guesses.values(), batch, strict=True):
                     guess.note(cells, name, self._counts[file])
                 self._counts[file] += len(batch[0])

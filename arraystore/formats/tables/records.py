@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from arraystore.errors import UsageError, listing
+from arraystore.errors import UsageError, listing, warn
 from arraystore.formats.tables.dialect import Dialect
 from arraystore.formats.tables.options import spelled
 from arraystore.formats.tables.text import open_text
@@ -22,9 +22,14 @@ PIECE, _LONGEST_ROW = 2 * MIB, 64 * MIB
 _MARKER = "\x03arraystore\x03"
 
 
-def cells(path: str, dialect: Dialect, encoding: str, columns: Sequence[int]) -> Iterator[list]:
-    """Batches of the text in some columns. Rows with nothing in any column are left out."""
-    line = dialect.start + 1
+def cells(
+    path: str, dialect: Dialect, encoding: str, columns: Sequence[int], report: bool
+) -> Iterator[list]:
+    """Batches of the text in some columns. Rows with nothing in any column are left out.
+
+    With `report`, warn of those that lie above a row with values, as they may be rows of nulls.
+    """
+    line, dropped, among_values = dialect.start + 1, 0, 0
     with open_text(path, encoding, dialect.start, "") as text:
         while piece := _more(text, PIECE, 0):
             while (parsed := _parsed(piece, dialect)) is None:
@@ -40,13 +45,22 @@ def cells(path: str, dialect: Dialect, encoding: str, columns: Sequence[int]) ->
             if misfits:
                 raise _misfit(path, dialect, piece, line, misfits)
             line += _count_lines(piece)
-            table = _without_empty_rows(table)
+            empty = _empty_rows(table)
+            if not empty.all():
+                among_values = dropped + int(empty[: np.flatnonzero(~empty)[-1]].sum())
+            dropped += int(empty.sum())
+            table = table.filter(pa.array(~empty)) if empty.any() else table
             found = [table.column(number).combine_chunks() for number in columns]
             yield (
                 [pc.replace_substring_regex(c, "^ ", "") for c in found]
                 if dialect.spaced
                 else found
             )
+    if report and among_values:
+        warn(
+            f"{among_values} row(s) of {path} hold only separators, and are left out, so later rows "
+            "move up. To keep a row of missing values, write NA in it"
+        )
 
 
 def _count_lines(text: str) -> int:
@@ -103,12 +117,9 @@ def _misfit(path: str, dialect: Dialect, piece: str, line: int, rows: list[Any])
     )
 
 
-def _without_empty_rows(table: Any) -> Any:
-    if table.num_columns == 1:  # there, "" is how a missing value is written
-        return table
-    empty = np.ones(len(table), bool)
+def _empty_rows(table: Any) -> np.ndarray:
+    empty = np.full(len(table), table.num_columns > 1)  # in one column, "" is a missing value
     for column in table.itercolumns():
-        empty &= pc.equal(pc.utf8_trim_whitespace(column), "").to_numpy()
-        if not empty.any():
-            return table
-    return table.filter(pa.array(~empty))
+        if empty.any():
+            empty &= pc.equal(pc.utf8_trim_whitespace(column), "").to_numpy()
+    return empty
