@@ -6,6 +6,7 @@ import json
 import math
 import os
 import shlex
+import shutil
 import signal
 import sys
 import tempfile
@@ -96,12 +97,14 @@ def _scratch(directory: str | None, source: str) -> Iterator[str]:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     with naming(directory or source):
-        made = tempfile.TemporaryDirectory(prefix=".arraystore-bench-", dir=directory)
+        path = tempfile.mkdtemp(prefix=".arraystore-bench-", dir=directory)
     try:
-        with made as path:
-            yield path
+        yield path
     except KeyboardInterrupt:
         raise KeyboardInterrupt from None  # without a trial conversion's advice on resuming
+    finally:
+        os.rename(path, f"{path}-gone")  # out of reach of an interrupted conversion's threads
+        shutil.rmtree(f"{path}-gone")
 
 
 @contextlib.contextmanager
