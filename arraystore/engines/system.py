@@ -61,9 +61,12 @@ def drop_cache(fd: int) -> bool:
     if sys.platform != "linux":
         return False
     os.fdatasync(fd)  # dirty pages cannot be dropped
-    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
     os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # so that looking fetches one page only
-    return not is_cached(fd, os.fstat(fd).st_size // 2)
+    for _ in range(20):  # a quick disk may deliver that page before the look has ended
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        if not is_cached(fd, os.fstat(fd).st_size // 2):
+            return True
+    return False
 
 
 def disk_reads() -> int:
