@@ -11,6 +11,7 @@ from multiprocessing import get_context
 
 import h5py
 import numpy as np
+import psutil
 import pytest
 import scipy.signal
 from numpy.testing import assert_allclose, assert_array_equal
@@ -289,3 +290,17 @@ def test_ragged_results_join_although_some_blocks_are_even(tmp_path):
 def test_a_tuple_of_arrays_is_refused_and_not_stacked(tmp_path):
     with pytest.raises(TypeError, match="dict"):
         ars.transform(lambda b: (b, b), np.arange(6), tmp_path / "a")
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_failed_job_with_tasks_still_queued_leaves_no_worker_process(tmp_path):
+    def fail_early(block):
+        (tmp_path / f"pid{os.getpid()}").touch()
+        time.sleep(0 if block[0] < 2 else 0.5 if block[0] == 2 else 100)
+        return block if block[0] != 2 else 1 / 0
+
+    with pytest.raises(ZeroDivisionError):
+        ars.transform(
+            fail_early, np.arange(40), tmp_path / "d", block=1, executor="processes", workers=2
+        )
+    assert not any(psutil.pid_exists(int(path.name[3:])) for path in tmp_path.glob("pid*"))

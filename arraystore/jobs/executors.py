@@ -135,9 +135,10 @@ class Pool:
 
     def close(self, unfinished: "list[Future[Done]]", patient: bool) -> None:
         """Stop. If `patient`, wait for running tasks, so that none writes after the clean-up."""
-        running = [future for future in unfinished if not future.cancel()]
         if self._remote is not None and self._budget.executor == "processes":
-            self._remote.shutdown(wait=True, kill_workers=bool(running))
+            # Before any cancelling: loky fails on a cancelled future, and then kills no worker.
+            self._remote.shutdown(wait=True, kill_workers=bool(unfinished))
+        running = [future for future in unfinished if not future.cancel()]
         if patient:
             wait(running, timeout=60)
         self._threads.shutdown(wait=patient, cancel_futures=True)
