@@ -296,11 +296,11 @@ def test_a_tuple_of_arrays_is_refused_and_not_stacked(tmp_path):
 def test_failed_job_with_tasks_still_queued_leaves_no_worker_process(tmp_path):
     def fail_early(block):
         (tmp_path / f"pid{os.getpid()}").touch()
-        time.sleep(0 if block[0] < 2 else 0.5 if block[0] == 2 else 100)
-        return block if block[0] != 2 else 1 / 0
+        time.sleep(0 if block[0] < 4 else 0.5 if block[0] == 4 else 20)
+        return block if block[0] != 4 else 1 / 0
 
     with pytest.raises(ZeroDivisionError):
         ars.transform(
-            fail_early, np.arange(40), tmp_path / "d", block=1, executor="processes", workers=2
+            fail_early, np.arange(40), tmp_path / "d", block=1, executor="processes", workers=4
         )
     assert not any(psutil.pid_exists(int(path.name[3:])) for path in tmp_path.glob("pid*"))
