@@ -18,6 +18,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from test_convert import decoded  # noqa: F401
 
 import arraystore as ars
+from arraystore.jobs.budget import Budget
+from arraystore.jobs.executors import Pool
+from arraystore.jobs.tasks import Task
 
 X = np.random.default_rng(0).normal(size=(5003, 6))
 
@@ -293,14 +296,17 @@ def test_a_tuple_of_arrays_is_refused_and_not_stacked(tmp_path):
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
-def test_failed_job_with_tasks_still_queued_leaves_no_worker_process(tmp_path):
-    def fail_early(block):
-        (tmp_path / f"pid{os.getpid()}").touch()
-        time.sleep(0 if block[0] < 4 else 0.5 if block[0] == 4 else 20)
-        return block if block[0] != 4 else 1 / 0
+def test_job_that_ends_with_tasks_still_queued_leaves_no_worker_process(tmp_path, caplog):
+    def stay():
+        (tmp_path / str(os.getpid())).touch()
+        time.sleep(20)
 
-    with pytest.raises(ZeroDivisionError):
-        ars.transform(
-            fail_early, np.arange(40), tmp_path / "d", block=1, executor="processes", workers=4
-        )
-    assert not any(psutil.pid_exists(int(path.name[3:])) for path in tmp_path.glob("pid*"))
+    pool = Pool(Budget.of("processes", 1, None), resumable=False)
+    futures = [pool.submit(Task("stay", stay, (), 0, 0))]
+    while not os.listdir(tmp_path) and not futures[0].done():
+        time.sleep(0.05)
+    futures += [pool.submit(Task("stay", stay, (), 0, 0)) for _ in range(20)]
+    time.sleep(0.3)  # for the executor's own short queue to fill
+    pool.close(futures, patient=False)
+    (pid,) = os.listdir(tmp_path)
+    assert not psutil.pid_exists(int(pid)) and not caplog.records
