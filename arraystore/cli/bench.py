@@ -10,6 +10,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,6 +31,7 @@ from arraystore.jobs.tree import Item, Tree
 from arraystore.units import parse_size, show_size, whole
 
 _MOST_DATASETS = 4
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
 
 def run(
@@ -86,6 +88,14 @@ def _largest(tree: Tree, path: str, several: bool) -> list[Item]:
     return usable[: _MOST_DATASETS if several else 1]
 
 
+def _leave(number: int, frame: object) -> None:
+    # An exception that happens to be raised inside a destructor is dropped, so ask again soon.
+    again = threading.Timer(2, os.kill, (os.getpid(), number))
+    again.daemon = True
+    again.start()
+    sys.exit(128 + number)
+
+
 @contextlib.contextmanager
 def _scratch(directory: str | None, source: str) -> Iterator[str]:
     """A directory for the trial stores, which goes even if a scheduler or terminal ends the run."""
@@ -93,9 +103,9 @@ def _scratch(directory: str | None, source: str) -> Iterator[str]:
         directory = os.path.dirname(source)  # the same disk, so that cold reads compare fairly
     if directory is not None and not os.path.isdir(directory):
         raise NoSuchFileError(f"the directory {directory} does not exist")
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in _ENDING_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
+            signal.signal(number, _leave)
     with naming(directory or source):
         path = tempfile.mkdtemp(prefix=".arraystore-bench-", dir=directory)
     try:
@@ -103,6 +113,8 @@ def _scratch(directory: str | None, source: str) -> Iterator[str]:
     except KeyboardInterrupt:
         raise KeyboardInterrupt from None  # without a trial conversion's advice on resuming
     finally:
+        for number in _ENDING_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
         os.rename(path, f"{path}-gone")  # out of reach of an interrupted conversion's threads
         shutil.rmtree(f"{path}-gone")
 
