@@ -22,7 +22,7 @@ from arraystore.bench.compare import Comparison, Conditions, compare
 from arraystore.bench.readers import Subject
 from arraystore.cli.table import printable, table
 from arraystore.engines import system
-from arraystore.errors import NoSuchFileError, UsageError, listing, naming, warn
+from arraystore.errors import NoSuchFileError, UsageError, naming, warn
 from arraystore.formats import detect, dtypes
 from arraystore.formats.references import readable
 from arraystore.jobs import blocks, destination
@@ -76,10 +76,10 @@ def _largest(tree: Tree, path: str, several: bool) -> list[Item]:
         if item.array.shape and item.array.nbytes and not dtypes.has_references(item.array.dtype)
     ]
     if tree.problems:
-        message = listing(f"cannot read everything in {path}", list(map(": ".join, tree.problems)))
+        message = readable(tree.unreadable_listing(path))
         if not usable:
-            raise UsageError(readable(message))
-        warn(readable(message))
+            raise UsageError(message)
+        warn(message)
     if not usable:
         raise UsageError(f"{path} has no array with rows to measure")
     if several and len(usable) > _MOST_DATASETS:

@@ -58,10 +58,11 @@ class MemoryArray(ArrayNode):
     """Anything with `shape`, `dtype` and slicing."""
 
     def __init__(self, data: Any, dtype: np.dtype | None = None) -> None:
-        _refuse_lossy(data)
         lazy = all(hasattr(data, name) for name in ("shape", "dtype", "__getitem__"))
         lazy = lazy and isinstance(data.dtype, np.dtype) and not isinstance(data, np.generic)
         lazy = lazy and not isinstance(data, np.ndarray) and not hasattr(data, "iloc")
+        if lazy:  # `in_memory` checks the others
+            _refuse_lossy(data)
         self.data = data if lazy else in_memory(data)
         if any(length != length for length in self.data.shape):
             raise UsageError("the Dask array's length is unknown; call compute_chunk_sizes() on it")

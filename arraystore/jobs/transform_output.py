@@ -106,17 +106,22 @@ class Output:
 
     def _storage(self, tree: Tree) -> tuple[str | None, Chunks, str | None]:
         """The user's options; without any, those of the arrays that are being replaced."""
-        before = {i.path: i.node for i in self._old.arrays} if self._old else {}
-        chunked = [n for n in before.values() if isinstance(n, ZarrArray) and n.codec()]
-        if self._options != (None, None, None) or not chunked:
+        if self._old is None or self._options != (None, None, None):
+            return self._options
+        chunked = {
+            item.path: item.node
+            for item in self._old.arrays
+            if isinstance(item.node, ZarrArray) and item.node.codec()
+        }
+        if not chunked:
             return self._options
         chunks = {
             item.path: node.chunks
             for item in tree.arrays
-            if (node := before.get(item.path)) in chunked and isinstance(node, ArrayNode)
-            if node.shape[1:] == item.array.shape[1:]
+            if (node := chunked.get(item.path)) and node.shape[1:] == item.array.shape[1:]
         }
-        return "zarr", chunks, chunking.spelled(max(chunked, key=lambda node: node.nbytes).codec())
+        largest = max(chunked.values(), key=lambda node: node.nbytes)
+        return "zarr", chunks, chunking.spelled(largest.codec())
 
 
 def _carry_members(old: Item, group: MemoryGroup, results: Mapping[str, Node]) -> None:

@@ -103,13 +103,16 @@ class Tree:
         named = (path for path, _ in self.problems if path != "/" and not is_unnamed(path))
         return [glob.escape(path[1:]) for path in named]
 
+    def unreadable_listing(self, label: str, advice: str = "") -> str:
+        lines = [f"{readable(path)}: {problem}" for path, problem in self.problems]
+        return listing(f"cannot read everything in {label}", lines, advice)
+
     def refuse_unreadable(self, label: str) -> None:
         if self.problems:
             paths = self.unreadable_patterns()
             way = f"convert or export with exclude={paths!r} (--exclude for each)"
             advice = f"To go on without them, {way}." if paths else ""
-            lines = [f"{readable(path)}: {problem}" for path, problem in self.problems]
-            raise UnsupportedError(listing(f"cannot read everything in {label}", lines, advice))
+            raise UnsupportedError(self.unreadable_listing(label, advice))
 
     def _visit(self, node: Node, path: str, included: bool) -> Item | None:
         if (known := self._placed.get(node.identity)) is not None:

@@ -141,14 +141,12 @@ class ZarrGroup(StoredNode, GroupNode):
 
     def names(self) -> list[str]:
         with self.document.unreplaced(), naming(self.location):
-            listed = os.listdir(self.location)
-        tables = self._now()
-        # Members that we recorded are listed even if their directory is gone, so that loss shows.
-        known = {*tables.members, *tables.links}
-        known.update(
-            n for n in [*listed, *tables.directories] if n not in known and self._directory(n)
-        )
-        self.document.confirm()
+            listed, tables = os.listdir(self.location), self._now()
+            # Recorded members are listed even if their directory is gone, so that loss shows.
+            known = {*tables.members, *tables.links}
+            known.update(
+                n for n in [*listed, *tables.directories] if n not in known and self._directory(n)
+            )
         first = tables.members if tables.ordered else {}
         return [n for n in [*first, *sorted(known.difference(first))] if not n.startswith(UNNAMED)]
 
