@@ -9,11 +9,11 @@ TYPE_CHECKING = False  # importing `typing` would take longer than all the rest 
 if TYPE_CHECKING:
     from arraystore.array import Array
     from arraystore.errors import ArrayStoreError
-    from arraystore.formats.references import Reference
     from arraystore.group import Group
-    from arraystore.jobs.convert import convert, export
-    from arraystore.jobs.transform import transform
-    from arraystore.jobs.verify import verify
+    from arraystore.jobs.copy.api import convert, export
+    from arraystore.jobs.transform.api import transform
+    from arraystore.jobs.verify.api import verify
+    from arraystore.model.references import Reference
     from arraystore.opening import concat, open
     from arraystore.training.dataset import Dataset
     from arraystore.training.loader import Loader
@@ -40,13 +40,13 @@ _HOMES = {
     "Dataset": "training.dataset",
     "Group": "group",
     "Loader": "training.loader",
-    "Reference": "formats.references",
+    "Reference": "model.references",
     "concat": "opening",
-    "convert": "jobs.convert",
-    "export": "jobs.convert",
+    "convert": "jobs.copy.api",
+    "export": "jobs.copy.api",
     "open": "opening",
-    "transform": "jobs.transform",
-    "verify": "jobs.verify",
+    "transform": "jobs.transform.api",
+    "verify": "jobs.verify.api",
 }
 
 

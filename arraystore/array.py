@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from arraystore.attrs import Attrs
-from arraystore.engines import files
 from arraystore.errors import BadIndexError, UsageError, WrongTypeError
-from arraystore.formats import dtypes, items, parts
-from arraystore.formats.nodes import ArrayNode
-from arraystore.formats.references import Reference, region_key
-from arraystore.formats.views import View, read_map, write_map
 from arraystore.indexing import keys
 from arraystore.indexing.selection import Shape, blank
+from arraystore.model import dtypes, items, parts
+from arraystore.model.nodes import ArrayNode
+from arraystore.model.references import Reference, region_key
+from arraystore.storage import files
 from arraystore.units import MIB, whole
+from arraystore.virtual.views import View, read_map, write_map
 
 _INTP = np.dtype(np.intp)
 _BASIC = frozenset({int, slice, np.int64})

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 from arraystore.errors import NoSuchMemberError, UsageError, WrongTypeError
-from arraystore.formats.attributes import Attribute
-from arraystore.formats.nodes import Node
+from arraystore.model.attributes import Attribute
+from arraystore.model.nodes import Node
 
 
 class Attrs(MutableMapping[str, Any]):

@@ -15,9 +15,10 @@ from arraystore.errors import (
     UsageError,
     WrongTypeError,
 )
-from arraystore.formats import chunking, dtypes, items
-from arraystore.formats.nodes import ArrayNode, GroupNode, Node, TypeNode, split_path
-from arraystore.formats.references import Reference
+from arraystore.formats import chunking
+from arraystore.model import dtypes, items
+from arraystore.model.nodes import ArrayNode, GroupNode, Node, TypeNode, split_path
+from arraystore.model.references import Reference
 from arraystore.units import whole
 
 # What a new array's variable-length items are taken to weigh, for choosing its chunks.

@@ -3,11 +3,11 @@
 import os
 from typing import Any
 
-from arraystore.engines import files
 from arraystore.errors import NoSuchFileError, UsageError, naming
 from arraystore.formats import detect
 from arraystore.formats.zarr.group import group_document, write_group
 from arraystore.group import wrap
+from arraystore.storage import files
 
 
 def open(
@@ -46,7 +46,8 @@ def _is_absent(path: str) -> bool:
 
 
 def _handle_absent(path: str, mode: str) -> None:
-    from arraystore.jobs import destination, staging
+    from arraystore.jobs.publish import destination
+    from arraystore.storage import staging
 
     if mode != "r" and staging.set_aside(path):
         staging.clear(path)
@@ -86,6 +87,6 @@ def concat(parts: Any) -> Any:
     whose members are joined. Patterns and groups go in natural order, so that "demo_2" comes
     before "demo_10". Each joined array's `parts` leads from a row back to its source.
     """
-    from arraystore.jobs import joining, sources
+    from arraystore.sources import joining, source
 
-    return wrap(joining.join(sources.named_parts(parts)))
+    return wrap(joining.join(source.named_parts(parts)))

@@ -31,7 +31,7 @@ def writing(out, work):
 
 def raw_write(data, out):
     """The disk's limit: large writes, each sent on its way at once, and one sync."""
-    from arraystore.engines.files import File
+    from arraystore.storage.files import File
 
     file, flat = File(str(out), os.O_RDWR | os.O_CREAT), data.reshape(-1).view("u1")
     for start in range(0, len(flat), 8 * MIB):

@@ -14,7 +14,7 @@ import zstandard
 
 import arraystore as ars
 from arraystore.bench.timing import chill, race
-from arraystore.engines.system import usable_cpus
+from arraystore.storage.system import usable_cpus
 from benchmarks import peers
 from benchmarks.harness import MIB, OURS, ROWS, Row, data_for, remove
 

@@ -8,13 +8,14 @@ import warnings
 import h5py
 import numpy as np
 import pytest
-from backends import ALL, WRITABLE
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
 import arraystore as ars
-from arraystore.engines import mapped, readahead, system
+from arraystore.engines import mapped, readahead
+from arraystore.storage import system
+from backends import ALL, WRITABLE
 
 SHAPE = (11, 5, 4)
 

@@ -6,10 +6,10 @@ import h5py
 import numpy as np
 import pytest
 import zarr
-from hdf5_oracle import assert_same_file, assert_same_values
-from hdf5_samples import objects
 
 import arraystore as ars
+from hdf5_oracle import assert_same_file, assert_same_values
+from hdf5_samples import objects
 
 
 @pytest.fixture

@@ -15,10 +15,9 @@ from arraystore.array import Array
 from arraystore.bench import readers, timing
 from arraystore.bench.readers import Subject
 from arraystore.errors import DamagedError, UsageError
-from arraystore.formats import dtypes
-from arraystore.formats.nodes import ArrayNode
-from arraystore.jobs import blocks
-from arraystore.jobs.convert import convert
+from arraystore.jobs.copy.api import convert
+from arraystore.model import dtypes, sizes
+from arraystore.model.nodes import ArrayNode
 from arraystore.units import MIB, show_size
 
 _STORES: dict[str, dict[str, str]] = {
@@ -93,7 +92,7 @@ class _Entrant(NamedTuple):
 def compare(node: ArrayNode, whole: Subject, is_hdf5: bool, conditions: Conditions) -> Comparison:
     """Measure every way of keeping a sample of `node`, which `whole` says how to open."""
     deadline, shape = time.monotonic() + conditions.seconds, node.shape
-    item_bytes = blocks.item_bytes(node)
+    item_bytes = sizes.item_bytes(node)
     row_bytes = max(1, round(math.prod(shape[1:]) * item_bytes))
     if row_bytes > 4 * conditions.size:
         raise UsageError(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from arraystore.formats import items
+from arraystore.model import items
 from arraystore.opening import open
 from arraystore.units import KIB, MIB
 

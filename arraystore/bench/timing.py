@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from arraystore.engines import system
-from arraystore.engines.files import File
+from arraystore.storage import system
+from arraystore.storage.files import File
 
 
 class Timing(NamedTuple):

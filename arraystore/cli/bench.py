@@ -21,13 +21,14 @@ from arraystore.bench.advice import Advice, advise
 from arraystore.bench.compare import Comparison, Conditions, compare
 from arraystore.bench.readers import Subject
 from arraystore.cli.table import printable, table
-from arraystore.engines import system
 from arraystore.errors import NoSuchFileError, UsageError, naming, warn
-from arraystore.formats import detect, dtypes
-from arraystore.formats.references import readable
-from arraystore.jobs import blocks, destination
-from arraystore.jobs.choice import Choice
-from arraystore.jobs.tree import Item, Tree
+from arraystore.formats import detect
+from arraystore.jobs.publish import destination
+from arraystore.model import dtypes, sizes
+from arraystore.model.references import readable
+from arraystore.sources.filters import Choice
+from arraystore.sources.tree import Item, Tree
+from arraystore.storage import system
 from arraystore.units import parse_size, show_size, whole
 
 _MOST_DATASETS = 4
@@ -84,7 +85,7 @@ def _largest(tree: Tree, path: str, several: bool) -> list[Item]:
         raise UsageError(f"{path} has no array with rows to measure")
     if several and len(usable) > _MOST_DATASETS:
         warn(f"{len(usable)} datasets match, and only the largest {_MOST_DATASETS} are measured")
-    usable.sort(key=lambda item: -math.prod(item.array.shape) * blocks.item_bytes(item.array))
+    usable.sort(key=lambda item: -math.prod(item.array.shape) * sizes.item_bytes(item.array))
     return usable[: _MOST_DATASETS if several else 1]
 
 
@@ -158,10 +159,10 @@ def _text(found: list[Comparison], advice: list[Advice], command: str) -> str:
 
 def _report(comparison: Comparison, advice: Advice) -> str:
     results = comparison.results
-    sizes = ("-" if r.stored_bytes is None else show_size(r.stored_bytes) for r in results)
+    lengths = ("-" if r.stored_bytes is None else show_size(r.stored_bytes) for r in results)
     rows = [
         ["", *(result.name for result in results)],
-        ["size on disk", *sizes],
+        ["size on disk", *lengths],
         ["conversion", *(f"{r.convert_seconds:.2f} s" if r.options else "-" for r in results)],
     ]
     for rates in zip(*(result.rates for result in results), strict=True):

@@ -8,15 +8,17 @@ from typing import Any
 
 import click
 
-from arraystore.engines.files import is_within
 from arraystore.errors import StorageError, UsageError, optional
 from arraystore.formats import chunking, detect
-from arraystore.jobs import convert, copy_job, destination, joining
-from arraystore.jobs.budget import Budget
-from arraystore.jobs.choice import Choice
-from arraystore.jobs.job import Job
-from arraystore.jobs.plan import Needs
-from arraystore.jobs.sources import Source
+from arraystore.jobs.copy import api, conversion
+from arraystore.jobs.planning.plan import Needs
+from arraystore.jobs.publish import destination
+from arraystore.jobs.publish.job import Job
+from arraystore.jobs.runtime.budget import Budget
+from arraystore.sources import joining
+from arraystore.sources.filters import Choice
+from arraystore.sources.source import Source
+from arraystore.storage.files import is_within
 from arraystore.units import show_size
 
 
@@ -81,21 +83,21 @@ def run(
         if dry_run:
             click.echo(_dry_run(command, _source(sources), dest, executor, options))
         else:
-            getattr(convert, command)(_source(sources), dest, executor=executor, **options)
+            getattr(api, command)(_source(sources), dest, executor=executor, **options)
 
 
 def _dry_run(command: str, given: Any, dest: str, executor: Any, options: dict[str, Any]) -> str:
     path, storage = detect.path_of(dest), (options["chunks"], options["compression"])
     if command == "convert":
-        sink = copy_job.store_sink(path, options["format"], *storage)
+        sink = conversion.store_sink(path, options["format"], *storage)
     else:
-        sink = copy_job.hdf5_sink(path, *storage)
+        sink = conversion.hdf5_sink(path, *storage)
     choice = Choice(options["include"], options["exclude"])
     source = Source(given, choice, options["join"], options["follow_external"], options["csv"])
     budget = Budget.of(executor, options["workers"], options["memory"])
     destination.check_place(path)
     destination.check_apart(path, source.paths)
-    plan, inputs = copy_job.prepare(source, sink, Job(path, options["overwrite"], budget, False))
+    plan, inputs = conversion.prepare(source, sink, Job(path, options["overwrite"], budget, False))
     needs = plan.needs()
     lines = _needed(needs, budget, streamed=source.stream is not None)
     if others := [p for p in inputs.paths or () if _is_other_file(p, source)]:

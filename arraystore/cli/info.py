@@ -6,8 +6,10 @@ from typing import Any
 
 from arraystore.cli.table import table
 from arraystore.errors import ArrayStoreError, UnsupportedError
-from arraystore.formats import detect, dtypes
-from arraystore.formats.nodes import (
+from arraystore.formats import detect
+from arraystore.formats.zarr.array import ZarrArray
+from arraystore.model import dtypes
+from arraystore.model.nodes import (
     DEEPEST_NESTING,
     ArrayNode,
     Entry,
@@ -17,7 +19,6 @@ from arraystore.formats.nodes import (
     TypeNode,
     join_path,
 )
-from arraystore.formats.zarr.array import ZarrArray
 from arraystore.units import show_size
 
 

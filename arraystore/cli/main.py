@@ -109,7 +109,7 @@ def info(path: str, as_json: bool, follow_external: bool) -> None:
 @_resources
 def verify(a: str, b: str | None, **options: Any) -> None:
     """Read all of A, or compare it with B. Exits with 0 if all is well, 1 if not, 2 on trouble."""
-    from arraystore.jobs.verify import verify
+    from arraystore.jobs.verify.api import verify
 
     report = verify(a, b, **options)
     click.echo(report if not report.ok else "ok" if b is None else "same")

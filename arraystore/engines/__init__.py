@@ -1,1 +1,1 @@
-"""What moves bytes for every format: two engines, codecs, open files, locks and threads."""
+"""What moves elements for every format: two engines, codecs and threads."""

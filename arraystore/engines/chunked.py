@@ -10,9 +10,9 @@ import numpy as np
 
 from arraystore.engines import threads
 from arraystore.engines.chunks import ChunkCoder
-from arraystore.engines.files import Buffer
 from arraystore.errors import DamagedError
 from arraystore.indexing.selection import Piece, Selection, Shape, blank, pieces
+from arraystore.storage.files import Buffer
 from arraystore.units import KIB, MIB
 
 _SMALLEST_GROUP = 64 * KIB

@@ -16,8 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engines import readahead, system, threads
-from arraystore.engines.files import File, as_bytes
+from arraystore.engines import readahead, threads
 from arraystore.errors import naming
 from arraystore.indexing.keys import checked_index, checked_indices
 from arraystore.indexing.selection import (
@@ -31,6 +30,8 @@ from arraystore.indexing.selection import (
     run_shape,
     strides,
 )
+from arraystore.storage import system
+from arraystore.storage.files import File, as_bytes
 from arraystore.units import KIB, MIB
 
 _SHARE = MIB  # a thread is worth waking for this much copying

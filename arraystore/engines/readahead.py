@@ -9,7 +9,7 @@ since the last batch, which is what catches a partly cached file.
 import functools
 from collections.abc import Iterable
 
-from arraystore.engines import system
+from arraystore.storage import system
 from arraystore.units import KIB
 
 _LARGEST_ADVICE = 128 * KIB  # Linux cuts a longer one down to the device's read-ahead window

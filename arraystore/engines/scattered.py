@@ -4,7 +4,7 @@ import mmap
 from contextlib import suppress
 from typing import Any
 
-from arraystore.engines.files import File
+from arraystore.storage.files import File
 
 _VISITS_BEFORE_MAPPING = 3  # a file that is opened for one batch is not worth a mapping
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from arraystore.engines import system
+from arraystore.storage import system
 
 T = TypeVar("T")
 _MOST_THREADS = 16

@@ -3,7 +3,6 @@
 import os
 import stat
 
-from arraystore.engines.files import File
 from arraystore.errors import (
     DamagedError,
     NoSuchFileError,
@@ -13,10 +12,11 @@ from arraystore.errors import (
     WrongTypeError,
 )
 from arraystore.formats import npy
-from arraystore.formats.nodes import Node
 from arraystore.formats.zarr import documents, group
+from arraystore.model.nodes import Node
+from arraystore.storage.files import File
+from arraystore.storage.staging import STAGING_SUFFIX
 
-STAGING_SUFFIX = ".arraystore-partial"
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 

@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from arraystore.engines import locks, system
-from arraystore.engines.cache import Cache
-from arraystore.engines.files import File
 from arraystore.engines.mapped import Region
 from arraystore.errors import DamagedError, StaleError, UnsupportedError, interpreting, naming
-from arraystore.formats import dtypes
-from arraystore.formats.nodes import ArrayNode
-from arraystore.formats.views import View
 from arraystore.indexing.maps import IndexMap, Stride
 from arraystore.indexing.selection import Selection, Shape
+from arraystore.model import dtypes
+from arraystore.model.nodes import ArrayNode
+from arraystore.storage import locks, system
+from arraystore.storage.cache import Cache
+from arraystore.storage.files import File
 from arraystore.units import KIB
+from arraystore.virtual.views import View
 
 MAGIC = b"\x93NUMPY"
 PAGE = 4096

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from arraystore.errors import ArrayStoreError, WrongTypeError
-from arraystore.formats import dtypes, items
-from arraystore.formats.references import Reference
+from arraystore.model import dtypes, items
+from arraystore.model.references import Reference
 
 
 @dataclass

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from arraystore.errors import UnsupportedError, WrongTypeError
-from arraystore.formats.references import Reference
+from arraystore.model.references import Reference
 
 TEXT = np.dtype(object, metadata={"vlen": str, "text": True})
 BLOB = np.dtype(object, metadata={"vlen": np.dtype("u1"), "blob": True})

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from arraystore.engines.chunks import frame, unframe
-from arraystore.engines.files import as_bytes
 from arraystore.errors import OutOfRangeError, UsageError, WrongTypeError
-from arraystore.formats import dtypes
-from arraystore.formats.references import Reference
 from arraystore.indexing.selection import Shape
+from arraystore.model import dtypes
+from arraystore.model.references import Reference
+from arraystore.storage.files import as_bytes
 
 
 def objects(items: list[Any], shape: Shape, dtype: np.dtype | type = object) -> np.ndarray:

@@ -12,11 +12,11 @@ import numpy as np
 
 from arraystore.engines.mapped import Region
 from arraystore.errors import NoSuchMemberError, ReadOnlyError, UnsupportedError
-from arraystore.formats import items
-from arraystore.formats.attributes import Attribute
-from arraystore.formats.references import Reference
 from arraystore.indexing.keys import checked_index, checked_indices
 from arraystore.indexing.selection import Box, Selection, Shape
+from arraystore.model import items
+from arraystore.model.attributes import Attribute
+from arraystore.model.references import Reference
 
 DEEPEST_NESTING = 200
 MOST_LINKS_IN_A_ROW = 16  # as in libhdf5
@@ -107,6 +107,7 @@ class ArrayNode(Node):
     null = False  # HDF5's null dataspace, which `shape` shows as (0,)
     route = "memory"  # the path that reads take, for `info`
     given_fill: np.ndarray | None = None  # for nodes that have no fill value of their own
+    item_bytes: float | None = None  # the stored size of an element, if known without reading
     local = False  # whether only this process can read it
 
     @property

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from arraystore.formats import dtypes, items
-from arraystore.formats.attributes import Attribute
+from arraystore.model import dtypes, items
+from arraystore.model.attributes import Attribute
 
 NAMES, OFFSETS, ATTRS = "arraystore_part_names", "arraystore_part_offsets", "arraystore_part_attrs"
 

@@ -5,7 +5,7 @@ import fnmatch
 from collections.abc import Iterable
 
 from arraystore.errors import NoSuchMemberError, WrongTypeError
-from arraystore.formats.nodes import split_path
+from arraystore.model.nodes import split_path
 
 Patterns = str | Iterable[str] | None
 

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from arraystore.errors import UsageError, listing
-from arraystore.formats import dtypes, parts
-from arraystore.formats.attributes import Attribute
-from arraystore.formats.joined import Joined
-from arraystore.formats.memory import MemoryGroup
-from arraystore.formats.nodes import ArrayNode, GroupNode, Node, SoftLink, join_path
-from arraystore.formats.views import View
 from arraystore.indexing.maps import IndexMap
-from arraystore.jobs.choice import Choice
-from arraystore.jobs.tree import Item, Tree, member_kind
+from arraystore.model import dtypes, parts
+from arraystore.model.attributes import Attribute
+from arraystore.model.nodes import ArrayNode, GroupNode, Node, SoftLink, join_path
+from arraystore.sources.filters import Choice
+from arraystore.sources.tree import Item, Tree, member_kind
+from arraystore.virtual.joined import Joined
+from arraystore.virtual.memory import MemoryGroup
+from arraystore.virtual.views import View
 
 # Attributes that say what the numbers mean. Parts that disagree on one cannot share an array.
 _MEANING = {

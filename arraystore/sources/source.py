@@ -11,14 +11,14 @@ from typing import Any
 from arraystore.array import Array
 from arraystore.errors import NoSuchFileError, NoSuchMemberError, UsageError, WrongTypeError
 from arraystore.formats import detect, tables
-from arraystore.formats.memory import MemoryArray, MemoryGroup
-from arraystore.formats.nodes import ArrayNode, GroupNode, Node, SoftLink, join_path, split_path
-from arraystore.formats.references import UNNAMED
 from arraystore.group import Group
-from arraystore.jobs import joining
-from arraystore.jobs.choice import Choice
-from arraystore.jobs.streams import Stream
-from arraystore.jobs.tree import Item, Tree
+from arraystore.model.nodes import ArrayNode, GroupNode, Node, SoftLink, join_path, split_path
+from arraystore.model.references import UNNAMED
+from arraystore.sources import joining
+from arraystore.sources.filters import Choice
+from arraystore.sources.streams import Stream
+from arraystore.sources.tree import Item, Tree
+from arraystore.virtual.memory import MemoryArray, MemoryGroup
 
 
 def is_path(value: object) -> bool:

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from arraystore.errors import UsageError, WrongTypeError
-from arraystore.formats import dtypes, items
-from arraystore.formats.attributes import Attribute
-from arraystore.formats.memory import Growing, MemoryGroup, in_memory
-from arraystore.formats.nodes import Node, split_path
-from arraystore.formats.references import Reference
 from arraystore.indexing.selection import Shape, blank
+from arraystore.model import dtypes, items
+from arraystore.model.attributes import Attribute
+from arraystore.model.nodes import Node, split_path
+from arraystore.model.references import Reference
+from arraystore.virtual.memory import Growing, MemoryGroup, in_memory
 
 Batch = dict[str, np.ndarray]  # by path; a lone array has the path "/"
 # Blocks are sized from the first batch, whose elements may be empty where later ones are not.

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from arraystore.errors import ArrayStoreError, UnsupportedError, listing, warn
-from arraystore.formats import dtypes, items
-from arraystore.formats.attributes import Attribute
-from arraystore.formats.nodes import (
+from arraystore.indexing import blocks
+from arraystore.model import dtypes, items, sizes
+from arraystore.model.attributes import Attribute
+from arraystore.model.nodes import (
     DEEPEST_NESTING,
     ArrayNode,
     ExternalLink,
@@ -23,9 +24,8 @@ from arraystore.formats.nodes import (
     SoftLink,
     join_path,
 )
-from arraystore.formats.references import UNNAMED, Reference, is_unnamed, readable
-from arraystore.jobs import blocks
-from arraystore.jobs.choice import Choice
+from arraystore.model.references import UNNAMED, Reference, is_unnamed, readable
+from arraystore.sources.filters import Choice
 
 
 @dataclass(eq=False)
@@ -308,7 +308,7 @@ def _paths_named_by(item: Item) -> Iterator[str]:
 
 def _stored_blocks(node: ArrayNode) -> Iterator[np.ndarray]:
     shape = node.shape
-    itemsize = blocks.item_memory(node.dtype, node.dtype.itemsize)
+    itemsize = sizes.item_memory(node.dtype, node.dtype.itemsize)
     block = blocks.grown(node.chunks or (1,) * len(shape), shape, itemsize, blocks.USUAL_BLOCK)
     return map(
         node.read_box, blocks.each_box(shape, block, blocks.occupied(shape, block, node.stored()))

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any
 
-from arraystore.engines import system
+from arraystore.storage import system
 from arraystore.units import MIB
 
 MOST_ENTRIES = 1024

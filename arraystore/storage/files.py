@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engines import system
 from arraystore.errors import DamagedError, naming, storage_error
+from arraystore.storage import system
 
 Buffer = Any  # anything with the buffer protocol; `collections.abc.Buffer` needs Python 3.12
 MOST_SINGLE_SYNCS = 64

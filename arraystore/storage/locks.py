@@ -11,8 +11,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from arraystore.engines import system
 from arraystore.errors import StorageError, naming
+from arraystore.storage import system
 
 
 class LocksUnsupportedError(StorageError):

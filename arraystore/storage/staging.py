@@ -19,10 +19,10 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from arraystore.engines import files, locks, system
 from arraystore.errors import ExistsError, NoSuchFileError, StaleError, WorkerLostError, naming
-from arraystore.formats.detect import STAGING_SUFFIX
+from arraystore.storage import files, locks, system
 
+STAGING_SUFFIX = ".arraystore-partial"
 HEARTBEAT_SECONDS = 1.0
 ABANDONED_SECONDS = 10.0
 _LONG_ABANDONED_SECONDS = 600  # more than the clocks of two hosts differ

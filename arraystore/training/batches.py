@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from arraystore.errors import UsageError, optional
-from arraystore.formats import items
-from arraystore.formats.memory import in_memory
+from arraystore.model import items
+from arraystore.virtual.memory import in_memory
 
 
 def native(values: np.ndarray) -> np.ndarray:

@@ -9,9 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from arraystore.engines import threads
-from arraystore.formats import items
-from arraystore.formats.nodes import ArrayNode
-from arraystore.jobs import blocks
+from arraystore.model import items, sizes
+from arraystore.model.nodes import ArrayNode
 from arraystore.training.samples import Samples
 from arraystore.units import KIB, MIB
 
@@ -28,18 +27,18 @@ class Strategy:
         self.held: list[int] = []
         self.pooled: list[int] = []
         self.blocks: np.ndarray | None = None
-        sizes = {}
+        weights = {}
         for number, node in enumerate(nodes):
             if node.chunks and node.chunks[0] > 1:
-                item = blocks.item_memory(node.dtype, blocks.item_bytes(node))
-                sizes[number] = math.prod(node.shape[1:]) * item
+                item = sizes.item_memory(node.dtype, sizes.item_bytes(node))
+                weights[number] = math.prod(node.shape[1:]) * item
         room = buffer // 8
-        for number in sorted(sizes, key=sizes.__getitem__):
+        for number in sorted(weights, key=weights.__getitem__):
             node, height = nodes[number], (nodes[number].chunks or (1,))[0]
-            if sizes[number] * node.shape[0] <= room and not node.dtype.hasobject:
+            if weights[number] * node.shape[0] <= room and not node.dtype.hasobject:
                 self.held.append(number)
-                room -= sizes[number] * node.shape[0]
-            elif height * sizes[number] > _CHEAP_CHUNK and height > (samples.window or 1):
+                room -= weights[number] * node.shape[0]
+            elif height * weights[number] > _CHEAP_CHUNK and height > (samples.window or 1):
                 self.pooled.append(number)
         self.pool_samples = len(samples) or 1
         if self.pooled and len(samples):
@@ -47,7 +46,7 @@ class Strategy:
             assert edges is not None
             self.blocks = np.unique([0, *samples.count_before(edges), len(samples)])
             rows = min(samples.stride, samples.window or 1)
-            sample_bytes = 32 * (samples.window or 1) + rows * sum(sizes[n] for n in self.pooled)
+            sample_bytes = 32 * (samples.window or 1) + rows * sum(weights[n] for n in self.pooled)
             longest = int(np.diff(self.blocks).max())
             # One pool is in use while the next is decoded.
             size = (

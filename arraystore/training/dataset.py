@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from arraystore.errors import BadIndexError, UsageError, WrongTypeError
-from arraystore.formats import dtypes, parts
-from arraystore.formats.nodes import ArrayNode
 from arraystore.indexing import keys
-from arraystore.jobs.sources import as_node, fields_of
-from arraystore.jobs.tree import Tree
+from arraystore.model import dtypes, parts
+from arraystore.model.nodes import ArrayNode
+from arraystore.sources.source import as_node, fields_of
+from arraystore.sources.tree import Tree
 from arraystore.training import batches
 from arraystore.training.samples import Samples
 from arraystore.units import whole

@@ -8,11 +8,11 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from arraystore.engines import system
 from arraystore.errors import UsageError, optional
-from arraystore.formats.nodes import ArrayNode
 from arraystore.indexing import spans
 from arraystore.indexing.spans import Spans
+from arraystore.model.nodes import ArrayNode
+from arraystore.storage import system
 from arraystore.training import batches
 from arraystore.training.buffers import Strategy
 from arraystore.training.dataset import Dataset

@@ -19,9 +19,10 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from arraystore.engines import system, threads
+from arraystore.engines import threads
 from arraystore.errors import UsageError, WorkerLostError
-from arraystore.jobs.executors import portable
+from arraystore.jobs.runtime.executors import portable
+from arraystore.storage import system
 
 _START = "import sys; sys.path[:] = sys.argv[3:]; from arraystore.training.processes import serve; serve()"
 

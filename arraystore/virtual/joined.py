@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from arraystore.errors import StaleError, UsageError
-from arraystore.formats.attributes import Attribute
-from arraystore.formats.nodes import ArrayNode
-from arraystore.formats.views import derived_origin
 from arraystore.indexing.selection import Box, Key, Selection, Shape, blank
+from arraystore.model.attributes import Attribute
+from arraystore.model.nodes import ArrayNode
+from arraystore.virtual.views import derived_origin
 
 
 class Joined(ArrayNode):

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from arraystore.errors import UsageError, WrongTypeError
-from arraystore.formats import dtypes, items
-from arraystore.formats.attributes import Attribute
-from arraystore.formats.nodes import ArrayNode, Entry, GroupNode, Node, split_path
 from arraystore.indexing.selection import Box, Selection, Shape, blank, cut, gather_boxes, run_shape
+from arraystore.model import dtypes, items
+from arraystore.model.attributes import Attribute
+from arraystore.model.nodes import ArrayNode, Entry, GroupNode, Node, split_path
 from arraystore.units import KIB
 
 

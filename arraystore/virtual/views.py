@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from arraystore.errors import StaleError, UnsupportedError
-from arraystore.formats import parts
-from arraystore.formats.attributes import Attribute
-from arraystore.formats.nodes import ArrayNode, GroupNode
 from arraystore.indexing.maps import IndexMap, Stride, Transfer
 from arraystore.indexing.selection import Selection, Shape
+from arraystore.model import parts
+from arraystore.model.attributes import Attribute
+from arraystore.model.nodes import ArrayNode, GroupNode
 
 
 def read_map(node: ArrayNode, index: IndexMap) -> np.ndarray:

@@ -11,11 +11,11 @@ import h5py
 import numpy as np
 import pytest
 import zarr
-from fault_injection import watching
-from fault_stores import DATA, capped, make
 
 import arraystore as ars
 from arraystore.formats.zarr.shard_index import encode_index
+from fault_injection import watching
+from fault_stores import DATA, capped, make
 
 ROUNDS = 5 * int(os.environ.get("ARRAYSTORE_EXAMPLES", "40"))
 NUMBERS = [0, 1, -1, 2, 7, 64, 1 << 20, 1 << 31, 1 << 40, (1 << 63) - 1, -(1 << 63)]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import arraystore as ars
-from arraystore.jobs.streams import Stream
+from arraystore.sources.streams import Stream
 
 
 @pytest.fixture(params=["memmap", "zarr", "hdf5"])

@@ -10,11 +10,11 @@ import h5py
 import numpy as np
 import pytest
 import zarr
-from backends import ALL
 from numpy.testing import assert_array_equal
-from workers import append_rows, count_up, rows_are_their_index, run_epoch, write_slices
 
 import arraystore as ars
+from backends import ALL
+from workers import append_rows, count_up, rows_are_their_index, run_epoch, write_slices
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import pytest
 
-from arraystore.engines import system
-from arraystore.jobs import journal
+from arraystore.jobs.runtime import journal
+from arraystore.storage import system
 
 KILLED = 77
 _BY_PATH = [(os, "open"), (os, "mkdir"), (os, "unlink"), (os, "rename")]

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from fault_injection import in_child
 
 import arraystore as ars
+from fault_injection import in_child
 
 DATA = np.arange(1, 8193, dtype="i4").reshape(-1, 64)
 

@@ -1,6 +1,6 @@
 """The contents of the stores in `tests/stores`, which earlier versions of arraystore wrote.
 
-When the format changes, add the new version's stores with `python tests/old_stores.py v2`.
+When the format changes, add the new version's stores with `python tests/support/old_stores.py v2`.
 """
 
 import sys
@@ -12,7 +12,7 @@ import numpy as np
 
 import arraystore as ars
 
-STORES = Path(__file__).parent / "stores"
+STORES = Path(__file__).parent.parent / "stores"
 GRID = np.arange(60, dtype=">i4").reshape(10, 6)
 
 

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
-from workers import growth_over_two_epochs
 
 import arraystore as ars
 from arraystore.training.permutation import Permutation
+from workers import growth_over_two_epochs
 
 
 def episodes(*lengths):

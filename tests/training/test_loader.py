@@ -13,7 +13,6 @@ import numpy as np
 import psutil
 import pytest
 from numpy.testing import assert_array_equal
-from test_convert import decoded  # noqa: F401
 
 import arraystore as ars
 
@@ -146,7 +145,7 @@ def test_ranks_get_equal_batch_counts_to_train_and_each_row_once_to_evaluate(row
 
 
 @pytest.mark.parametrize(("world", "shuffle"), [(1, True), (3, True), (1, False)])
-def test_big_chunks_are_decoded_about_once_an_epoch(gzipped, decoded, world, shuffle):  # noqa: F811
+def test_big_chunks_are_decoded_about_once_an_epoch(gzipped, decoded, world, shuffle):
     seen = []
     for rank in range(world):
         for batch in ars.Loader(

@@ -10,17 +10,15 @@ from typing import Any
 import numpy as np
 from h5py import h5d, h5s
 
-from arraystore.engines.cache import Cache
 from arraystore.engines.chunked import Chunked
 from arraystore.engines.chunks import ChunkCoder
 from arraystore.engines.mapped import Region
 from arraystore.errors import ArrayStoreError, UnsupportedError
-from arraystore.formats import dtypes, items, npy
+from arraystore.formats import npy
 from arraystore.formats.hdf5 import filters, library, linked, scales, types, values
 from arraystore.formats.hdf5.chunks import ChunkTable, TableSource
 from arraystore.formats.hdf5.file import Hdf5File
 from arraystore.formats.hdf5.node import Hdf5Node, type_origin
-from arraystore.formats.nodes import ArrayNode, Node
 from arraystore.indexing import spans
 from arraystore.indexing.selection import (
     Box,
@@ -31,6 +29,9 @@ from arraystore.indexing.selection import (
     pieces,
     run_shape,
 )
+from arraystore.model import dtypes, items
+from arraystore.model.nodes import ArrayNode, Node
+from arraystore.storage.cache import Cache
 from arraystore.units import KIB
 
 _tables = Cache()  # by file and dataset, so that a task's own copy of a node finds its table built

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from h5py import h5t
 
-from arraystore.engines import files
 from arraystore.errors import DamagedError, UnsupportedError
-from arraystore.formats import dtypes, items
 from arraystore.formats.hdf5 import types
 from arraystore.indexing.selection import Shape
+from arraystore.model import dtypes, items
+from arraystore.storage import files
 
 
 class Element:

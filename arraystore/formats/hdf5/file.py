@@ -12,11 +12,11 @@ import numpy as np
 from h5py import h5f, h5g, h5i, h5l, h5o
 from h5py._objects import phil
 
-from arraystore.engines.cache import Cache
-from arraystore.engines.files import File, is_within
 from arraystore.errors import DamagedError, NoSuchFileError, StaleError, UnsupportedError, warn
 from arraystore.formats.hdf5 import library, values
-from arraystore.formats.references import LOST, UNNAMED, Reference, is_unnamed
+from arraystore.model.references import LOST, UNNAMED, Reference, is_unnamed
+from arraystore.storage.cache import Cache
+from arraystore.storage.files import File, is_within
 
 # Handles are shared, so that a task which brings its own copy of a file finds it open.
 _recent = Cache()

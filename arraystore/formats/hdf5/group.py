@@ -12,7 +12,7 @@ from arraystore.formats.hdf5 import library
 from arraystore.formats.hdf5.dataset import Hdf5Dataset
 from arraystore.formats.hdf5.file import Hdf5File
 from arraystore.formats.hdf5.node import Hdf5Node, Hdf5Type
-from arraystore.formats.nodes import (
+from arraystore.model.nodes import (
     MOST_LINKS_IN_A_ROW,
     ExternalLink,
     GroupNode,
@@ -20,7 +20,7 @@ from arraystore.formats.nodes import (
     SoftLink,
     join_path,
 )
-from arraystore.formats.references import UNNAMED
+from arraystore.model.references import UNNAMED
 
 _following = threading.local()
 

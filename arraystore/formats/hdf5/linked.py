@@ -13,12 +13,9 @@ from typing import Any
 import numpy as np
 from h5py import h5d, h5s, h5t
 
-from arraystore.engines import system
-from arraystore.engines.files import File
 from arraystore.errors import NoSuchFileError, NoSuchMemberError, UnsupportedError
 from arraystore.formats.hdf5 import types
 from arraystore.formats.hdf5.file import Hdf5File
-from arraystore.formats.nodes import ArrayNode, Node
 from arraystore.indexing.selection import (
     Box,
     Selection,
@@ -28,6 +25,9 @@ from arraystore.indexing.selection import (
     run_shape,
     strides,
 )
+from arraystore.model.nodes import ArrayNode, Node
+from arraystore.storage import system
+from arraystore.storage.files import File
 from arraystore.units import MIB
 
 DEEPEST_VIRTUAL = 16

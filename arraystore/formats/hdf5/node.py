@@ -7,12 +7,12 @@ from typing import Any
 from h5py import h5, h5a, h5p, h5s
 
 from arraystore.errors import ArrayStoreError
-from arraystore.formats import dtypes
-from arraystore.formats.attributes import Attribute, LazyAttributes
 from arraystore.formats.hdf5 import library, types, values
 from arraystore.formats.hdf5.file import Hdf5File
-from arraystore.formats.nodes import GroupNode, Node, TypeNode
-from arraystore.formats.references import readable
+from arraystore.model import dtypes
+from arraystore.model.attributes import Attribute, LazyAttributes
+from arraystore.model.nodes import GroupNode, Node, TypeNode
+from arraystore.model.references import readable
 
 
 def type_origin(kind: Any, file: Hdf5File) -> dict[str, Any]:

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from arraystore.errors import ArrayStoreError
-from arraystore.formats.attributes import Attribute, is_bare_dimension
-from arraystore.formats.nodes import ArrayNode, GroupNode, Node
-from arraystore.formats.references import Reference
+from arraystore.model.attributes import Attribute, is_bare_dimension
+from arraystore.model.nodes import ArrayNode, GroupNode, Node
+from arraystore.model.references import Reference
 
 
 def axis_names(node: ArrayNode) -> list[str | None]:

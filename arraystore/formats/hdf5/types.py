@@ -10,7 +10,7 @@ import numpy as np
 from h5py import h5t
 
 from arraystore.errors import UnsupportedError
-from arraystore.formats import dtypes
+from arraystore.model import dtypes
 
 _POINTER, _SEQUENCE = np.dtype(np.uintp), np.dtype([("length", np.uintp), ("pointer", np.uintp)])
 _COPIED = (h5t.OPAQUE, h5t.BITFIELD, h5t.ENUM, h5t.TIME)

@@ -13,10 +13,10 @@ import numpy as np
 from h5py import h5s
 
 from arraystore.errors import UnsupportedError
-from arraystore.formats import dtypes, items
 from arraystore.formats.hdf5 import library, types
-from arraystore.formats.references import Reference
 from arraystore.indexing.selection import Shape
+from arraystore.model import dtypes, items
+from arraystore.model.references import Reference
 
 Transfer = Callable[[Any, np.ndarray], object]  # reads or writes a buffer, given its memory type
 

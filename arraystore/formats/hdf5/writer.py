@@ -13,16 +13,16 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5f, h5g, h5o, h5p, h5s, h5t
 
-from arraystore.engines import system
 from arraystore.engines.chunks import ChunkCoder
-from arraystore.engines.files import Buffer, File
 from arraystore.errors import ArrayStoreError, UnsupportedError, storage_error
-from arraystore.formats.attributes import Attribute
 from arraystore.formats.hdf5 import filters, library, values
 from arraystore.formats.hdf5.element import Element
-from arraystore.formats.nodes import ExternalLink, SoftLink
-from arraystore.formats.references import UNNAMED, Reference, readable
 from arraystore.indexing.selection import Box, Shape, box_shape
+from arraystore.model.attributes import Attribute
+from arraystore.model.nodes import ExternalLink, SoftLink
+from arraystore.model.references import UNNAMED, Reference, readable
+from arraystore.storage import system
+from arraystore.storage.files import Buffer, File
 
 _TRACKED = h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED
 _LARGEST_COMPACT = 64_000

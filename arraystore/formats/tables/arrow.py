@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from arraystore.formats import dtypes, items
-from arraystore.formats.attributes import Attribute
 from arraystore.formats.tables.table import Attributes, Batch, array_names
+from arraystore.model import dtypes, items
+from arraystore.model.attributes import Attribute
 
 Place = tuple[str, int]  # a path, and the number of lists that the values there lie in
 _TEXTS = (pa.string(), pa.large_string(), pa.string_view())

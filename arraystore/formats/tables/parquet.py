@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from arraystore.errors import DamagedError, UnsupportedError, listing, storage_error
-from arraystore.formats import dtypes
 from arraystore.formats.tables import arrow, finding
 from arraystore.formats.tables.table import Attributes, Batch, Table, array_names, check_alike
+from arraystore.model import dtypes
 from arraystore.units import MIB
 
 _BATCH_BYTES, _MOST_ROWS = 4 * MIB, 16384

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from arraystore.errors import UsageError, listing
-from arraystore.formats import parts
-from arraystore.formats.attributes import Attribute
+from arraystore.model import parts
+from arraystore.model.attributes import Attribute
 
 Batch = dict[str, np.ndarray]
 Attributes = dict[str, dict[str, Attribute]]

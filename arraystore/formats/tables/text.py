@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from typing import Any, TextIO
 
 from arraystore.errors import DamagedError, UsageError, optional, storage_error
-from arraystore.formats import dtypes, items
 from arraystore.formats.tables.options import Options, spelled
 from arraystore.formats.tables.table import Attributes, Batch, Table
+from arraystore.model import dtypes, items
 from arraystore.units import MIB
 
 

@@ -10,11 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engines import files, locks
-from arraystore.engines.cache import Cache
 from arraystore.engines.chunked import Chunked
 from arraystore.engines.codecs import Codec
-from arraystore.engines.files import File
 from arraystore.engines.mapped import Region
 from arraystore.errors import (
     DamagedError,
@@ -24,8 +21,7 @@ from arraystore.errors import (
     interpreting,
     naming,
 )
-from arraystore.formats import items, npy
-from arraystore.formats.nodes import ArrayNode, GroupNode
+from arraystore.formats import npy
 from arraystore.formats.zarr import datatypes, documents, layout, memmap, sharded
 from arraystore.formats.zarr.documents import Document, Json
 from arraystore.formats.zarr.fallback import Fallback
@@ -35,6 +31,11 @@ from arraystore.formats.zarr.shards import Shards
 from arraystore.indexing import spans
 from arraystore.indexing.keys import checked_index
 from arraystore.indexing.selection import Selection, Shape, box_shape, boxes, whole_box
+from arraystore.model import items
+from arraystore.model.nodes import ArrayNode, GroupNode
+from arraystore.storage import files, locks
+from arraystore.storage.cache import Cache
+from arraystore.storage.files import File
 
 _NOT_CONTENT = re.compile(r"/\.(lock[^/]*|[^/]*\.tmp)$")
 

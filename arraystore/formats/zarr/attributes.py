@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engines.files import File
 from arraystore.errors import interpreting
-from arraystore.formats import dtypes, items
-from arraystore.formats.attributes import Attribute, LazyAttributes
 from arraystore.formats.zarr import documents
 from arraystore.formats.zarr.documents import GROUP_ATTRIBUTE, Document, Json
+from arraystore.model import dtypes, items
+from arraystore.model.attributes import Attribute, LazyAttributes
+from arraystore.storage.files import File
 
 # HDF5's and netCDF's bookkeeping for dimensions, which `dimension_names` replaces.
 _BOOKKEEPING = {"DIMENSION_LIST", "REFERENCE_LIST", "_Netcdf4Dimid", "_Netcdf4Coordinates"}

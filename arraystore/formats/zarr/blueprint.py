@@ -14,17 +14,18 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engines import files
 from arraystore.engines.codecs import Blosc, Codec, Deflate, Zstd
-from arraystore.engines.files import File, as_bytes
 from arraystore.engines.mapped import Region
 from arraystore.errors import UsageError
-from arraystore.formats import dtypes, items, npy
-from arraystore.formats.attributes import Attribute
+from arraystore.formats import npy
 from arraystore.formats.zarr import attributes, datatypes, documents, layout, memmap, shard_index
 from arraystore.formats.zarr.documents import Json
 from arraystore.indexing import spans
 from arraystore.indexing.selection import Box, Selection, Shape, boxes, grid_shape
+from arraystore.model import dtypes, items
+from arraystore.model.attributes import Attribute
+from arraystore.storage import files
+from arraystore.storage.files import File, as_bytes
 from arraystore.units import MIB
 
 _LITTLE = {"name": "bytes", "configuration": {"endian": "little"}}

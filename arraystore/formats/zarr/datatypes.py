@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engines.files import as_bytes
-from arraystore.formats import dtypes
+from arraystore.model import dtypes
+from arraystore.storage.files import as_bytes
 
 _CORE = {
     *("bool", "float16", "float32", "float64", "complex64", "complex128"),

@@ -16,9 +16,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from arraystore.engines import files, locks, system
-from arraystore.engines.cache import Cache
-from arraystore.engines.files import Buffer, File
 from arraystore.errors import (
     DamagedError,
     NoSuchFileError,
@@ -27,6 +24,9 @@ from arraystore.errors import (
     interpreting,
     naming,
 )
+from arraystore.storage import files, locks, system
+from arraystore.storage.cache import Cache
+from arraystore.storage.files import Buffer, File
 from arraystore.units import GIB, MIB, show_size
 
 FORMAT_VERSION = 1

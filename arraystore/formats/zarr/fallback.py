@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engines import files, locks
 from arraystore.errors import (
     ArrayStoreError,
     DamagedError,
@@ -16,7 +15,6 @@ from arraystore.errors import (
     interpreting,
     storage_error,
 )
-from arraystore.formats import dtypes, items
 from arraystore.formats.zarr import layout
 from arraystore.formats.zarr.documents import Document
 from arraystore.indexing.selection import (
@@ -28,6 +26,8 @@ from arraystore.indexing.selection import (
     gather_boxes,
     pieces,
 )
+from arraystore.model import dtypes, items
+from arraystore.storage import files, locks
 
 # These build Python objects from stored bytes, by unpickling them or otherwise.
 _UNSAFE_CODECS = {"pickle", "json2", "msgpack2"}

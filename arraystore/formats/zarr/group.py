@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from arraystore.engines import files, system
 from arraystore.errors import (
     DamagedError,
     ExistsError,
@@ -22,8 +21,13 @@ from arraystore.errors import (
     interpreting,
     naming,
 )
-from arraystore.formats import dtypes
-from arraystore.formats.nodes import (
+from arraystore.formats.zarr import documents, names
+from arraystore.formats.zarr.array import ZarrArray
+from arraystore.formats.zarr.blueprint import Blueprint
+from arraystore.formats.zarr.documents import Document, Json, Store
+from arraystore.formats.zarr.node import StoredNode
+from arraystore.model import dtypes
+from arraystore.model.nodes import (
     DEEPEST_NESTING,
     ExternalLink,
     GroupNode,
@@ -33,12 +37,8 @@ from arraystore.formats.nodes import (
     join_path,
     split_path,
 )
-from arraystore.formats.references import UNNAMED
-from arraystore.formats.zarr import documents, names
-from arraystore.formats.zarr.array import ZarrArray
-from arraystore.formats.zarr.blueprint import Blueprint
-from arraystore.formats.zarr.documents import Document, Json, Store
-from arraystore.formats.zarr.node import StoredNode
+from arraystore.model.references import UNNAMED
+from arraystore.storage import files, system
 
 
 def group_document(own: Json) -> Json:

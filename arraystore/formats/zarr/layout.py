@@ -10,11 +10,11 @@ import numpy as np
 from arraystore.engines import codecs
 from arraystore.engines.chunks import ChunkCoder
 from arraystore.engines.codecs import Chain, Codec
-from arraystore.formats import dtypes
 from arraystore.formats.zarr import datatypes
 from arraystore.formats.zarr.documents import Json, private
 from arraystore.indexing import spans
 from arraystore.indexing.selection import Shape, grid_shape, strides
+from arraystore.model import dtypes
 from arraystore.units import GIB, show_size
 
 MOST_AXES = 32

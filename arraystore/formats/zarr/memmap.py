@@ -18,13 +18,13 @@ from contextlib import suppress
 
 import numpy as np
 
-from arraystore.engines.files import File, as_bytes
 from arraystore.engines.mapped import Region
 from arraystore.errors import DamagedError, UsageError, naming
 from arraystore.formats import npy
 from arraystore.formats.zarr.documents import Document, Json, private
 from arraystore.formats.zarr.layout import MOST_CHUNKS_IN_A_SHARD, Layout
 from arraystore.formats.zarr.shard_index import ABSENT, Shard, encode_index
+from arraystore.storage.files import File, as_bytes
 from arraystore.units import MIB
 
 _USUAL_SLOTS = 4096

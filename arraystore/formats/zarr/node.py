@@ -7,10 +7,10 @@ from typing import Any
 
 from arraystore.errors import interpreting
 from arraystore.formats import npy
-from arraystore.formats.attributes import Attribute
-from arraystore.formats.nodes import GroupNode, Node
 from arraystore.formats.zarr import attributes, documents
 from arraystore.formats.zarr.documents import Document
+from arraystore.model.attributes import Attribute
+from arraystore.model.nodes import GroupNode, Node
 
 
 def _numbers(values: Any, least: int = 0) -> bool:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from arraystore.engines.codecs import LARGEST_RAGGED_CHUNK, Crc32c
-from arraystore.engines.files import Buffer, File
 from arraystore.engines.scattered import Picker
 from arraystore.errors import DamagedError, naming
 from arraystore.formats.zarr.layout import Layout
 from arraystore.indexing.selection import strides
+from arraystore.storage.files import Buffer, File
 from arraystore.units import KIB, MIB
 
 ABSENT = -1  # both numbers of an index entry, read as signed

@@ -21,15 +21,16 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 
-from arraystore.engines import files, locks, readahead
-from arraystore.engines.cache import Cache
-from arraystore.engines.files import Buffer, File
+from arraystore.engines import readahead
 from arraystore.errors import DamagedError, NoSuchFileError, interpreting, naming
 from arraystore.formats.zarr.documents import Document, Json, private
 from arraystore.formats.zarr.layout import Layout
 from arraystore.formats.zarr.shard_index import ABSENT, Shard, encode_index, shard_parts, slots_of
 from arraystore.indexing import spans
 from arraystore.indexing.selection import Shape, strides
+from arraystore.storage import files, locks
+from arraystore.storage.cache import Cache
+from arraystore.storage.files import Buffer, File
 
 LOCK_FILES = 8
 

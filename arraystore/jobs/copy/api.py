@@ -7,11 +7,11 @@ from typing import Any
 from arraystore.formats import detect
 from arraystore.formats.chunking import Chunks
 from arraystore.group import wrap
-from arraystore.jobs.budget import Budget
-from arraystore.jobs.choice import Choice, Patterns
-from arraystore.jobs.copy_job import copy, hdf5_sink, store_sink
-from arraystore.jobs.job import Job
-from arraystore.jobs.sources import Source
+from arraystore.jobs.copy.conversion import copy, hdf5_sink, store_sink
+from arraystore.jobs.publish.job import Job
+from arraystore.jobs.runtime.budget import Budget
+from arraystore.sources.filters import Choice, Patterns
+from arraystore.sources.source import Source
 
 Path = str | os.PathLike[str]
 

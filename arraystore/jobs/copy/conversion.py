@@ -5,19 +5,20 @@ from contextlib import suppress
 
 from arraystore.errors import ExistsError, StorageError, UsageError, naming
 from arraystore.formats.chunking import Chunks
-from arraystore.formats.memory import MemoryGroup
-from arraystore.formats.nodes import ArrayNode
 from arraystore.formats.tables.finding import suffix_of
-from arraystore.jobs import destination, staging
-from arraystore.jobs.copying import run_copy
-from arraystore.jobs.job import Inputs, Job, digest
-from arraystore.jobs.plan import Plan
-from arraystore.jobs.run import Runner
+from arraystore.jobs.copy.transfer import run_copy
+from arraystore.jobs.planning.plan import Plan
+from arraystore.jobs.publish import destination
+from arraystore.jobs.publish.job import Inputs, Job, digest
+from arraystore.jobs.runtime.runner import Runner
 from arraystore.jobs.sinks.base import Sink
 from arraystore.jobs.sinks.npy import NpySink
 from arraystore.jobs.sinks.store import StoreSink
-from arraystore.jobs.sources import Source
-from arraystore.jobs.tree import Tree
+from arraystore.model.nodes import ArrayNode
+from arraystore.sources.source import Source
+from arraystore.sources.tree import Tree
+from arraystore.storage import staging
+from arraystore.virtual.memory import MemoryGroup
 
 
 def store_sink(dest: str, format: str | None, chunks: Chunks, compression: str | None) -> Sink:

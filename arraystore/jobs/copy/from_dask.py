@@ -6,17 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engines import files
 from arraystore.errors import UsageError
-from arraystore.formats import chunking, items
-from arraystore.formats.memory import MemoryArray, in_memory
-from arraystore.formats.nodes import ArrayNode
+from arraystore.formats import chunking
+from arraystore.indexing import blocks
 from arraystore.indexing.selection import Shape
-from arraystore.jobs import blocks, scratch, streams
-from arraystore.jobs.budget import Budget
-from arraystore.jobs.executors import Pool
+from arraystore.jobs.runtime.budget import Budget
+from arraystore.jobs.runtime.executors import Pool
+from arraystore.jobs.sinks import scratch
 from arraystore.jobs.sinks.base import Target
 from arraystore.jobs.sinks.store import StoreTarget
+from arraystore.model import items, sizes
+from arraystore.model.nodes import ArrayNode
+from arraystore.sources import streams
+from arraystore.storage import files
+from arraystore.virtual.memory import MemoryArray, in_memory
 
 
 class _Writer:
@@ -76,7 +79,7 @@ def materialise(nodes: Sequence[ArrayNode], directory: str, budget: Budget) -> l
     jobs = []
     for number, node in enumerate(nodes):
         assert isinstance(node, MemoryArray)
-        size = blocks.item_bytes(node)
+        size = sizes.item_bytes(node)
         plan = chunking.blueprint_for(
             node.shape, node.dtype, items.default(node.dtype), format="memmap", itemsize=size
         )

@@ -6,17 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arraystore.formats import dtypes
-from arraystore.formats.memory import MemoryArray
-from arraystore.formats.nodes import ArrayNode
+from arraystore.indexing import blocks
 from arraystore.indexing.selection import Box, Shape, whole_box
-from arraystore.jobs import blocks, from_dask
-from arraystore.jobs.budget import COPIES
-from arraystore.jobs.plan import ArrayPlan, Plan, dask_array
-from arraystore.jobs.run import Accept, Runner
+from arraystore.jobs.copy import from_dask
+from arraystore.jobs.planning.plan import ArrayPlan, Plan, dask_array
+from arraystore.jobs.runtime.budget import COPIES
+from arraystore.jobs.runtime.runner import Accept, Runner
+from arraystore.jobs.runtime.tasks import Done, Task
 from arraystore.jobs.sinks.base import Target
-from arraystore.jobs.streams import Stream
-from arraystore.jobs.tasks import Done, Task
+from arraystore.model import dtypes
+from arraystore.model.nodes import ArrayNode
+from arraystore.sources.streams import Stream
+from arraystore.virtual.memory import MemoryArray
 
 _MOST_COPIES_IN_A_TASK = 500
 

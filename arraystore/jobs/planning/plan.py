@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from arraystore.formats.memory import Growing, MemoryArray, is_dask
-from arraystore.formats.nodes import ArrayNode
+from arraystore.indexing import blocks
 from arraystore.indexing.selection import Box, Shape, box_shape, grid_shape
-from arraystore.jobs import blocks
-from arraystore.jobs.budget import COPIES, Budget
+from arraystore.jobs.planning.tiles import Tiles
+from arraystore.jobs.runtime.budget import COPIES, Budget
 from arraystore.jobs.sinks.base import Hints, Sink, Target
-from arraystore.jobs.tiles import Tiles
-from arraystore.jobs.tree import Item, Tree
+from arraystore.model import sizes
+from arraystore.model.nodes import ArrayNode
+from arraystore.sources.tree import Item, Tree
+from arraystore.virtual.memory import Growing, MemoryArray, is_dask
 
 _ENDLESS = 1 << 40
 
@@ -73,10 +74,10 @@ def plan_array(
     item: Item, sink: Sink, budget: Budget, largest: int, block_rows: int | None
 ) -> ArrayPlan:
     node = item.array
-    shape, stored, item_bytes = node.shape, node.stored(), blocks.item_bytes(node)
+    shape, stored, item_bytes = node.shape, node.stored(), sizes.item_bytes(node)
     growing = _is_streamed(node)
     target = sink.target(item, Hints(item_bytes, largest, growing, stored is not None, block_rows))
-    itemsize, unit = blocks.item_memory(node.dtype, item_bytes), target.unit
+    itemsize, unit = sizes.item_memory(node.dtype, item_bytes), target.unit
     bounds = (_ENDLESS, *shape[1:]) if growing else shape
     block, tiles = blocks.block_for(bounds, itemsize, node.chunks, unit, largest), None
     if block is None or growing:
@@ -89,13 +90,13 @@ def plan_array(
         block = blocks.grown(least, bounds, itemsize, min(blocks.USUAL_BLOCK, largest))
         if stored is None and not (growing or node.dtype.hasobject or dask_array(node) is not None):
             tiles = Tiles(node, block, largest)
-    sizes = [
+    needed = [
         math.prod(blocks.clipped(extents, bounds)) * itemsize
         for extents in (block, node.chunks or block)
     ]
-    cost = max(COPIES * max(sizes), tiles.cost if tiles else 0)
+    cost = max(COPIES * max(needed), tiles.cost if tiles else 0)
     if 0 not in bounds:
-        what = "one chunk of the source" if sizes[1] > sizes[0] else "one block"
+        what = "one chunk of the source" if needed[1] > needed[0] else "one block"
         budget.require(cost, f"cannot copy {node.label}: {what}")
     places = blocks.occupied(shape, block, stored if target.keeps_holes else None)
     return ArrayPlan(item, node, target, shape, block, places, tiles, item_bytes, cost)

@@ -12,12 +12,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from arraystore.engines.files import File, as_bytes
-from arraystore.formats.nodes import ArrayNode
+from arraystore.indexing import blocks
 from arraystore.indexing.selection import Box, Shape, blank, box_shape, boxes, grid_shape, whole_box
-from arraystore.jobs import blocks
-from arraystore.jobs.budget import COPIES
-from arraystore.jobs.tasks import Done, Task
+from arraystore.jobs.runtime.budget import COPIES
+from arraystore.jobs.runtime.tasks import Done, Task
+from arraystore.model.nodes import ArrayNode
+from arraystore.storage.files import File, as_bytes
 from arraystore.units import KIB
 
 

@@ -11,7 +11,6 @@ import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 
-from arraystore.engines import files, system
 from arraystore.errors import (
     ArrayStoreError,
     ExistsError,
@@ -22,7 +21,8 @@ from arraystore.errors import (
 )
 from arraystore.formats import detect
 from arraystore.formats.zarr import documents
-from arraystore.jobs.staging import Staging, clear, set_aside
+from arraystore.storage import files, system
+from arraystore.storage.staging import Staging, clear, set_aside
 from arraystore.units import show_size
 
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc", ".nc4", ".nwb", ".mat")

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from arraystore.engines import files
 from arraystore.errors import StaleError, StorageError, naming, storage_error
-from arraystore.jobs import destination
-from arraystore.jobs.budget import Budget
-from arraystore.jobs.journal import Journal
-from arraystore.jobs.run import Runner
-from arraystore.jobs.staging import Staging
+from arraystore.jobs.publish import destination
+from arraystore.jobs.runtime.budget import Budget
+from arraystore.jobs.runtime.journal import Journal
+from arraystore.jobs.runtime.runner import Runner
+from arraystore.storage import files
+from arraystore.storage.staging import Staging
 
 # Builds the output in a work directory. Returns its path, and the files yet to be synced.
 Build = Callable[[Runner, str], tuple[str, list[str]]]

@@ -5,8 +5,8 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
-from arraystore.engines import system
 from arraystore.errors import UsageError
+from arraystore.storage import system
 from arraystore.units import GIB, MIB, parse_size, show_size, whole
 
 # A block, its encoded form and a decoder's buffers are in memory together.

@@ -11,10 +11,11 @@ from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from arraystore.engines import files, threads
+from arraystore.engines import threads
 from arraystore.errors import UsageError, WorkerLostError
-from arraystore.jobs.budget import Budget, is_dask_client
-from arraystore.jobs.tasks import Done, Task
+from arraystore.jobs.runtime.budget import Budget, is_dask_client
+from arraystore.jobs.runtime.tasks import Done, Task
+from arraystore.storage import files
 
 SECONDS_WITHOUT_WORKERS = 120
 

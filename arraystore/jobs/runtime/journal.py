@@ -13,10 +13,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from arraystore.engines import files
-from arraystore.engines.files import File
 from arraystore.errors import naming
-from arraystore.jobs.tasks import Done, Task
+from arraystore.jobs.runtime.tasks import Done, Task
+from arraystore.storage import files
+from arraystore.storage.files import File
 from arraystore.units import MIB
 
 CHECKPOINT_SECONDS = 1.0

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from types import TracebackType
 
-from arraystore.jobs import progress
-from arraystore.jobs.budget import Budget
-from arraystore.jobs.executors import Pool
-from arraystore.jobs.journal import Journal
-from arraystore.jobs.tasks import Done, Task
+from arraystore.jobs.runtime import progress
+from arraystore.jobs.runtime.budget import Budget
+from arraystore.jobs.runtime.executors import Pool
+from arraystore.jobs.runtime.journal import Journal
+from arraystore.jobs.runtime.tasks import Done, Task
 
 Accept = Callable[[Task, Done], object]
 

@@ -8,8 +8,8 @@ import numpy as np
 from arraystore.errors import NoSuchMemberError
 from arraystore.formats.chunking import Chunks
 from arraystore.indexing.selection import Box, Shape
-from arraystore.jobs.tasks import Done
-from arraystore.jobs.tree import Item, Tree
+from arraystore.jobs.runtime.tasks import Done
+from arraystore.sources.tree import Item, Tree
 
 
 class Hints(NamedTuple):

@@ -7,18 +7,19 @@ import numpy as np
 
 from arraystore.engines.chunks import ChunkCoder
 from arraystore.errors import warn
-from arraystore.formats import chunking, items
+from arraystore.formats import chunking
 from arraystore.formats.chunking import Chunks
 from arraystore.formats.hdf5 import filters, types
 from arraystore.formats.hdf5.element import Element
 from arraystore.formats.hdf5.writer import Storage, Writer
-from arraystore.formats.nodes import ArrayNode, GroupNode, TypeNode, join_path
-from arraystore.formats.references import UNNAMED, Reference
 from arraystore.indexing import spans
 from arraystore.indexing.selection import Box, Shape, boxes, chunk_box, grid_shape, strides
+from arraystore.jobs.runtime.tasks import Done
 from arraystore.jobs.sinks.base import Hints, Sink, Target, chunks_by_item
-from arraystore.jobs.tasks import Done
-from arraystore.jobs.tree import Item, Tree
+from arraystore.model import items
+from arraystore.model.nodes import ArrayNode, GroupNode, TypeNode, join_path
+from arraystore.model.references import UNNAMED, Reference
+from arraystore.sources.tree import Item, Tree
 
 
 class Hdf5Target(Target):

@@ -6,16 +6,17 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from arraystore.engines import system
-from arraystore.engines.files import File, as_bytes
 from arraystore.errors import UsageError, warn
-from arraystore.formats import dtypes, npy
-from arraystore.formats.nodes import ArrayNode
+from arraystore.formats import npy
 from arraystore.formats.zarr.blueprint import put_rows
 from arraystore.indexing.selection import Box, Shape
+from arraystore.jobs.runtime.tasks import Done
 from arraystore.jobs.sinks.base import Hints, Sink, Target
-from arraystore.jobs.tasks import Done
-from arraystore.jobs.tree import Item, Tree
+from arraystore.model import dtypes
+from arraystore.model.nodes import ArrayNode
+from arraystore.sources.tree import Item, Tree
+from arraystore.storage import system
+from arraystore.storage.files import File, as_bytes
 
 
 class NpyTarget(Target):

@@ -5,12 +5,13 @@ import os
 
 import numpy as np
 
-from arraystore.formats import chunking, items
-from arraystore.formats.nodes import ArrayNode
+from arraystore.formats import chunking
 from arraystore.formats.zarr.documents import Store
 from arraystore.formats.zarr.group import open_node
 from arraystore.indexing.selection import Selection, Shape, whole_box
 from arraystore.jobs.sinks.store import StoreTarget
+from arraystore.model import items
+from arraystore.model.nodes import ArrayNode
 
 
 def open_array(directory: str) -> ArrayNode:

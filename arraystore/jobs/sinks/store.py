@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engines.files import as_bytes
-from arraystore.formats import chunking, dtypes
-from arraystore.formats.attributes import is_bare_dimension
+from arraystore.formats import chunking
 from arraystore.formats.chunking import Chunks
-from arraystore.formats.nodes import ArrayNode, ExternalLink, SoftLink, TypeNode
 from arraystore.formats.zarr import attributes, documents, names
 from arraystore.formats.zarr.blueprint import Blueprint, axis_names
 from arraystore.formats.zarr.group import group_document, write_group
-from arraystore.indexing import spans
+from arraystore.indexing import blocks, spans
 from arraystore.indexing.selection import Box, Shape, chunk_box, grid_shape, run_shape
-from arraystore.jobs import blocks
+from arraystore.jobs.runtime.tasks import Done
 from arraystore.jobs.sinks.base import Hints, Sink, Target, chunks_by_item
-from arraystore.jobs.tasks import Done
-from arraystore.jobs.tree import Item, Tree
+from arraystore.model import dtypes
+from arraystore.model.attributes import is_bare_dimension
+from arraystore.model.nodes import ArrayNode, ExternalLink, SoftLink, TypeNode
+from arraystore.sources.tree import Item, Tree
+from arraystore.storage.files import as_bytes
 from arraystore.units import KIB, MIB
 
 

@@ -11,14 +11,16 @@ from arraystore.errors import UsageError, WrongTypeError
 from arraystore.formats import detect
 from arraystore.formats.chunking import Chunks
 from arraystore.group import Group, wrap
-from arraystore.jobs import destination, staging, transform_output
-from arraystore.jobs.budget import Budget, default_memory
-from arraystore.jobs.convert import Path
-from arraystore.jobs.job import Inputs, Job
-from arraystore.jobs.sources import Source, fields_of
-from arraystore.jobs.transform_blocks import Cuts, as_ratio
-from arraystore.jobs.transform_stages import Stages
-from arraystore.jobs.tree import Tree
+from arraystore.jobs.copy.api import Path
+from arraystore.jobs.publish import destination
+from arraystore.jobs.publish.job import Inputs, Job
+from arraystore.jobs.runtime.budget import Budget, default_memory
+from arraystore.jobs.transform.output import Output, path_of
+from arraystore.jobs.transform.splitting import Cuts, as_ratio
+from arraystore.jobs.transform.stages import Stages
+from arraystore.sources.source import Source, fields_of
+from arraystore.sources.tree import Tree
+from arraystore.storage import staging
 from arraystore.units import whole
 
 
@@ -53,9 +55,9 @@ def transform(
         raise WrongTypeError(
             f"transform(func, source, dest) needs a function first, not {func!r:.60}"
         )
-    path = transform_output.path_of(dest)
+    path = path_of(dest)
     job = Job(path, overwrite, Budget.of(executor, workers, memory), progress)
-    output = transform_output.Output(path, format, chunks, compression)
+    output = Output(path, format, chunks, compression)
     destination.check_place(path)
     destination.check_replaceable(path, overwrite)
     given = Source(source)

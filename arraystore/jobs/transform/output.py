@@ -5,21 +5,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from arraystore.array import Array
-from arraystore.engines import files
 from arraystore.errors import UsageError, warn
-from arraystore.formats import chunking, detect, dtypes, parts
+from arraystore.formats import chunking, detect
 from arraystore.formats.chunking import Chunks
-from arraystore.formats.memory import MemoryGroup
-from arraystore.formats.nodes import ArrayNode, GroupNode, Node, SoftLink, join_path
-from arraystore.formats.views import View, derived_origin
 from arraystore.formats.zarr.array import ZarrArray
 from arraystore.group import Group
-from arraystore.jobs import destination
-from arraystore.jobs.copy_job import hdf5_sink, in_group, store_sink
-from arraystore.jobs.job import Inputs
+from arraystore.jobs.copy.conversion import hdf5_sink, in_group, store_sink
+from arraystore.jobs.publish import destination
+from arraystore.jobs.publish.job import Inputs
 from arraystore.jobs.sinks.base import Sink
-from arraystore.jobs.streams import as_root
-from arraystore.jobs.tree import Item, Tree
+from arraystore.model import dtypes, parts
+from arraystore.model.nodes import ArrayNode, GroupNode, Node, SoftLink, join_path
+from arraystore.sources.streams import as_root
+from arraystore.sources.tree import Item, Tree
+from arraystore.storage import files
+from arraystore.virtual.memory import MemoryGroup
+from arraystore.virtual.views import View, derived_origin
 
 
 def path_of(dest: Any) -> str:

@@ -7,16 +7,17 @@ from fractions import Fraction
 from typing import Any
 
 from arraystore.errors import UsageError
-from arraystore.formats import dtypes, items
-from arraystore.formats.memory import MemoryArray
-from arraystore.formats.nodes import ArrayNode
+from arraystore.indexing import blocks
 from arraystore.indexing.selection import Box, Selection, Shape, whole_box
-from arraystore.jobs import blocks, scratch
-from arraystore.jobs.plan import dask_array
+from arraystore.jobs.planning.plan import dask_array
+from arraystore.jobs.runtime.tasks import Done
+from arraystore.jobs.sinks import scratch
 from arraystore.jobs.sinks.base import Target
-from arraystore.jobs.streams import Batch, as_batch
-from arraystore.jobs.tasks import Done
+from arraystore.model import dtypes, items, sizes
+from arraystore.model.nodes import ArrayNode
+from arraystore.sources.streams import Batch, as_batch
 from arraystore.units import KIB, MIB, whole
+from arraystore.virtual.memory import MemoryArray
 
 # The block, the function's own temporaries, its result, and the encoded result.
 COPIES_IN_FUNC = 6
@@ -147,7 +148,7 @@ def slice_bytes(arrays: list[ArrayNode], axis: int) -> int:
     """The memory that one step along the axis takes, in all arrays together."""
     return sum(
         math.prod(a.shape[:axis] + a.shape[axis + 1 :])
-        * blocks.item_memory(a.dtype, blocks.item_bytes(a))
+        * sizes.item_memory(a.dtype, sizes.item_bytes(a))
         for a in arrays
     )
 

@@ -6,21 +6,24 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from arraystore.errors import UsageError
-from arraystore.formats import detect, dtypes, parts
-from arraystore.formats.joined import Joined
-from arraystore.formats.memory import Growing
-from arraystore.formats.nodes import ArrayNode
-from arraystore.formats.views import View
+from arraystore.formats import detect
 from arraystore.indexing.maps import IndexMap
 from arraystore.indexing.selection import Selection, Shape, whole_box
-from arraystore.jobs import copying, destination, from_dask, scratch
-from arraystore.jobs.budget import Budget
-from arraystore.jobs.plan import Plan, dask_array
-from arraystore.jobs.run import Runner
-from arraystore.jobs.tasks import Done, Task
-from arraystore.jobs.tiles import Tiles
-from arraystore.jobs.transform_blocks import COPIES_IN_FUNC, Cuts, Work, along, slice_bytes
-from arraystore.jobs.transform_output import Output
+from arraystore.jobs.copy import from_dask, transfer
+from arraystore.jobs.planning.plan import Plan, dask_array
+from arraystore.jobs.planning.tiles import Tiles
+from arraystore.jobs.publish import destination
+from arraystore.jobs.runtime.budget import Budget
+from arraystore.jobs.runtime.runner import Runner
+from arraystore.jobs.runtime.tasks import Done, Task
+from arraystore.jobs.sinks import scratch
+from arraystore.jobs.transform.output import Output
+from arraystore.jobs.transform.splitting import COPIES_IN_FUNC, Cuts, Work, along, slice_bytes
+from arraystore.model import dtypes, parts
+from arraystore.model.nodes import ArrayNode
+from arraystore.virtual.joined import Joined
+from arraystore.virtual.memory import Growing
+from arraystore.virtual.views import View
 
 
 class Stages:
@@ -75,7 +78,7 @@ class Stages:
                 )
         nodes = {path: self._joined(path, fields, placed.get(path)) for path in fields}
         out = f"{work}/joined"
-        return out, copying.run_copy(self._plan(nodes), runner, out, f"{work}/scratch", None)
+        return out, transfer.run_copy(self._plan(nodes), runner, out, f"{work}/scratch", None)
 
     def _stage_sources(self, runner: Runner) -> None:
         lazy = [name for name, node in self.sources.items() if dask_array(node) is not None]
@@ -173,8 +176,8 @@ class Stages:
                 part, target = self._saved(number, path), plan.arrays[place].target
                 box = along(0, range(number * rows, number * rows + part.shape[0]), part.shape)
                 if 0 not in part.shape:
-                    copies.append(copying.Copy(place, part, whole_box(part.shape), target, box))
-            return Task(f"place {number}", copying.copy_blocks, (copies,), 0, self.cost)
+                    copies.append(transfer.Copy(place, part, whole_box(part.shape), target, box))
+            return Task(f"place {number}", transfer.copy_blocks, (copies,), 0, self.cost)
 
         if complete:
             waiting = [

@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 
 from arraystore.errors import ArrayStoreError, DamagedError, WrongTypeError
-from arraystore.formats import detect, dtypes, items
-from arraystore.formats.attributes import Attribute
-from arraystore.formats.nodes import ArrayNode, TypeNode, join_path
-from arraystore.formats.references import readable
+from arraystore.formats import detect
+from arraystore.indexing import blocks
 from arraystore.indexing.selection import Box, box_shape
-from arraystore.jobs import blocks
-from arraystore.jobs.budget import COPIES, Budget
-from arraystore.jobs.differences import essence, first_difference
-from arraystore.jobs.run import Runner
-from arraystore.jobs.sources import Source
-from arraystore.jobs.tasks import Done, Task
-from arraystore.jobs.tree import Item, Tree, member_kind
+from arraystore.jobs.runtime.budget import COPIES, Budget
+from arraystore.jobs.runtime.runner import Runner
+from arraystore.jobs.runtime.tasks import Done, Task
+from arraystore.jobs.verify.differences import essence, first_difference
+from arraystore.model import dtypes, items, sizes
+from arraystore.model.attributes import Attribute
+from arraystore.model.nodes import ArrayNode, TypeNode, join_path
+from arraystore.model.references import readable
+from arraystore.sources.source import Source
+from arraystore.sources.tree import Item, Tree, member_kind
 
 _SIDES = ("first", "second")
 
@@ -193,9 +194,9 @@ class _Check:
         for node in nodes:
             node.check()
         shape, largest = nodes[0].shape, self.budget.largest_block // len(nodes)
-        stored = blocks.item_bytes(nodes[0])
+        stored = sizes.item_bytes(nodes[0])
         itemsize, grids = (
-            blocks.item_memory(nodes[0].dtype, stored),
+            sizes.item_memory(nodes[0].dtype, stored),
             [node.chunks for node in nodes],
         )
         block = blocks.block_for(shape, itemsize, grids[0], grids[-1], largest)

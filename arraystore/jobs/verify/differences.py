@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from arraystore.formats import dtypes, items
+from arraystore.model import dtypes, items
 
 
 def essence(dtype: np.dtype) -> str:

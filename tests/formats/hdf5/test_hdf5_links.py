@@ -8,10 +8,10 @@ import h5py
 import numpy as np
 import pytest
 from h5py import h5d, h5p, h5s, h5t
-from hdf5_oracle import assert_carried, assert_same_file, there_and_back
-from hdf5_samples import TEXT, libhdf5, objects
 
 import arraystore as ars
+from hdf5_oracle import assert_carried, assert_same_file, there_and_back
+from hdf5_samples import TEXT, libhdf5, objects
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ import sys
 import h5py
 import numpy as np
 import pytest
-from hdf5_oracle import assert_reads_as_h5py, there_and_back
 
 import arraystore as ars
-from arraystore.jobs.sources import Source
+from arraystore.sources.source import Source
+from hdf5_oracle import assert_reads_as_h5py, there_and_back
 
 VALUES = np.arange(24, dtype=">i4").reshape(6, 4)
 

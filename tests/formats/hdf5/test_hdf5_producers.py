@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+
 from hdf5_oracle import assert_same_file, there_and_back
 
 netCDF4 = pytest.importorskip("netCDF4")

@@ -11,6 +11,8 @@ import hdf5plugin
 import numpy as np
 import pytest
 from h5py import h5d, h5p, h5s, h5t
+
+import arraystore as ars
 from hdf5_oracle import (
     allocated_chunks,
     assert_carried,
@@ -19,8 +21,6 @@ from hdf5_oracle import (
     there_and_back,
 )
 from hdf5_samples import TEXT, libhdf5
-
-import arraystore as ars
 
 SIGNAL = (np.sin(np.arange(60 * 40) / 30) * 1000).reshape(60, 40)
 

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import h5py
 import numpy as np
-from hdf5_oracle import assert_carried
-from hdf5_samples import SIMPLE_TYPES, objects, put_attribute, sample, write
 from hypothesis import given
 from hypothesis import strategies as st
+
+from hdf5_oracle import assert_carried
+from hdf5_samples import SIMPLE_TYPES, objects, put_attribute, sample, write
 
 names = st.sampled_from(["a", "A", "b", "..", "zarr.json", "c.0", "é", "CLASS"]) | st.text(
     st.characters(codec="utf-8", exclude_characters="/\0"), min_size=1, max_size=4

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import zarr
 from h5py import h5a, h5d, h5s, h5t
-from hdf5_oracle import assert_carried, assert_same_file, raw_bytes, there_and_back
-from hdf5_samples import TEXT, TYPES, libhdf5, objects, put_attribute, put_dataset
 
 import arraystore as ars
+from hdf5_oracle import assert_carried, assert_same_file, raw_bytes, there_and_back
+from hdf5_samples import TEXT, TYPES, libhdf5, objects, put_attribute, put_dataset
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import pytest
 import scipy.sparse
 
 import arraystore as ars
-from arraystore.formats import parts
+from arraystore.model import parts
 
 pa = pytest.importorskip("pyarrow")
 pq = pytest.importorskip("pyarrow.parquet")

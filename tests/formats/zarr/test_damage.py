@@ -8,10 +8,10 @@ import numcodecs
 import numpy as np
 import pytest
 import zarr
-from fault_stores import DATA, capped, edited, make
 
 import arraystore as ars
 from arraystore.formats.zarr.shard_index import encode_index
+from fault_stores import DATA, capped, edited, make
 
 KEYS = [..., -1, [127, 0], np.s_[::3, 5]]
 

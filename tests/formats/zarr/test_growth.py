@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import arraystore as ars
-from arraystore.engines.files import File
+from arraystore.storage.files import File
 
 
 @pytest.fixture

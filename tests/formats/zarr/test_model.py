@@ -22,8 +22,8 @@ from hypothesis.stateful import (
 )
 
 import arraystore as ars
-from arraystore.engines import system
 from arraystore.errors import StaleError
+from arraystore.storage import system
 
 LENGTHS = st.integers(0, 9) | st.sampled_from([64, 130, 200])  # some cross into a new shard
 HANDLES = st.integers(0, 1)

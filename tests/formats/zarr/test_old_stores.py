@@ -6,10 +6,10 @@ import h5py
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from old_stores import GRID, STORES, write_original
 
 import arraystore as ars
 from arraystore.formats.zarr.documents import FORMAT_VERSION
+from old_stores import GRID, STORES, write_original
 
 
 def kept(pattern):

@@ -11,12 +11,12 @@ from contextlib import contextmanager, suppress
 import numpy as np
 import pytest
 import zarr
-from fault_injection import finish, in_child, start
 
 import arraystore as ars
-from arraystore.engines import files, system
 from arraystore.errors import NoSuchFileError, StaleError
 from arraystore.formats.zarr import sharded
+from arraystore.storage import files, system
+from fault_injection import finish, in_child, start
 
 KINDS = {
     "memmap": ("d.zarr", {}),

@@ -16,9 +16,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import arraystore as ars
-from arraystore.engines import system
-from arraystore.engines.chunks import ChunkCoder
 from arraystore.formats.zarr.array import ZarrArray
+from arraystore.storage import system
 
 VALUES = np.arange(4096 * 64, dtype="f4").reshape(4096, 64)
 
@@ -29,19 +28,6 @@ def source(tmp_path):
         file.create_dataset("a/x", data=VALUES, chunks=(100, 64), compression="gzip")
         file["a/y"], file["z"] = np.arange(5), 1.5
     return tmp_path / "in.h5"
-
-
-@pytest.fixture
-def decoded(monkeypatch):
-    """A list that gets the number of bytes of each decoding."""
-    sizes, decode = [], ChunkCoder.decode
-
-    def counting(self, stored, out):
-        sizes.append(out.nbytes)
-        decode(self, stored, out)
-
-    monkeypatch.setattr(ChunkCoder, "decode", counting)
-    return sizes
 
 
 @pytest.mark.parametrize(
@@ -225,7 +211,7 @@ def test_unknown_codecs_go_through_zarr_python(tmp_path):
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_defaults_heed_a_containers_limits(version, tmp_path, monkeypatch):
-    from arraystore.jobs.budget import Budget
+    from arraystore.jobs.runtime.budget import Budget
 
     files = {
         1: {

@@ -11,6 +11,9 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 import pytest
+
+import arraystore as ars
+from arraystore.storage import staging, system
 from fault_injection import (
     KILLED,
     WRITES,
@@ -21,10 +24,6 @@ from fault_injection import (
     restore,
     watching,
 )
-
-import arraystore as ars
-from arraystore.engines import system
-from arraystore.jobs import staging
 
 NEW = np.arange(1, 49, dtype="i4").reshape(12, 4)
 OLD = -NEW[:10]

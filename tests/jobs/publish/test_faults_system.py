@@ -8,11 +8,11 @@ import subprocess
 
 import numpy as np
 import pytest
-from fault_injection import in_child, snapshot, watching
 
 import arraystore as ars
-from arraystore.engines import files
-from arraystore.jobs import destination
+from arraystore.jobs.publish import destination
+from arraystore.storage import files
+from fault_injection import in_child, snapshot, watching
 
 NOISE = np.random.default_rng(0).integers(0, 256, (2048, 1024), "u1")
 FEW = NOISE[:8]

@@ -13,6 +13,14 @@ from types import SimpleNamespace
 import h5py
 import numpy as np
 import pytest
+
+import arraystore as ars
+from arraystore.errors import StorageError
+from arraystore.formats.zarr.blueprint import Blueprint
+from arraystore.jobs.copy import transfer
+from arraystore.jobs.runtime import journal
+from arraystore.jobs.sinks.store import StoreSink
+from arraystore.storage import files, staging, system
 from fault_injection import (
     KILLED,
     Disk,
@@ -23,13 +31,6 @@ from fault_injection import (
     start,
     watching,
 )
-
-import arraystore as ars
-from arraystore.engines import files, system
-from arraystore.errors import StorageError
-from arraystore.formats.zarr.blueprint import Blueprint
-from arraystore.jobs import copying, journal, staging
-from arraystore.jobs.sinks.store import StoreSink
 
 DATA = np.arange(1 << 18, dtype="i4").reshape(-1, 256)
 SMALL = {"workers": 1, "memory": "384KiB"}
@@ -56,13 +57,13 @@ def eager_journal(monkeypatch):
 @pytest.fixture
 def copied(monkeypatch):
     """The first row of each block that is copied in this process."""
-    rows, real = [], copying.copy_blocks
+    rows, real = [], transfer.copy_blocks
 
     def copy_blocks(copies):
         rows.extend(copy.box[0].start for copy in copies)
         return real(copies)
 
-    monkeypatch.setattr(copying, "copy_blocks", copy_blocks)
+    monkeypatch.setattr(transfer, "copy_blocks", copy_blocks)
     return rows
 
 

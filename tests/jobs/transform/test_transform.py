@@ -15,12 +15,11 @@ import psutil
 import pytest
 import scipy.signal
 from numpy.testing import assert_allclose, assert_array_equal
-from test_convert import decoded  # noqa: F401
 
 import arraystore as ars
-from arraystore.jobs.budget import Budget
-from arraystore.jobs.executors import Pool
-from arraystore.jobs.tasks import Task
+from arraystore.jobs.runtime.budget import Budget
+from arraystore.jobs.runtime.executors import Pool
+from arraystore.jobs.runtime.tasks import Task
 
 X = np.random.default_rng(0).normal(size=(5003, 6))
 
@@ -137,7 +136,7 @@ def test_the_source_itself_can_be_replaced_keeping_attributes_and_neighbours(lay
     ("chunks", "axis", "overlap"),
     [((500, 32), 1, 0), ((20000, 1), 0, 0), ((1000, 32), 0, 10), ((777, 5), 0, 0)],
 )
-def test_each_source_chunk_is_decoded_about_once(chunks, axis, overlap, decoded, tmp_path):  # noqa: F811
+def test_each_source_chunk_is_decoded_about_once(chunks, axis, overlap, decoded, tmp_path):
     values = np.random.default_rng(0).integers(0, 99, (20000, 32), "i4")
     with h5py.File(tmp_path / "in.h5", "w") as file:
         file.create_dataset("x", data=values, chunks=chunks, compression="gzip")

@@ -5,9 +5,9 @@ import shutil
 import h5py
 import numpy as np
 import pytest
-from hdf5_samples import TEXT, objects
 
 import arraystore as ars
+from hdf5_samples import TEXT, objects
 
 GRID = np.arange(600.0).reshape(30, 20)
 RECORD = np.dtype([("n", "i2"), ("v", "f4", (2,)), ("s", TEXT)])

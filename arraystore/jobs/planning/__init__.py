@@ -1,0 +1,1 @@
+"""Plan a copy before anything is written: blocks, memory, disk and rechunking."""

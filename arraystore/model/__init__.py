@@ -1,0 +1,1 @@
+"""What all formats share: the node contract, element types, attributes, references and parts."""

@@ -1,0 +1,1 @@
+"""Where bytes live: files, locks, system calls, and publishing under a final name."""
