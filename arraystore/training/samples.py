@@ -4,11 +4,11 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from arraystore.caching import cached_property
 from arraystore.errors import UsageError
 from arraystore.training.permutation import Permutation
 

@@ -4,12 +4,12 @@ import base64
 import math
 import threading
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from h5py import h5d, h5s
 
+from arraystore.caching import cached_property
 from arraystore.engines.chunked import Chunked
 from arraystore.engines.chunks import ChunkCoder
 from arraystore.engines.mapped import Region

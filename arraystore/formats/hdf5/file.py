@@ -4,7 +4,6 @@ import ctypes
 import os
 import weakref
 from collections import deque
-from functools import cached_property
 from typing import Any
 
 import h5py
@@ -12,6 +11,7 @@ import numpy as np
 from h5py import h5f, h5g, h5i, h5l, h5o
 from h5py._objects import phil
 
+from arraystore.caching import cached_property
 from arraystore.errors import DamagedError, NoSuchFileError, StaleError, UnsupportedError, warn
 from arraystore.formats.hdf5 import library, values
 from arraystore.model.references import LOST, UNNAMED, Reference, is_unnamed

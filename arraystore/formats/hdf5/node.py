@@ -1,11 +1,11 @@
 """What datasets, groups and named types in an HDF5 file have in common: above all, attributes."""
 
 from collections.abc import Hashable, Mapping
-from functools import cached_property
 from typing import Any
 
 from h5py import h5, h5a, h5p, h5s
 
+from arraystore.caching import cached_property
 from arraystore.errors import ArrayStoreError
 from arraystore.formats.hdf5 import library, types, values
 from arraystore.formats.hdf5.file import Hdf5File

@@ -9,11 +9,11 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from arraystore.caching import cached_property
 from arraystore.engines.codecs import Blosc, Codec, Deflate, Zstd
 from arraystore.engines.mapped import Region
 from arraystore.errors import UsageError
