@@ -25,6 +25,19 @@ def helper_count() -> int:
     return min(system.usable_cpus(), _MOST_THREADS) - 1
 
 
+def holds_h5py_lock() -> bool:
+    """Whether this thread holds the one lock that h5py takes around every call.
+
+    User code runs with it held in the body of `for name, d in file.items()`, in a `visititems`
+    callback, and while a generator is suspended in such a loop. Another thread that touches h5py
+    then stops until the loop ends, and so does one on which the garbage collector frees an h5py
+    object. A thread that holds the lock must therefore never wait for another thread.
+    """
+    # h5py has no public name for the lock. A process that never imported h5py cannot hold it.
+    lock = getattr(sys.modules.get("h5py._objects"), "phil", None)
+    return lock is not None and bool(lock._is_owned())
+
+
 class Helpers:
     """Threads that lend a hand when they are free. Nobody ever waits for one to become free."""
 
@@ -98,7 +111,7 @@ def spread(work: Callable[[T], object], items: Iterable[T], count: int | None = 
     if count is None:
         first = list(itertools.islice(waiting, most))
         count, waiting = len(first), itertools.chain(first, waiting)
-    if helpers is None or min(count, most) < 2:
+    if helpers is None or min(count, most) < 2 or holds_h5py_lock():
         for item in waiting:
             work(item)
         return
