@@ -14,6 +14,7 @@ from h5py._objects import phil
 from arraystore.caching import cached_property
 from arraystore.errors import DamagedError, NoSuchFileError, StaleError, UnsupportedError, warn
 from arraystore.formats.hdf5 import library, values
+from arraystore.formats.hdf5.sharing import refuse_if_open_for_writing as refuse_if_open_for_writing
 from arraystore.model.references import LOST, UNNAMED, Reference, is_unnamed
 from arraystore.storage.cache import Cache
 from arraystore.storage.files import File, is_within
