@@ -16,7 +16,7 @@ from arraystore.indexing.selection import Shape, blank
 from arraystore.model import dtypes, items, parts
 from arraystore.model.nodes import ArrayNode
 from arraystore.model.references import Reference, region_key
-from arraystore.storage import files
+from arraystore.storage import signatures
 from arraystore.units import MIB, whole
 from arraystore.virtual.views import View, read_map, write_map
 
@@ -251,7 +251,7 @@ class Array:
         paths = self._node.files()
         if paths is None:
             return os.urandom(16)  # nothing tells when data in memory changes
-        return repr([self._node.recipe(), paths, files.signatures(paths)])
+        return repr([self._node.recipe(), paths, signatures.take(paths)])
 
     def __repr__(self) -> str:
         return f"<arraystore.Array {self.shape} {dtypes.show(self.dtype)}, {self._node.label}>"

@@ -229,21 +229,3 @@ def is_settled(status: os.stat_result) -> bool:
     """Whether a file was last written so long ago that the next write must get another time."""
     tick = _TICK_NS if status.st_mtime_ns % 10**9 else 2 * 10**9
     return time.time_ns() - status.st_mtime_ns > tick
-
-
-def signatures(paths: Iterable[str]) -> list[list[int] | None]:
-    """For each file, numbers that any later change to it alters; None if it is absent."""
-    found: list[list[int] | None] = []
-    newest = 0
-    for path in paths:
-        try:
-            status = os.stat(path)
-        except (FileNotFoundError, NotADirectoryError):
-            found.append(None)
-        else:
-            found.append([status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns])
-            newest = max(newest, status.st_ctime_ns)
-    # File times advance in ticks of up to 10 ms. Waiting one out makes the next write visible.
-    if 0 <= (age := time.time_ns() - newest) < _TICK_NS:
-        time.sleep((_TICK_NS - age) / 1e9)
-    return found

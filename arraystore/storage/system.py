@@ -21,6 +21,8 @@ UNSUPPORTED = {errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOLCK, errn
 _libc = ctypes.CDLL(None, use_errno=True)
 _BYTE = ctypes.create_string_buffer(1)
 _PROBE = (ctypes.c_size_t * 2)(ctypes.addressof(_BYTE), 1)  # a struct iovec
+_TMPFS, _OVERLAY = 0x01021994, 0x794C7630
+_IN_MEMORY = {_TMPFS, 0x858458F6, 0x958458F6}  # with ramfs and hugetlbfs
 _MARK = "user.arraystore.source"
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
@@ -84,10 +86,48 @@ def reserve(fd: int, offset: int, size: int) -> bool:
     return LINUX and _call("fallocate", fd, 0, ctypes.c_int64(offset), ctypes.c_int64(size))
 
 
+def _file_system(fd: int) -> int | None:
+    """Linux's number for the kind of file system that a file is on."""
+    found = ctypes.create_string_buffer(256)
+    known = LINUX and _call("fstatfs", fd, found)
+    return struct.unpack_from("l", found)[0] & 0xFFFFFFFF if known else None
+
+
+def clean_pages(fd: int) -> bool:
+    """Write a file's dirty pages out, so that the next write through a mapping moves its time.
+
+    Return False where that cannot be relied on: in memory, and on an overlay that may lie there.
+    """
+    kind = _file_system(fd)
+    if kind in _IN_MEMORY:
+        return False
+    if LINUX:
+        # FS_IOC_FIEMAP with FIEMAP_FLAG_SYNC. Unlike fsync, it does not flush the drive's cache,
+        # and an overlay always hands it to the layer beneath, which fails if that is tmpfs.
+        with suppress(OSError):
+            fcntl.ioctl(fd, 0xC020660B, struct.pack("QQI12x", 0, 1, 1))
+            return True
+    if kind == _OVERLAY:
+        return False
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        if error.errno not in {*UNSUPPORTED, errno.EROFS}:  # as on squashfs, which never changes
+            raise
+    return True
+
+
+def next_data(fd: int, offset: int, size: int) -> int:
+    """The first offset from this one on that is not in a hole, or `size` if there is none."""
+    try:
+        return os.lseek(fd, offset, os.SEEK_DATA)
+    except OSError as error:
+        return size if error.errno == errno.ENXIO else offset
+
+
 def may_map(fd: int, start: int, stop: int) -> bool:
     """False for a range with holes on tmpfs, where reading one takes space, or is a bus error."""
-    found, tmpfs = ctypes.create_string_buffer(256), 0x01021994
-    if not (LINUX and _call("fstatfs", fd, found)) or struct.unpack_from("l", found)[0] != tmpfs:
+    if _file_system(fd) != _TMPFS:
         return True
     with suppress(OSError):  # the range begins past the end
         return os.lseek(fd, start, os.SEEK_HOLE) >= stop

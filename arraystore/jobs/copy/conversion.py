@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-from arraystore.errors import ExistsError, StorageError, UsageError, naming
+from arraystore.errors import ExistsError, StaleError, StorageError, UsageError, naming, warn
 from arraystore.formats.chunking import Chunks
 from arraystore.formats.tables.finding import suffix_of
 from arraystore.jobs.copy.transfer import run_copy
@@ -17,7 +17,7 @@ from arraystore.jobs.sinks.store import StoreSink
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.source import Source
 from arraystore.sources.tree import Tree
-from arraystore.storage import staging
+from arraystore.storage import signatures, staging
 from arraystore.virtual.memory import MemoryGroup
 
 
@@ -56,10 +56,20 @@ def in_group(tree: Tree) -> Tree:
     )
 
 
-def prepare(source: Source, sink: Sink, job: Job) -> tuple[Plan, Inputs]:
-    """Survey the source and plan the copy, refusing whatever is sure to fail."""
+def survey(source: Source) -> tuple[Tree, Inputs]:
+    """List a source's objects and files. Which files it reads is known only once it is open."""
+    before = {path: signatures.glance(path) for path in filter(os.path.isfile, source.paths)}
     tree = source.survey()
     inputs = Inputs(source.files(tree))
+    for path, signature in before.items():
+        if signatures.glance(path) != signature:
+            raise StaleError(f"{path} changed while it was being opened; run the job again")
+    return tree, inputs
+
+
+def prepare(source: Source, sink: Sink, job: Job) -> tuple[Plan, Inputs]:
+    """Survey the source and plan the copy, refusing whatever is sure to fail."""
+    tree, inputs = survey(source)
     destination.check_apart(
         job.dest, [*(inputs.paths or ()), *(item.node.location for item in tree.items)]
     )
@@ -77,12 +87,12 @@ def copy(source: Source, sink: Sink, job: Job) -> None:
     destination.check_apart(dest, source.paths)
     if sink.options is None or job.overwrite:
         destination.check_replaceable(dest, job.overwrite)
-    elif os.path.lexists(dest) and _is_made(job, _mark(source, sink, _named_inputs(source))):
+    elif os.path.lexists(dest) and _is_made(job, source, sink, _named_inputs(source)):
         _clear_leftovers(dest)
         return
     plan, inputs = prepare(source, sink, job)
     mark = _mark(source, sink, inputs)
-    if not _is_needed(job, mark):
+    if not _is_needed(job, source, sink, inputs):
         _clear_leftovers(dest)
         return
 
@@ -94,15 +104,21 @@ def copy(source: Source, sink: Sink, job: Job) -> None:
     fingerprint = digest(mark, plan.recipe()) if mark and sink.writes_in_workers else None
     with staging.claim(dest) as claimed:
         try:
-            if _is_needed(job, mark):  # the job that we waited for may have made it
+            # The job that we waited for may have made it.
+            if _is_needed(job, source, sink, inputs):
                 job.carry_out(claimed, inputs, fingerprint, plan.needs().disk_certain, build)
         except ExistsError:
-            if not _is_made(job, mark):  # else a job on another host has just made the same
+            # A job on another host may have just made the same.
+            if not _is_made(job, source, sink, inputs):
                 raise
 
 
 def _named_inputs(source: Source) -> Inputs:
-    """The files that the user named. Most conversions read no others, and are known by these."""
+    """The files that the user named. Most conversions read no others, and are known by these.
+
+    This is safe because a mark covers every file that its conversion read: if that was more than
+    these, the marks differ, and the source is surveyed in full.
+    """
     only_files = source.paths and all(map(os.path.isfile, source.paths))
     return Inputs(sorted(set(source.paths)) if only_files else None)
 
@@ -112,17 +128,30 @@ def _mark(source: Source, sink: Sink, inputs: Inputs) -> str | None:
     return None if sink.options is None else inputs.fingerprint(source.recipe, sink.options)
 
 
-def _is_made(job: Job, mark: str | None) -> bool:
-    return not job.overwrite and mark is not None and mark == destination.made_from(job.dest)
+def _is_made(job: Job, source: Source, sink: Sink, inputs: Inputs) -> bool:
+    """Whether the destination is this conversion. It gets its mark and its name when complete."""
+    mark = _mark(source, sink, inputs)
+    if job.overwrite or mark is None:
+        return False
+    found = destination.made_from(job.dest)
+    if found == mark:
+        return True
+    if found != inputs.fingerprint(source.recipe, sink.options, times_only=True):
+        return False
+    warn(
+        f"{job.dest} records only the times of {source.label}, and on this file system a write "
+        "through a mapping does not move them; if there was one, pass overwrite=True (--overwrite)"
+    )
+    return True
 
 
-def _is_needed(job: Job, mark: str | None) -> bool:
+def _is_needed(job: Job, source: Source, sink: Sink, inputs: Inputs) -> bool:
     """Whether there is anything to do. Raises if something else is in the way."""
     if job.overwrite or not os.path.lexists(job.dest):
         return True
-    if _is_made(job, mark):
+    if _is_made(job, source, sink, inputs):
         return False
-    outdated = mark is not None and destination.made_from(job.dest) is not None
+    outdated = _mark(source, sink, inputs) and destination.made_from(job.dest)
     note = ", made from another source or with other options" if outdated else ""
     destination.check_replaceable(job.dest, False, note)
     return True

@@ -10,7 +10,7 @@ from arraystore.jobs.publish import destination
 from arraystore.jobs.runtime.budget import Budget
 from arraystore.jobs.runtime.journal import Journal
 from arraystore.jobs.runtime.runner import Runner
-from arraystore.storage import files
+from arraystore.storage import signatures
 from arraystore.storage.staging import Staging
 
 # Builds the output in a work directory. Returns its path, and the files yet to be synced.
@@ -25,16 +25,22 @@ class Inputs:
     """The files that a job reads, as they were when it began. None if it reads anything else."""
 
     def __init__(self, paths: list[str] | None) -> None:
-        self.paths, self._signatures = paths, files.signatures(paths or ())
+        self.paths, self._signatures = paths, signatures.take(paths or ())
 
-    def fingerprint(self, *options: Any) -> str | None:
-        return None if self.paths is None else digest(self._signatures, options)
+    def fingerprint(self, *options: object, times_only: bool = False) -> str | None:
+        """A digest of the files' state and of the options' reprs.
+
+        Finished conversions record it, so its recipe must stay as it is. Those of the first
+        release were recorded with `times_only`.
+        """
+        if self.paths is None:
+            return None
+        checksums = [s.checksum for s in self._signatures if s and s.checksum and not times_only]
+        return digest([s and s.numbers() for s in self._signatures], options, *checksums)
 
     def check_unchanged(self) -> None:
-        now = files.signatures(self.paths or ())
-        for path, before, after in zip(self.paths or (), self._signatures, now, strict=True):
-            # The last number, the inode's change time, moves for a mere chmod too.
-            if (before and before[:3]) != (after and after[:3]):
+        for path, taken in zip(self.paths or (), self._signatures, strict=True):
+            if signatures.has_changed(path, taken):
                 raise StaleError(
                     f"{path} changed while it was being read, so nothing was published"
                 )
