@@ -118,7 +118,9 @@ def _values(array: Any, dtype: np.dtype) -> np.ndarray:
         values[~_nulls(array)] = _values(array.drop_null(), dtype)
         return values
     if pa.types.is_decimal(array.type):
-        array = array.cast(pa.large_string() if dtype.hasobject else pa.int64())
+        # Arrow's own cast to integers wrongly refuses decimal32, so whole numbers go through text.
+        array = array.cast(pa.large_string())
+        array = array if dtype.hasobject else array.cast(pa.int64())
     if dtype.kind in "Mm":
         array = array.view(pa.int32() if array.type.bit_width == 32 else pa.int64())
     if dtype.hasobject:

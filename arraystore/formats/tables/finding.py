@@ -1,8 +1,11 @@
 """Tell which kind of table a path holds, and list the files of a Parquet directory."""
 
+import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 from urllib.parse import unquote
 
 from arraystore.errors import UnsupportedError, naming
@@ -10,7 +13,19 @@ from arraystore.formats import detect
 
 _SUFFIX = re.compile(r"\.(csv|tsv|txt)(\.(gz|bz2|xz|zst))?$|\.parquet$", re.IGNORECASE)
 _KINDS = {"csv": "CSV", "tsv": "CSV", "txt": "plain text", "": "Parquet"}
-_TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
+# These systems keep old and deleted rows in their Parquet files, and record elsewhere which rows
+# count. Most are known by a folder in the table's root, with an entry that matches a pattern.
+_TABLE_LOGS = {
+    "Delta Lake": ("_delta_log", ""),
+    "Hudi": (".hoodie", ""),
+    "Iceberg": ("metadata", r"(v\d|\d+-).*\.metadata\.json|snap-.*\.avro"),
+    "Paimon": ("snapshot", r"snapshot-\d+$"),
+}
+# The others keep that record in a database, and are known by the paths of their files.
+_TABLE_FILES = {
+    "DuckLake": r"/ducklake-[-0-9a-f]{36}(-delete)?\.parquet$",
+    "Hive ACID": r"/(base|(delete_)?delta_\d{7,})_\d{7,}(_v?\d+)*/[^/]+$",
+}
 
 
 def suffix_of(path: str) -> str | None:
@@ -33,13 +48,30 @@ def parquet_files(path: str) -> list[tuple[str, dict[str, str | None]]]:
     """Each data file at `path`, with the partition values that its directories spell."""
     if not os.path.isdir(path):
         return [(path, {})]
-    for log, system in _TABLE_LOGS.items():
-        if os.path.isdir(os.path.join(path, log)):
-            raise UnsupportedError(
-                f"{path} is a {system} table, whose files may hold deleted rows; "
-                "write it out as plain Parquet first"
-            )
     return [(file, _partition(os.path.relpath(file, path))) for file in _walk(path, ())]
+
+
+def refuse_managed(files: Sequence[str]) -> None:
+    """Refuse Parquet files that lie at any depth in a table of Delta Lake, Iceberg or the like."""
+    folders = {Path(file).parent for file in files}
+    folders |= {folder.resolve() for folder in folders}
+    roots = sorted({root for folder in folders for root in (folder, *folder.parents)})
+    logs = ((root, name) for root in roots for name in _TABLE_LOGS if _has_log(root, name))
+    paths = ((f, name) for f in files for name, form in _TABLE_FILES.items() if re.search(form, f))
+    for place, system in itertools.chain(logs, paths):
+        raise UnsupportedError(
+            f"{place} is managed by {system}, whose files may hold deleted and repeated rows; "
+            f"read the table with {system} and write it to another directory as plain Parquet"
+        )
+
+
+def _has_log(root: Path, system: str) -> bool:
+    folder, entry = _TABLE_LOGS[system]
+    if not entry:
+        return os.path.isdir(root / folder)
+    with suppress(OSError):
+        return any(re.match(entry, name) for name in os.listdir(root / folder))
+    return False
 
 
 def _walk(directory: str, above: tuple[str, ...]) -> Iterator[str]:

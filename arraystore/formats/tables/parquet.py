@@ -97,7 +97,10 @@ class _File:
                     yield completed(batch.columns, batch.num_rows)
 
     def survey(self, columns: Sequence[str], layout: arrow.Layout) -> None:
-        """Tell the layout about nulls and lists. Only what statistics leave open is read."""
+        """Tell the layout about nulls and lists. Only what statistics leave open is read.
+
+        Wrong statistics cannot hide a null, since `Layout.convert` refuses one that has no mask.
+        """
         unknown = []
         with _opened(self.path) as file:
             groups = [file.metadata.row_group(n) for n in range(file.num_row_groups)]
@@ -162,6 +165,8 @@ class ParquetTable(Table):
         found = [finding.parquet_files(path) for path in paths]
         self._counts = [len(files) for files in found]
         self.files = [file for files in found for file, _ in files]
+        if names is not None or self.files != list(paths):  # One file, named alone, is just a file.
+            finding.refuse_managed(self.files)
         partitions = _typed([partition for files in found for _, partition in files])
         self._files = list(map(_File, self.files, partitions))
         self.columns = list(dict.fromkeys(path for file in self._files for path in file.leaves))

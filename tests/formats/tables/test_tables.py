@@ -229,11 +229,74 @@ def test_a_truncated_parquet_file_is_reported_as_damaged(parquet, convert):
         convert(path)
 
 
-def test_a_delta_table_is_not_taken_for_its_files(parquet, convert, tmp_path):
-    parquet({"a": [1]}, "t/part-0.parquet")
-    (tmp_path / "t/_delta_log").mkdir()
-    with pytest.raises(ars.ArrayStoreError, match="Delta Lake"):
+@pytest.mark.parametrize("source", ["", "t", "t/data", "t/data/k=1", "t/data/*/*.parquet", "link"])
+@pytest.mark.parametrize(
+    ("system", "log"),
+    [
+        ("Delta Lake", "_delta_log/00000000000000000000.json"),
+        ("Hudi", ".hoodie/hoodie.properties"),
+        ("Iceberg", "metadata/v2.metadata.json"),
+        ("Iceberg", "metadata/00001-5f2c.gz.metadata.json"),
+        ("Paimon", "snapshot/snapshot-1"),
+    ],
+)
+def test_a_table_with_a_log_is_not_taken_for_its_files(
+    parquet, convert, tmp_path, system, log, source
+):
+    file = parquet({"a": [1]}, "lake/t/data/k=1/0.parquet")
+    (tmp_path / "lake/link").symlink_to("t/data")
+    (tmp_path / "lake/t" / log).parent.mkdir()
+    (tmp_path / "lake/t" / log).touch()
+    with pytest.raises(ars.ArrayStoreError, match=f"lake/t is managed by {system}"):
+        convert(tmp_path / "lake" / source)
+    assert contents(convert(file)) == {"a": [1]}
+
+
+@pytest.mark.parametrize(
+    ("system", "name"),
+    [
+        ("DuckLake", "ducklake-019711dd-6f55-7f41-ab99-6ac7d9de6ef3.parquet"),
+        ("Hive ACID", "delta_0000001_0000001_0000/000000_0"),
+    ],
+)
+def test_a_table_with_a_catalog_is_not_taken_for_its_files(
+    parquet, convert, tmp_path, system, name
+):
+    parquet({"a": [1]}, f"t/{name}")
+    with pytest.raises(ars.ArrayStoreError, match=system):
         convert(tmp_path / "t")
+
+
+def test_a_folder_named_metadata_does_not_make_an_iceberg_table(parquet, convert, tmp_path):
+    parquet({"a": [1]}, "t/data/0.parquet")
+    (tmp_path / "t/metadata").mkdir()
+    (tmp_path / "t/metadata/val.metadata.json").write_text("{}")
+    assert contents(convert(tmp_path / "t")) == {"a": [1]}
+
+
+@pytest.mark.parametrize("bits", [32, 64, 128, 256])
+def test_decimals_of_every_width_keep_their_values(parquet, convert, bits):
+    kind = getattr(pa, f"decimal{bits}")
+    columns = {
+        "whole": pa.array([999_999_999, None, -3], kind(9, 0)),
+        "cents": pa.array([Decimal("1.25"), 0, -3], kind(7, 2)),
+        "lists": pa.array([[1], [], [2, 3]], pa.list_(kind(3, 0))),
+    }
+    assert contents(convert(parquet(columns))) == {
+        "whole": [999_999_999, 0, -3],
+        "whole__null": [False, True, False],
+        "cents": ["1.25", "0.00", "-3.00"],
+        "lists": [[1], [], [2, 3]],
+    }
+
+
+def test_extension_types_give_the_values_that_they_are_stored_as(parquet, convert):
+    columns = {
+        "uuid": pa.array([b"u" * 16], pa.uuid()),
+        "json": pa.array(["{}"], pa.json_()),
+        "flag": pa.ExtensionArray.from_storage(pa.bool8(), pa.array([1], pa.int8())),
+    }
+    assert contents(convert(parquet(columns))) == {"uuid": [b"u" * 16], "json": ["{}"], "flag": [1]}
 
 
 # Joining, and telling kinds apart
