@@ -1,0 +1,60 @@
+"""Copy a local file as cheaply as its file system allows."""
+
+import errno
+import fcntl
+import os
+from collections.abc import Iterator
+
+from arraystore.storage import system
+from arraystore.storage.files import File
+from arraystore.units import MIB
+
+_FICLONE = 0x40049409
+_STEP = 16 * MIB
+
+
+def clone(source: str, dest: str) -> None:
+    """Make `dest`, which must not exist: a reflink if possible, or else a copy with the same holes."""
+    old = File(source)
+    new = File(dest, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+    os.fchmod(new.fd, old.status.st_mode & 0o777 | 0o600)  # so that private data stays private
+    if _reflink(old, new):
+        return
+    new.truncate(old.status.st_size)
+    for start, stop in _data_ranges(old):
+        copy_range(old, new, start, stop)
+
+
+def copy_range(old: File, new: File, start: int, stop: int) -> None:
+    """Copy bytes to the same offsets in another file, keeping the disk at work meanwhile."""
+    while start < stop:
+        size = min(_STEP, stop - start)
+        try:
+            count = os.copy_file_range(old.fd, new.fd, size, start, start)
+        except (AttributeError, OSError):  # a real fault shows again in the plain read and write
+            count = 0
+        if not count:
+            new.write(start, old.read(start, count := size))
+        if count >= MIB:
+            new.start_writeback(start, count)
+        start += count
+
+
+def _reflink(old: File, new: File) -> bool:
+    try:
+        return system.LINUX and fcntl.ioctl(new.fd, _FICLONE, old.fd) == 0
+    except OSError:
+        return False
+
+
+def _data_ranges(file: File) -> Iterator[tuple[int, int]]:
+    """The parts of a file that are not holes: all of it, if the file system cannot tell."""
+    stop, size = 0, file.status.st_size
+    while stop < size and (start := system.next_data(file.fd, stop, size)) < size:
+        try:
+            stop = min(os.lseek(file.fd, start, os.SEEK_HOLE), size)
+        except OSError as error:
+            if error.errno not in {*system.UNSUPPORTED, errno.ENXIO}:
+                raise
+            stop = size
+        yield start, stop
