@@ -11,7 +11,9 @@ from arraystore.formats import chunking
 from arraystore.indexing import blocks
 from arraystore.indexing.selection import Shape
 from arraystore.jobs.runtime.budget import Budget
+from arraystore.jobs.runtime.dask_graphs import scheduling
 from arraystore.jobs.runtime.executors import Pool
+from arraystore.jobs.runtime.fence import Fence
 from arraystore.jobs.sinks import scratch
 from arraystore.jobs.sinks.base import Target
 from arraystore.jobs.sinks.store import StoreTarget
@@ -25,8 +27,8 @@ from arraystore.virtual.memory import MemoryArray, in_memory
 class _Writer:
     """What `dask.array.store` assigns to."""
 
-    def __init__(self, target: Target, dtype: np.dtype, durable: bool) -> None:
-        self._target, self._dtype, self._durable = target, dtype, durable
+    def __init__(self, target: Target, dtype: np.dtype, durable: bool, fence: Fence) -> None:
+        self._target, self._dtype, self._durable, self._fence = target, dtype, durable, fence
         self._token = os.urandom(16)
 
     def __dask_tokenize__(self) -> bytes:
@@ -38,9 +40,10 @@ class _Writer:
         values = streams.owned(in_memory(values), self._dtype, where).astype(
             self._dtype, copy=False
         )
-        done = self._target.put(box, values)
-        if self._durable:
-            files.sync_paths(done.paths)
+        with self._fence.passed():
+            done = self._target.put(box, values)
+            if self._durable:
+                files.sync_paths(done.paths)
 
 
 def _as_declared(values: Any, block_info: Any = None) -> Any:
@@ -66,12 +69,11 @@ def store(jobs: Sequence[tuple[Any, Target, Shape]], budget: Budget, durable: bo
     arrays = [
         _checked(node.data).rechunk(blocks.clipped(block, node.shape)) for node, _, block in jobs
     ]
-    writers = [_Writer(target, node.dtype, durable) for node, target, _ in jobs]
-    options: dict[str, Any] = {} if budget.executor is None else {"scheduler": budget.executor}
-    if isinstance(budget.executor, str):
-        options["num_workers"] = budget.workers
+    fence = Fence()
+    writers = [_Writer(target, node.dtype, durable, fence) for node, target, _ in jobs]
     if jobs:
-        Pool.guarded(lambda: dask.array.store(arrays, writers, lock=False, **options))
+        with scheduling(arrays, budget, fence) as options:
+            Pool.guarded(lambda: dask.array.store(arrays, writers, lock=False, **options))
 
 
 def materialise(nodes: Sequence[ArrayNode], directory: str, budget: Budget) -> list[ArrayNode]:

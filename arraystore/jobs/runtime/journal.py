@@ -5,6 +5,7 @@ itself is never synced: losing its end only means doing some tasks again. Syncs 
 their own, one after another, so the disk flushes while the cores decode and the final sync is short.
 """
 
+import functools
 import json
 import os
 import time
@@ -14,6 +15,8 @@ from contextlib import suppress
 from typing import Any
 
 from arraystore.errors import naming
+from arraystore.jobs.runtime import h5py_lock
+from arraystore.jobs.runtime.executors import run_now
 from arraystore.jobs.runtime.tasks import Done, Task
 from arraystore.storage import files
 from arraystore.storage.files import File
@@ -32,6 +35,7 @@ class Journal:
         self._path = f"{directory}/journal"
         self._lines: list[_Line] = []
         self._syncing: Future[str] | None = None
+        self._thread: ThreadPoolExecutor | None = None
         self._dirty: dict[str, None] = {}
         self._dirty_bytes, self._synced_at = 0, time.monotonic()
         if resumable and os.path.exists(self._path):
@@ -67,29 +71,39 @@ class Journal:
         self._dirty_bytes += size
 
     def checkpoint(self) -> None:
-        """Record what has been synced, and start the next sync if one is due. This never waits."""
+        """Record what has been synced, and start the next sync if one is due. It waits for no thread."""
         if self._syncing is not None and not self._syncing.done():
             return
         self.settle()
         due = time.monotonic() - self._synced_at >= CHECKPOINT_SECONDS
         if self._dirty and (due or self._dirty_bytes >= CHECKPOINT_BYTES):
-            thread = ThreadPoolExecutor(1, "arraystore-sync")
-            self._syncing = thread.submit(self._synced, self._take_dirty(), self._lines)
-            self._lines = []
-            thread.shutdown(wait=False)
+            self._start_sync()
+
+    def _start_sync(self) -> None:
+        sync = functools.partial(self._synced, self._take_dirty(), self._lines)
+        self._lines = []
+        if h5py_lock.may_delegate():
+            self._thread = ThreadPoolExecutor(1, "arraystore-sync")
+            with h5py_lock.lent():
+                self._syncing = self._thread.submit(sync)
+        else:
+            self._syncing = run_now(sync)
 
     def settle(self) -> None:
         """Wait for the sync that is under way, and record its tasks or raise its error."""
+        if self._thread is not None:
+            with h5py_lock.lent():
+                self._thread.shutdown()
+            self._thread = None
         syncing, self._syncing = self._syncing, None
         if syncing is not None and (records := syncing.result()):
             file = File(self._path, os.O_RDWR | os.O_CREAT)
             file.write(file.status.st_size, records.encode())
 
-    def abandon(self, patient: bool) -> None:
+    def abandon(self) -> None:
         """Record what can still be recorded of a job that is ending with an error of its own."""
-        if patient or (self._syncing is not None and self._syncing.done()):
-            with suppress(OSError):  # its tasks then stay unrecorded, and are done again
-                self.settle()
+        with suppress(OSError):  # its tasks then stay unrecorded, and are done again
+            self.settle()
 
     def sync(self, more: Iterable[str]) -> None:
         """Sync all that tasks have written, and `more`."""

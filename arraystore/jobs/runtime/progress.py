@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from arraystore.engines.threads import holds_h5py_lock
+
 
 @contextmanager
 def bar(wanted: bool, title: str, total: int | None) -> Iterator[Callable[[int], None]]:
@@ -21,6 +23,9 @@ def bar(wanted: bool, title: str, total: int | None) -> Iterator[Callable[[int],
         progress.TransferSpeedColumn(),
         progress.TimeRemainingColumn(),
     )
-    with progress.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as shown:
+    alone = holds_h5py_lock()  # the thread that redraws the bar could not be waited for
+    with progress.Progress(
+        *columns, console=Console(stderr=True), redirect_stdout=False, auto_refresh=not alone
+    ) as shown:
         task = shown.add_task(title, total=total)
-        yield lambda size: shown.advance(task, size)
+        yield lambda size: shown.update(task, advance=size, refresh=alone)

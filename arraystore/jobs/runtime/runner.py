@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from types import TracebackType
 
-from arraystore.jobs.runtime import progress
+from arraystore.jobs.runtime import h5py_lock, progress
 from arraystore.jobs.runtime.budget import Budget
-from arraystore.jobs.runtime.executors import Pool
+from arraystore.jobs.runtime.executors import Pool, is_patient
 from arraystore.jobs.runtime.journal import Journal
 from arraystore.jobs.runtime.tasks import Done, Task
 
@@ -28,10 +28,9 @@ class Runner:
     def __exit__(
         self, kind: type | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        patient = error is None or isinstance(error, Exception)
-        self._pool.close(list(self._running), patient)
+        self._pool.close(list(self._running), is_patient(error))
         if error is not None and self.journal is not None:
-            self.journal.abandon(patient)
+            self.journal.abandon()
 
     def run(
         self, title: str, tasks: Iterable[Task], total: int | None, accept: Accept | None = None
@@ -51,7 +50,10 @@ class Runner:
                 while self._running and not self._has_room(task):
                     self._collect(finished)
                 # The arguments may be large, and the executor keeps them for as long as it must.
-                self._running[self._pool.submit(task)] = task._replace(arguments=())
+                future = self._pool.submit(task)
+                self._running[future] = task._replace(arguments=())
+                if future.done():  # as when it ran on this thread
+                    self._collect(finished)
             while self._running:
                 self._collect(finished)
 
@@ -61,9 +63,16 @@ class Runner:
             len(self._running) < 4 * self.budget.workers and held + task.cost <= self.budget.memory
         )
 
+    def _ready(self) -> "set[Future[Done]]":
+        """The tasks that have ended, after a short wait if there are none."""
+        if ready := {future for future in self._running if future.done()}:
+            return ready
+        with h5py_lock.lent():
+            return wait(self._running, 0.25, FIRST_COMPLETED).done
+
     def _collect(self, finished: Accept) -> None:
         checked = time.monotonic()
-        while not (ready := wait(self._running, 0.25, FIRST_COMPLETED).done):
+        while not (ready := self._ready()):
             if self.journal is not None:
                 self.journal.checkpoint()
             if time.monotonic() - checked > 2:

@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import dask.array as da
@@ -180,3 +182,37 @@ def test_blocks_that_are_not_what_their_graph_declares_are_refused(spoil, words,
     with pytest.raises(ars.ArrayStoreError, match=words):
         ars.convert(spoil(da.arange(6, chunks=3)), tmp_path / "out")
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("where", ["threads", "executor", "cluster"])
+@pytest.mark.parametrize("job", ["transform", "convert"])
+def test_no_task_of_a_failed_job_writes_after_it_has_returned(job, where, request, tmp_path):
+    began, ended = tmp_path / "began", tmp_path / "ended"
+
+    def one_fails_while_the_other_runs(block):
+        if block[0, 0] == 0:
+            deadline = time.monotonic() + 20
+            while not began.exists() and time.monotonic() < deadline:
+                time.sleep(0.01)
+            raise ZeroDivisionError
+        began.touch()
+        time.sleep(0.4)
+        ended.touch()
+        return block
+
+    with ThreadPoolExecutor(2) as own:
+        executor = request.getfixturevalue("client") if where == "cluster" else own
+        options = {"executor": "threads" if where == "threads" else executor, "workers": 2}
+        with pytest.raises(ZeroDivisionError):
+            if job == "transform":
+                ars.transform(
+                    one_fails_while_the_other_runs, X, tmp_path / "out", block=280, **options
+                )
+            else:
+                lazy = da.from_array(X, chunks=(280, 3))
+                lazy = lazy.map_blocks(one_fails_while_the_other_runs, meta=X[:0])
+                ars.convert(lazy, tmp_path / "out", **options)
+        # On a cluster, only the tasks of the user's graph that write are waited for.
+        assert ended.exists() or (job, where) == ("convert", "cluster")
+    time.sleep(0.6 if where == "cluster" else 0)
+    assert set(os.listdir(tmp_path)) <= {"began", "ended"}
