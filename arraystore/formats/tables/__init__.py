@@ -1,7 +1,6 @@
 """Parquet, CSV and plain text, read as batches with one array for each column."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from arraystore.errors import UsageError, listing, optional
 from arraystore.formats.tables.finding import kind_of
@@ -15,7 +14,7 @@ def are_tables(paths: Sequence[str]) -> bool:
 
 
 def open_table(
-    paths: Sequence[str], names: Sequence[str] | None, options: Mapping[str, Any]
+    paths: Sequence[str], names: Sequence[str] | None, options: Mapping[str, object]
 ) -> Table:
     """The rows of all `paths`, in order. With `names`, each path is recorded as a part."""
     kinds = {kind_of(path): path for path in reversed(paths)}

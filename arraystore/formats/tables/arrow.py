@@ -5,7 +5,7 @@ Structs become groups, and a list of structs becomes a group of lists. What only
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +24,7 @@ class Leaf(NamedTuple):
     """A column, or a field within one, that becomes one array."""
 
     name: str  # as the file spells it
-    type: Any
+    type: pa.DataType
     depth: int
 
     def show(self) -> str:
@@ -41,17 +41,20 @@ class _Lists(NamedTuple):
     lengths: np.ndarray  # -1 for a null list
 
 
-def stored_type(kind: Any) -> Any:
+_Levels = tuple[_Lists, ...]  # the outermost first
+
+
+def stored_type(kind: pa.DataType) -> pa.DataType:
     while isinstance(kind, pa.BaseExtensionType) or pa.types.is_dictionary(kind):
         kind = kind.value_type if pa.types.is_dictionary(kind) else kind.storage_type
     return kind
 
 
-def _is_list(kind: Any) -> bool:
+def _is_list(kind: pa.DataType) -> bool:
     return kind.num_fields == 1 and not pa.types.is_struct(kind)
 
 
-def leaves(path: str, name: str, kind: Any, depth: int = 0) -> dict[str, Leaf]:
+def leaves(path: str, name: str, kind: pa.DataType, depth: int = 0) -> dict[str, Leaf]:
     kind = stored_type(kind)
     if _is_list(kind):
         return leaves(path, name, kind.field(0).type, depth + 1)
@@ -63,7 +66,7 @@ def leaves(path: str, name: str, kind: Any, depth: int = 0) -> dict[str, Leaf]:
     return found
 
 
-def dtype_of(kind: Any) -> np.dtype | None:
+def dtype_of(kind: pa.DataType) -> np.dtype | None:
     """The NumPy type that holds an Arrow type exactly, if there is one."""
     if pa.types.is_decimal(kind):
         return np.dtype("i8") if kind.scale == 0 and kind.precision <= 18 else dtypes.TEXT
@@ -83,7 +86,9 @@ def dtype_of(kind: Any) -> np.dtype | None:
     return {pa.bool_(): np.dtype(bool), pa.null(): np.dtype("f8")}.get(kind)
 
 
-def walk(path: str, array: Any, above: tuple = ()) -> Iterator[tuple[Place, Any, tuple]]:
+def walk(
+    path: str, array: pa.Array, above: _Levels = ()
+) -> Iterator[tuple[Place, pa.Array, _Levels]]:
     """An array and all that it nests, each with the levels of lists above it."""
     while stored_type(array.type) != array.type:
         array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array.storage
@@ -99,7 +104,7 @@ def walk(path: str, array: Any, above: tuple = ()) -> Iterator[tuple[Place, Any,
         yield from walk(path, array.flatten(), (*above, _Lists(place, lengths)))
 
 
-def _nulls(array: Any) -> np.ndarray:
+def _nulls(array: pa.Array) -> np.ndarray:
     return array.is_null().to_numpy(zero_copy_only=False)
 
 
@@ -109,7 +114,7 @@ def _missing(dtype: np.dtype) -> np.ndarray:
     return items.default(dtype)
 
 
-def _values(array: Any, dtype: np.dtype) -> np.ndarray:
+def _values(array: pa.Array, dtype: np.dtype) -> np.ndarray:
     if array.type in (pa.string_view(), pa.binary_view()):  # Arrow cannot filter these
         array = array.cast(pa.large_string() if array.type in _TEXTS else pa.large_binary())
     if array.null_count:
@@ -147,7 +152,7 @@ class Layout:
             self._masks[place] = path
             self._taken.add(path)
 
-    def note(self, columns: Mapping[str, Any]) -> None:
+    def note(self, columns: Mapping[str, pa.Array]) -> None:
         """Learn from one batch."""
         for path, column in columns.items():
             for place, array, above in walk(path, column):
@@ -173,7 +178,7 @@ class Layout:
             for path, own in found.items()
         }
 
-    def convert(self, columns: Mapping[str, Any]) -> Batch:
+    def convert(self, columns: Mapping[str, pa.Array]) -> Batch:
         batch = {}
         for path, column in columns.items():
             for place, array, above in walk(path, column):
@@ -185,7 +190,7 @@ class Layout:
                     raise pa.ArrowInvalid(f"{place[0][1:]!r} has nulls that were not announced")
         return batch
 
-    def _nested(self, values: np.ndarray, above: tuple, mask: bool = False) -> np.ndarray:
+    def _nested(self, values: np.ndarray, above: _Levels, mask: bool = False) -> np.ndarray:
         """Put flat values back into their lists, the innermost first."""
         for place, lengths in reversed(above):
             seen, inner = self._lengths.get(place, set()), values.shape[1:]

@@ -1,14 +1,14 @@
 """CSV files, read twice: once to settle each column's type from all its cells, and once to copy."""
 
+import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import pyarrow as pa
 
 from arraystore.errors import NoSuchMemberError, StaleError
 from arraystore.formats.tables import arrow, records
-from arraystore.formats.tables.dialect import dialect_of, sniffer
-from arraystore.formats.tables.guessing import Guess, settle
+from arraystore.formats.tables.dialect import dialect_of, first_row
+from arraystore.formats.tables.inference import ColumnType, settle
 from arraystore.formats.tables.options import Options
 from arraystore.formats.tables.table import Attributes, Batch, Table, array_names, check_alike
 
@@ -17,16 +17,15 @@ class CsvTable(Table):
     def __init__(self, paths: Sequence[str], names: Sequence[str] | None, options: Options) -> None:
         super().__init__(paths, names)
         self.files, self._options = list(paths), options
-        with sniffer() as sniff:
-            self._dialects = [dialect_of(path, options, sniff) for path in paths]
-        self._places = [
-            {f"/{name}": number for number, name in enumerate(array_names(dialect.names))}
-            for dialect in self._dialects
+        self._dialects = [dialect_of(path, options) for path in paths]
+        headings, self._has_header = zip(*map(first_row, paths, self._dialects), strict=True)
+        self._positions = [
+            {f"/{name}": number for number, name in enumerate(array_names(row))} for row in headings
         ]
         self._headings = {
-            path: dialect.names[number]
-            for dialect, places in zip(self._dialects, self._places, strict=True)
-            for path, number in places.items()
+            path: row[number]
+            for row, positions in zip(headings, self._positions, strict=True)
+            for path, number in positions.items()
         }
         self.columns = list(self._headings)
         self._counts = [0] * len(paths)
@@ -51,49 +50,48 @@ class CsvTable(Table):
 
     def _cells(
         self, file: int, columns: Sequence[str], report: bool = False
-    ) -> Iterator[list[Any]]:
-        places = [self._places[file][path] for path in columns]
-        return records.cells(
-            self.files[file], self._dialects[file], self._options.encoding, places, report
-        )
+    ) -> Iterator[list[pa.Array]]:
+        positions = [self._positions[file][path] for path in columns]
+        rows = records.rows(self.files[file], self._dialects[file], report)
+        return records.batches(itertools.islice(rows, int(self._has_header[file]), None), positions)
 
     def _read(self, columns: Sequence[str]) -> tuple[Iterator[Batch], Attributes]:
-        present = (dict.fromkeys(places, "present") for places in self._places)
+        present = (dict.fromkeys(positions, "present") for positions in self._positions)
         check_alike(columns, list(zip(self.files, present, strict=True)))
         as_text = self._text_columns()
-        guesses = {path: Guess(path[1:], self._options, path in as_text) for path in columns}
+        types = {path: ColumnType(path[1:], self._options, path in as_text) for path in columns}
         for file, name in enumerate(self.files):
             self._counts[file] = 0
             for batch in self._cells(file, columns, report=True):
-                for guess, cells in zip(guesses.values(), batch, strict=True):
-                    guess.note(cells, name, self._counts[file])
+                for column, cells in zip(types.values(), batch, strict=True):
+                    column.note(cells, name, self._counts[file])
                 self._counts[file] += len(batch[0])
-        settle(list(guesses.values()), {dialect.separator for dialect in self._dialects})
+        settle(list(types.values()), {dialect.separator for dialect in self._dialects})
         for path in reversed(self.columns):  # a separator that ends every line makes no column
-            if self._headings[path] or len(guesses) == 1 or path not in guesses:
+            if self._headings[path] or len(types) == 1 or path not in types:
                 break
-            if not guesses[path].is_blank:
+            if not types[path].is_blank:
                 break
-            del guesses[path]
+            del types[path]
         named = any(self._headings.values())
         leaves = {
-            path: arrow.Leaf(self._headings[path] if named else path[1:], guess.type, 0)
-            for path, guess in guesses.items()
+            path: arrow.Leaf(self._headings[path] if named else path[1:], column.type, 0)
+            for path, column in types.items()
         }
         layout = arrow.Layout(leaves, self.columns)
-        for path, guess in guesses.items():
-            if guess.has_nulls:
+        for path, column in types.items():
+            if column.has_nulls:
                 layout.note_nulls((path, 0))
-        return self._batches(guesses, layout), layout.attributes()
+        return self._batches(types, layout), layout.attributes()
 
-    def _batches(self, guesses: dict[str, Guess], layout: arrow.Layout) -> Iterator[Batch]:
-        yield layout.convert({path: pa.nulls(0, guess.type) for path, guess in guesses.items()})
+    def _batches(self, types: dict[str, ColumnType], layout: arrow.Layout) -> Iterator[Batch]:
+        yield layout.convert({path: pa.nulls(0, column.type) for path, column in types.items()})
         for file, name in enumerate(self.files):
-            for batch in self._cells(file, list(guesses)):
+            for batch in self._cells(file, list(types)):
                 try:
-                    pairs = zip(guesses.items(), batch, strict=True)
+                    pairs = zip(types.items(), batch, strict=True)
                     converted = layout.convert(
-                        {p: guess.parse(cells) for (p, guess), cells in pairs}
+                        {p: column.parse(cells) for (p, column), cells in pairs}
                     )
                 except ValueError as error:
                     raise StaleError(

@@ -3,14 +3,14 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from arraystore.errors import DamagedError, UnsupportedError, listing, storage_error
+from arraystore.errors import ArrayStoreError, DamagedError, UnsupportedError, listing
 from arraystore.formats.tables import arrow, finding
+from arraystore.formats.tables.opening import open_file
 from arraystore.formats.tables.table import Attributes, Batch, Table, array_names, check_alike
 from arraystore.model import dtypes
 from arraystore.units import MIB
@@ -23,17 +23,15 @@ def _reading(path: str) -> Iterator[None]:
     try:
         yield
     except (OSError, pa.ArrowException) as error:
-        if isinstance(error, MemoryError):
+        if isinstance(error, MemoryError | ArrayStoreError) or getattr(error, "errno", None):
             raise
-        if isinstance(error, OSError) and error.errno is not None:
-            raise storage_error(error, path) from error
         kind = UnsupportedError if isinstance(error, NotImplementedError) else DamagedError
         raise kind(f"cannot read {path} as Parquet: {error}") from None
 
 
 @contextmanager
-def _opened(path: str, int96: str = "us") -> Iterator[Any]:
-    with _reading(path), pa.OSFile(path) as source:
+def _opened(path: str, int96: str = "us") -> Iterator[pq.ParquetFile]:
+    with open_file(path) as source, _reading(path):
         yield pq.ParquetFile(
             source,
             buffer_size=MIB // 8,
@@ -43,7 +41,7 @@ def _opened(path: str, int96: str = "us") -> Iterator[Any]:
         )
 
 
-def _width(kind: Any) -> int:
+def _width(kind: pa.DataType) -> int:
     """The number of Parquet's own, flat columns that hold an Arrow type."""
     kind = arrow.stored_type(kind)
     return sum(_width(kind.field(i).type) for i in range(kind.num_fields)) or 1
@@ -52,7 +50,7 @@ def _width(kind: Any) -> int:
 class _File:
     """One file. Its top-level columns are known by their paths."""
 
-    def __init__(self, path: str, partition: dict[str, Any]) -> None:
+    def __init__(self, path: str, partition: dict[str, pa.Scalar]) -> None:
         self.path = path
         with _opened(path) as file:
             schema, self.length = file.schema_arrow, file.metadata.num_rows
@@ -72,12 +70,14 @@ class _File:
             self.leaves[at] = arrow.Leaf(key, value.type, 0)
         self.int96 = [at for at, flat in self._flat.items() if any(old[i] for i in flat)]
 
-    def batches(self, columns: Sequence[str], nanoseconds: bool = False) -> Iterator[dict]:
+    def batches(
+        self, columns: Sequence[str], nanoseconds: bool = False
+    ) -> Iterator[dict[str, pa.Array]]:
         """Arrow arrays of some columns, in that order. The first batch is empty."""
         stored = [path for path in self._flat if path in columns]
         flat = [index for path in stored for index in self._flat[path]]
 
-        def completed(arrays: Sequence[Any], count: int) -> dict[str, Any]:
+        def completed(arrays: Sequence[pa.Array], count: int) -> dict[str, pa.Array]:
             found = dict(zip(stored, arrays, strict=True))
             return {
                 path: found[path] if path in found else pa.repeat(self._constants[path], count)
@@ -138,11 +138,11 @@ def _top(path: str) -> str:
     return "/" + path.split("/")[1]
 
 
-def _ticks(times: Any) -> np.ndarray:
+def _ticks(times: pa.Array) -> np.ndarray:
     return times.drop_null().view(pa.int64()).to_numpy()
 
 
-def _typed(partitions: list[dict[str, str | None]]) -> list[dict[str, Any]]:
+def _typed(partitions: list[dict[str, str | None]]) -> list[dict[str, pa.Scalar]]:
     """Partition values as integers or dates where that keeps every spelling, or else as text."""
     types = {}
     for key in {key for partition in partitions for key in partition}:

@@ -5,11 +5,11 @@ exactly. One that lasts knows the narrowest type for all that it saw.
 """
 
 from datetime import datetime
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+MISSING = ("", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", "\\N")
 _MONTHS = "january february march april may june july august september october november december"
 _MONTH_NAMES = pa.array(_MONTHS.split() + [name[:3] for name in _MONTHS.split()])
 _DAY, _MONTH, _YEAR = r"(?P<d>\d\d?)", r"(?P<m>\d\d?)", r"(?P<y>\d{4})"
@@ -18,43 +18,43 @@ _TIME = (
 )
 _ISO = r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,9})?)?(Z|[+-]\d\d:\d\d)?)?"
 _SPACES = "\u00a0\u202f"
-WHOLE = r"[+-]?(0|[1-9]\d*)"
+_WHOLE = r"[+-]?(0|[1-9]\d*)"
 
 
-def matching(cells: Any, pattern: str) -> Any:
+def matching(cells: pa.Array, pattern: str) -> pa.Array:
     return pc.match_substring_regex(cells, f"^(?:{pattern})$")
 
 
-def _all(cells: Any, pattern: str) -> bool:
-    """Whether all cells match. Most columns that do not can be told from their first cells."""
+def _all(cells: pa.Array, pattern: str) -> bool:
+    """Whether all cells match. The first few are tried first, as they usually say no."""
     return all(not matching(some, pattern).false_count for some in (cells[:8], cells))
 
 
-def _any(cells: Any, pattern: str) -> bool:
+def _any(cells: pa.Array, pattern: str) -> bool:
     return bool(pc.match_substring_regex(cells, pattern).true_count)
 
 
 class Spelling:
     """Cells come trimmed, and null where they are missing."""
 
-    type: Any
-    choice: str | None = None  # which of two rival spellings this is
+    type: pa.DataType
+    convention: str | None = None  # the decimal mark, or which of day and month is first
 
-    def note(self, cells: Any) -> bool:
+    def note(self, cells: pa.Array) -> bool:
         """Whether all these cells are spelled this way. A `ValueError` also says no."""
         raise NotImplementedError
 
-    def parse(self, cells: Any) -> Any:
+    def parse(self, cells: pa.Array) -> pa.Array:
         raise NotImplementedError
 
 
 class Booleans(Spelling):
     type = pa.bool_()
 
-    def note(self, cells: Any) -> bool:
+    def note(self, cells: pa.Array) -> bool:
         return _all(cells, "(?i:true|false)")
 
-    def parse(self, cells: Any) -> Any:
+    def parse(self, cells: pa.Array) -> pa.Array:
         return cells.cast(self.type)
 
 
@@ -62,21 +62,21 @@ class Numbers(Spelling):
     """Numbers with one decimal mark. The other mark, or a no-break space, may group thousands."""
 
     def __init__(self, mark: str) -> None:
-        self.choice, self._group = mark, {".": ",", ",": "."}[mark]
+        self.convention, self._group = mark, {".": ",", ",": "."}[mark]
         fraction = rf"([{mark}]\d*)?([eE][+-]?\d+)?"
-        self._plain = rf"{WHOLE}{fraction}|[+-]?([{mark}]\d+([eE][+-]?\d+)?|(?i:nan|inf|infinity))"
+        self._plain = rf"{_WHOLE}{fraction}|[+-]?([{mark}]\d+([eE][+-]?\d+)?|(?i:nan|inf|infinity))"
         self._grouped = rf"[+-]?[1-9]\d{{0,2}}([{self._group}{_SPACES}]\d{{3}})+([{mark}]\d*)?"
         self._has_groups = self._fits_no_float = False
         self.type = pa.int64()
 
-    def note(self, cells: Any) -> bool:
-        whole = _all(cells, WHOLE)
+    def note(self, cells: pa.Array) -> bool:
+        whole = _all(cells, _WHOLE)
         if not whole and not _all(cells, self._plain):
             if not _all(cells, f"{self._plain}|{self._grouped}"):
                 return False
             self._has_groups = True
         cells = self._bare(cells)
-        if whole or _all(cells, WHOLE):
+        if whole or _all(cells, _WHOLE):
             integers = cells
         else:
             self.type = pa.float64()
@@ -84,36 +84,36 @@ class Numbers(Spelling):
             if _any(infinite, r"\d"):
                 return False
             long = cells.filter(pc.greater(pc.binary_length(cells), 15))
-            integers = long.filter(matching(long, WHOLE))
+            integers = long.filter(matching(long, _WHOLE))
         extremes = pc.min_max(integers.cast(pa.int64())).as_py().values()
         self._fits_no_float |= any(abs(n or 0) > 2**53 for n in extremes)
         return self.type == pa.int64() or not self._fits_no_float
 
-    def _bare(self, cells: Any) -> Any:
+    def _bare(self, cells: pa.Array) -> pa.Array:
         if self._has_groups:
             cells = pc.replace_substring_regex(cells, f"[{self._group}{_SPACES}]", "")
-        if self.choice == ",":
+        if self.convention == ",":
             cells = pc.replace_substring(cells, ",", ".")
         return pc.ascii_ltrim(cells, "+")
 
-    def parse(self, cells: Any) -> Any:
+    def parse(self, cells: pa.Array) -> pa.Array:
         return self._bare(cells).cast(self.type)
 
 
 class Dates(Spelling):
     """Dates with a year of four digits, and perhaps a time and an offset."""
 
-    def __init__(self, pattern: str, choice: str | None = None) -> None:
-        self._pattern, self.choice = pattern + _TIME, choice
-        self._unit, self._zoned = 0, set[bool]()
+    def __init__(self, pattern: str, convention: str | None = None) -> None:
+        self._pattern, self.convention = pattern + _TIME, convention
+        self._unit, self._zoned = 0, frozenset[bool]()
 
     @property
-    def type(self) -> Any:
+    def type(self) -> pa.DataType:
         if not self._unit:
             return pa.date32()
         return pa.timestamp(("s", "us", "ns")[self._unit - 1], "UTC" if any(self._zoned) else None)
 
-    def _iso(self, cells: Any) -> Any:
+    def _iso(self, cells: pa.Array) -> pa.Array:
         if self._pattern.startswith(_YEAR) and _all(cells, _ISO):
             return cells
         if not _all(cells, self._pattern):
@@ -128,7 +128,7 @@ class Dates(Spelling):
         time = pc.if_else(pc.equal(part["h"], ""), "", time)
         return pc.binary_join_element_wise(part["y"], "-", month, "-", day, time, "")
 
-    def note(self, cells: Any) -> bool:
+    def note(self, cells: pa.Array) -> bool:
         cells = self._iso(cells)
         for unit, sign in enumerate((":", r"\.\d", r"\.\d{7}"), 1):
             if unit > self._unit and _any(cells, sign):
@@ -139,7 +139,7 @@ class Dates(Spelling):
         cells.cast(self.type)
         return len(self._zoned) < 2
 
-    def parse(self, cells: Any) -> Any:
+    def parse(self, cells: pa.Array) -> pa.Array:
         return self._iso(cells).cast(self.type)
 
 
@@ -152,11 +152,11 @@ class Formatted(Spelling):
             zone = "UTC" if "%z" in format else None
             self.type = pa.timestamp("us" if "%f" in format else "s", zone)
 
-    def note(self, cells: Any) -> bool:
+    def note(self, cells: pa.Array) -> bool:
         self.parse(cells)
         return True
 
-    def parse(self, cells: Any) -> Any:
+    def parse(self, cells: pa.Array) -> pa.Array:
         cells = cells.dictionary_encode()
         times = [datetime.strptime(text, self._format) for text in cells.dictionary.tolist()]
         if self.type == pa.date32():

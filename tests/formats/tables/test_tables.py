@@ -339,7 +339,7 @@ def test_text_gives_a_row_for_every_line(read):
 def test_text_needs_no_extra(tmp_path):
     (tmp_path / "in.txt").write_text("a\n")
     code = (
-        "import sys; sys.modules['pyarrow'] = sys.modules['duckdb'] = None; import arraystore;"
+        "import sys; sys.modules['pyarrow'] = None; import arraystore;"
         "print(arraystore.convert('in.txt', 'out')['text'][0])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path) == b"a\n"
@@ -365,6 +365,7 @@ SAVED = {
     "byte-order mark": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "old line ends": CLEAN.replace("\n", "\r"),
     "spaces": CLEAN.replace(",", ", "),
+    "spaces and quotes": '"' + CLEAN.replace(",", '", "').replace("\n", '"\n"')[:-1],
     "tabs": CLEAN.replace(",", "\t"),
     "decimal commas": CLEAN.replace(",", ";").replace(".", ",").replace("1234", "1.234"),
     "thousands": CLEAN.replace("1234.5", '"1,234.5"'),
@@ -457,6 +458,8 @@ def test_a_doubt_is_an_error_that_an_option_settles(read, text, message, options
         ("a;b\n1.234;0,5\n", {"a": [1234], "b": [0.5]}),
         ("1,2\n3,4\n", {"column_1": [1, 3], "column_2": [2, 4]}),
         ("a,b\n", {"a": [], "b": []}),
+        ("id,2020\n1,5\n", {"id": [1], "2020": [5]}),
+        ('"a\nb",c\n1,2\n', {"a\nb": [1], "c": [2]}),
         ("a,b\n+1,TRUE\n", {"a": [1], "b": [True]}),
         ("a,b\n'x',#\n #, y\n", {"a": ["'x'", " #"], "b": ["#", " y"]}),
         ("a\n2024-01-02T03:00:00.5+01:00\n", {"a": [datetime(2024, 1, 2, 2, 0, 0, 500000)]}),
@@ -481,7 +484,8 @@ def test_csv_cells_mean_what_they_say(read, text, expected):
         ("a,b,c\n1,2,3\n4,5\n6,7,8\n", {}, "line 3 has 2: '4,5'"),
         ("a,b\nc,d\ne,f,g\nh,i,j\n", {}, "line 3 has 3"),
         ("a;b;c\n1;2;3\n4;5\n", {}, "line 3 has 2"),
-        ('a,b\n1,x\n2,"y\n3,z\n', {}, "quote at or above line 3"),
+        ('a,b\n1,x\n2,"y\n3,z\n', {}, "quote in the row at line 3"),
+        ('a,"b\n1,2\n', {}, "quote in the row at line 1"),
         ("", {}, "is empty"),
         (CLEAN, {"sep": ";"}, "unknown csv option 'sep'"),
         (CLEAN, {"header": 0}, "header must be true or false"),
@@ -495,8 +499,8 @@ def test_a_broken_file_or_option_is_named(read, tmp_path, text, options, message
     assert not (tmp_path / "out").exists()
 
 
-def test_types_and_quoted_lines_hold_across_the_pieces_of_a_file(read, monkeypatch):
-    monkeypatch.setattr("arraystore.formats.tables.records.PIECE", 16)
+def test_types_and_quoted_lines_hold_across_the_batches_of_a_file(read, monkeypatch):
+    monkeypatch.setattr("arraystore.formats.tables.records.BATCH_SIZE", 16)
     rows = [f'{n},{n}" pipe,"one\r\n""two""\n\nthree, four"\n' for n in range(20)]
     out = contents(read("".join(["n,size,note\n", *rows, "0.5,x,y\n,x,y\n"])))
     assert out["n"] == [*range(20), 0.5, "nan"]
@@ -505,15 +509,19 @@ def test_types_and_quoted_lines_hold_across_the_pieces_of_a_file(read, monkeypat
     assert out["n__null"] == [False] * 21 + [True]
 
 
+def test_a_long_cell_is_read_whole(read):
+    assert contents(read(f"a,b\n1,{'x' * 200_000}\n2,y\n"))["b"] == ["x" * 200_000, "y"]
+
+
 def test_a_table_is_known_by_the_name_of_a_link_to_it(convert, tmp_path):
     (tmp_path / "blob").write_text("a,b\n1,2\n3,4\n")
     (tmp_path / "train.csv").symlink_to("blob")
     assert convert(tmp_path / "train.csv")["b"][:].tolist() == [2, 4]
 
 
-def test_rows_of_separators_are_reported_if_later_rows_move_up(tmp_path):
+def test_rows_of_separators_are_reported(tmp_path):
     (tmp_path / "t.csv").write_text("a,b\n1.5,1\n,\nNA,\n3,2\n,\n,\n")
-    with pytest.warns(UserWarning, match="^1 row.*only separators") as caught:
+    with pytest.warns(UserWarning, match="^3 row.*line 3.*only separators") as caught:
         store = ars.convert(tmp_path / "t.csv", tmp_path / "d")
     assert len(caught) == 1 and store["a__null"][...].tolist() == [False, True, False]
 
