@@ -68,6 +68,10 @@ class DamagedError(StorageError, ValueError):
     """A file is cut short, corrupt or not of the kind that it should be."""
 
 
+class UnknownFormatError(StorageError, UnsupportedError):
+    """A file is in none of the formats that arraystore reads."""
+
+
 class StaleError(StorageError):
     """What a handle refers to was replaced or changed after it was opened."""
 

@@ -4,10 +4,10 @@ import os
 from typing import Any
 
 from arraystore.errors import NoSuchFileError, UsageError, naming
-from arraystore.formats import detect
+from arraystore.formats import detect, suffixes
 from arraystore.formats.zarr.group import group_document, write_group
 from arraystore.group import wrap
-from arraystore.storage import files
+from arraystore.storage import files, staging
 
 
 def open(
@@ -31,7 +31,7 @@ def open(
         raise UsageError(f"missing must be 'error' or 'fill', not {missing!r}")
     full = detect.path_of(path)
     with naming(full):
-        if _is_absent(full):
+        if staging.is_vacant(full):
             _handle_absent(full, mode)
         options = {
             "use_map": mmap,
@@ -41,16 +41,13 @@ def open(
         return wrap(detect.open_path(full, writable=mode != "r", **options))
 
 
-def _is_absent(path: str) -> bool:
-    return not os.path.lexists(path) or (os.path.isdir(path) and not os.listdir(path))
-
-
 def _handle_absent(path: str, mode: str) -> None:
     from arraystore.jobs.publish import destination
-    from arraystore.storage import staging
 
     if mode != "r" and staging.set_aside(path):
         staging.clear(path)
+        if not staging.is_vacant(path):
+            return
     if mode != "a":
         if aside := staging.set_aside(path):
             raise NoSuchFileError(
@@ -63,11 +60,12 @@ def _handle_absent(path: str, mode: str) -> None:
                 f"and must be run again. Its work is in {staging.directory_for(path)}"
             )
         return
-    if path.lower().endswith((".npy", ".h5", ".hdf5")):
+    if suffixes.named_kind(path) in ("npy", "hdf5"):
         raise UsageError(
             f"mode 'a' makes a store, and {path} is not named like one; use convert or export"
         )
     destination.check_place(path)
+    suffixes.warn_if_misnamed_store(path)
     with staging.claim(path) as claimed:
         built = f"{claimed.work}/out"
         os.mkdir(built)
@@ -75,7 +73,7 @@ def _handle_absent(path: str, mode: str) -> None:
         try:
             os.rename(built, path)  # which replaces an empty directory, and nothing else
         except OSError:
-            if _is_absent(path):
+            if staging.is_vacant(path):
                 raise
         files.sync_paths([os.path.dirname(path)])
 

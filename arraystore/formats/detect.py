@@ -8,6 +8,7 @@ from arraystore.errors import (
     NoSuchFileError,
     ReadOnlyError,
     StaleError,
+    UnknownFormatError,
     UsageError,
     WrongTypeError,
 )
@@ -65,7 +66,7 @@ def open_path(
     before = _version(path)
     try:
         return _open(documents.Store(path, writable, use_map, fill_missing), follow_external)
-    except DamagedError:
+    except (DamagedError, UnknownFormatError):
         if before is None or _version(path) != before:
             raise StaleError(
                 f"{path} was replaced while it was being opened; open it again"
@@ -91,9 +92,13 @@ def _open(store: documents.Store, follow_external: bool) -> Node:
         return npy.open_npy(path, writable=writable, use_map=use_map)
     if kind == "parquet":
         raise UsageError(f"{path} is a Parquet file, which cannot be opened in place; convert it")
+    if kind is None and os.path.isdir(path):
+        raise DamagedError(f"{path} is not HDF5, .npy or Zarr: it is a directory without zarr.json")
     if kind is None:
-        found = "directory without zarr.json" if os.path.isdir(path) else "file of another kind"
-        raise DamagedError(f"{path} is not HDF5, .npy or Zarr: it is a {found}")
+        raise UnknownFormatError(
+            f"{path} is not a supported format: it is not HDF5, .npy or Zarr. convert also takes "
+            "Parquet, files named .csv, .tsv or .txt, and an iterator of batches from any reader"
+        )
     if writable:
         raise ReadOnlyError(
             f"{path} is HDF5, which is only read in place; convert it to a store first"

@@ -1,7 +1,7 @@
 """The hidden directory beside a destination in which one job at a time builds it.
 
     .NAME.arraystore-partial/lock
-    .NAME.arraystore-partial/HOST-RANDOM/    job, journal, out, scratch/, old
+    .NAME.arraystore-partial/HOST-RANDOM/    job, journal, out, scratch/, old, new
 
 On one host a file lock decides whose turn it is. No job relies on a lock reaching other hosts:
 the owner of a work directory touches it every second, and others wait for as long as it changes.
@@ -9,6 +9,7 @@ A job that takes over abandoned work renames it first, so a former owner that wa
 no longer reach it.
 """
 
+import errno
 import glob
 import hashlib
 import os
@@ -20,9 +21,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from arraystore.errors import ExistsError, NoSuchFileError, StaleError, WorkerLostError, naming
-from arraystore.storage import files, locks, system
+from arraystore.storage import access, files, locks, system
 
 STAGING_SUFFIX = ".arraystore-partial"
+_BEING_REMOVED = ".arraystore-replaced"
 HEARTBEAT_SECONDS = 1.0
 ABANDONED_SECONDS = 10.0
 _LONG_ABANDONED_SECONDS = 600  # more than the clocks of two hosts differ
@@ -89,26 +91,78 @@ class Staging:
             time.sleep(os.urandom(1)[0] / 256 * HEARTBEAT_SECONDS / 4)
         self._abandoned = abandoned
         for path in filter(self._holds_only_copy, abandoned):
-            os.rename(f"{path}/old", self.dest)
+            if os.path.lexists(f"{path}/new"):
+                self._remove_and_rename(f"{path}/new")
+            else:
+                os.rename(f"{path}/old", self.dest)
             files.sync_paths([os.path.dirname(self.dest)])
 
     def _holds_only_copy(self, work: str) -> bool:
-        """Whether a replacement stopped between its two renames."""
+        """Whether a replacement stopped when the destination was neither old nor new."""
+        if os.path.lexists(f"{work}/new"):
+            return is_vacant(self.dest)
         return os.path.lexists(f"{work}/old") and not os.path.lexists(self.dest)
+
+    def replace(self, built: str) -> None:
+        """Put finished, synced output in the place of the destination, in as few steps as can be."""
+        # Renamed first, so that no later job can take an old version for output to resume.
+        ready = f"{self.work}/ready-{os.urandom(4).hex()}"
+        os.rename(built, ready)
+        files.sync_paths([self.work])
+        try:
+            self._swap(ready)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            # An overlay cannot rename a directory of a lower layer, so that has to be removed.
+            os.rename(ready, f"{self.work}/new")
+            files.sync_paths([self.work])
+            files.create(f"{self.dest}/{_BEING_REMOVED}")
+            files.sync_paths([self.dest])
+            self._remove_and_rename(f"{self.work}/new")
+
+    def _swap(self, ready: str) -> None:
+        dest, aside = self.dest, f"{self.work}/old"
+        if os.path.isfile(ready) and os.path.isfile(dest):
+            os.rename(ready, dest)
+        elif not system.exchange(ready, dest):
+            with suppress(FileNotFoundError):  # from an earlier run of this job
+                os.rename(aside, f"{ready}-replaced")
+            os.rename(dest, aside)
+            try:
+                system.rename_new(ready, dest)
+            finally:
+                if not os.path.lexists(dest):
+                    os.rename(aside, dest)
+
+    def _remove_and_rename(self, new: str) -> None:
+        if os.path.lexists(self.dest):
+            remove_in_place(self.dest)
+        system.rename_new(new, self.dest)
 
     def adopt(self, fingerprint: str | None) -> None:
         """Take over abandoned work of the same job, and remove any other."""
         self.resumable = fingerprint is not None
         same = (path for path in self._abandoned if fingerprint and _job_of(path) == fingerprint)
-        if adopted := next(same, None):
-            os.utime(adopted)  # or other hosts would still take it for abandoned
-            os.rename(adopted, self.work)
-        else:
+        if not any(map(self._take_over, same)):
             files.create(f"{self.work}/job", (fingerprint or "").encode())
+        access.shield(self.work, self.dest)
         for path in self._abandoned:
             _discard(path)
         self._abandoned = []
         os.makedirs(f"{self.work}/scratch", exist_ok=True)
+
+    def _take_over(self, work: str) -> bool:
+        os.utime(work)  # or other hosts would still take it for abandoned
+        try:
+            os.rename(work, self.work)
+        except OSError as error:
+            if error.errno != errno.EXDEV:  # it lies in a lower layer of an overlay
+                raise
+            return False
+        with suppress(FileNotFoundError):  # it was never published, and is built again
+            os.rename(f"{self.work}/new", f"{self.work}/ready-{os.urandom(4).hex()}")
+        return True
 
     def empty(self) -> None:
         """Remove output that nothing vouches for."""
@@ -148,19 +202,42 @@ def _discard(work: str) -> None:
     """Remove a work directory, first making sure that no part of it is resumed or put back."""
     with suppress(FileNotFoundError):
         os.unlink(f"{work}/job")
-    with suppress(FileNotFoundError):
-        os.rename(f"{work}/old", f"{work}/replaced")
+    for version in ("old", "new"):
+        with suppress(FileNotFoundError):
+            os.rename(f"{work}/{version}", f"{work}/discarded-{version}")
     with suppress(OSError):  # an owner that is only slow loses its way to it
         os.rename(work, gone := f"{work}-gone")
         work = gone
     shutil.rmtree(work, ignore_errors=True)
 
 
+def remove_in_place(directory: str) -> None:
+    """Remove a tree that cannot be renamed out of sight first.
+
+    Each directory's files go before its subdirectories, so no array outlasts its metadata with
+    chunks missing. The mark that a replacement has begun goes last.
+    """
+    with os.scandir(directory) as entries:
+        found = [
+            (e.name == _BEING_REMOVED, e.is_dir(follow_symlinks=False), e.path) for e in entries
+        ]
+    for _, is_directory, path in sorted(found):
+        (remove_in_place if is_directory else os.unlink)(path)
+    os.rmdir(directory)
+
+
+def is_vacant(dest: str) -> bool:
+    """Whether a path is absent, an empty directory, or the remains of one that is being replaced."""
+    if not os.path.isdir(dest):
+        return not os.path.lexists(dest)
+    return os.path.lexists(f"{dest}/{_BEING_REMOVED}") or not os.listdir(dest)
+
+
 def set_aside(dest: str) -> list[str]:
-    """Where the old version is, if `dest` is absent because a replacement has not finished."""
-    if os.path.lexists(dest):
-        return []
-    return glob.glob(f"{glob.escape(directory_for(dest))}/*/old")
+    """Where the only whole version is, if a replacement of `dest` has not finished."""
+    top = glob.escape(directory_for(dest))
+    old = [] if os.path.lexists(dest) else glob.glob(f"{top}/*/old")
+    return old + [new for new in glob.glob(f"{top}/*/new") if is_vacant(dest)]
 
 
 def clear(dest: str) -> None:

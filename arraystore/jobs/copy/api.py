@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from arraystore.formats import detect
+from arraystore.formats import detect, suffixes
 from arraystore.formats.chunking import Chunks
 from arraystore.group import wrap
 from arraystore.jobs.copy.conversion import copy, hdf5_sink, store_sink
@@ -45,6 +45,7 @@ def convert(
     """
     path = detect.path_of(dest)
     sink = store_sink(path, format, chunks, compression)
+    suffixes.warn_if_misnamed_store(path)
     given = Source(source, Choice(include, exclude), join, follow_external, csv)
     copy(given, sink, Job(path, overwrite, Budget.of(executor, workers, memory), progress))
     return wrap(detect.open_path(path))

@@ -4,12 +4,13 @@ import os
 from contextlib import suppress
 
 from arraystore.errors import ExistsError, StaleError, StorageError, UsageError, naming, warn
+from arraystore.formats import suffixes
 from arraystore.formats.chunking import Chunks
-from arraystore.formats.tables.finding import suffix_of
 from arraystore.jobs.copy.transfer import run_copy
 from arraystore.jobs.planning.plan import Plan
 from arraystore.jobs.publish import destination
 from arraystore.jobs.publish.job import Inputs, Job, digest
+from arraystore.jobs.publish.losses import warn_of_lost_members
 from arraystore.jobs.runtime.runner import Runner
 from arraystore.jobs.sinks.base import Sink
 from arraystore.jobs.sinks.npy import NpySink
@@ -23,24 +24,25 @@ from arraystore.virtual.memory import MemoryGroup
 
 def store_sink(dest: str, format: str | None, chunks: Chunks, compression: str | None) -> Sink:
     _refuse_table_name(dest)
-    if dest.lower().endswith((".h5", ".hdf5")):
+    if suffixes.named_kind(dest) == "hdf5":
         raise UsageError(
             f"{dest} is named like an HDF5 file, and convert writes stores; use export"
         )
-    return (NpySink if dest.lower().endswith(".npy") else StoreSink)(format, chunks, compression)
+    sink = NpySink if suffixes.named_kind(dest) == "npy" else StoreSink
+    return sink(format, chunks, compression)
 
 
 def hdf5_sink(dest: str, chunks: Chunks, compression: str | None) -> Sink:
     from arraystore.jobs.sinks.hdf5 import Hdf5Sink  # which loads h5py
 
     _refuse_table_name(dest)
-    if dest.lower().endswith((".zarr", ".npy")):
+    if suffixes.named_kind(dest) in ("zarr", "npy"):
         raise UsageError(f"export writes HDF5, and {dest} is not named like that; use convert")
     return Hdf5Sink(chunks, compression)
 
 
 def _refuse_table_name(dest: str) -> None:
-    if suffix_of(dest) is not None:
+    if suffixes.named_kind(dest) in suffixes.TABLES:
         raise UsageError(
             f"{dest} is named like a table, and arraystore writes only stores, .npy and HDF5 files"
         )
@@ -95,6 +97,9 @@ def copy(source: Source, sink: Sink, job: Job) -> None:
     if not _is_needed(job, source, sink, inputs):
         _clear_leftovers(dest)
         return
+    if job.overwrite:
+        advice = "to add or replace members and keep the rest, pass update=True (--update)"
+        warn_of_lost_members(dest, plan.tree, advice)
 
     def build(runner: Runner, work: str) -> tuple[str, list[str]]:
         out = f"{work}/out"

@@ -2,30 +2,29 @@
 
 Output is synced before it is renamed, so after a crash the destination is absent, the old version,
 or complete. Where two paths cannot be exchanged in one step the old version is moved into the
-work directory first, and if the job dies right then, the next job puts it back.
+work directory first, and if the job dies right then, the next job puts it back. Where it cannot
+even be moved it is removed, and the next job puts the new version in its place.
 """
 
 import errno
 import os
 import shutil
 from collections.abc import Iterable
-from contextlib import suppress
 
 from arraystore.errors import (
     ArrayStoreError,
     ExistsError,
     NoSuchFileError,
+    ReadOnlyError,
     StorageError,
     UsageError,
     naming,
 )
 from arraystore.formats import detect
 from arraystore.formats.zarr import documents
-from arraystore.storage import files, system
+from arraystore.storage import access, files, system
 from arraystore.storage.staging import Staging, clear, set_aside
 from arraystore.units import show_size
-
-HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".nc", ".nc4", ".nwb", ".mat")
 
 
 def check_place(dest: str) -> None:
@@ -50,26 +49,47 @@ def check_apart(dest: str, locations: Iterable[str | None]) -> None:
 
 
 def check_replaceable(dest: str, overwrite: bool, note: str = "") -> None:
+    """Refuse what may not be replaced. Jobs ask before they start, and again when they publish."""
     if not os.path.lexists(dest):
         return
     if not overwrite:
         raise ExistsError(
             f"{dest} exists already{note}; to replace it, pass overwrite=True (--overwrite)"
         )
-    empty = (
-        not os.listdir(dest)
-        if os.path.isdir(dest)
-        else os.path.isfile(dest) and not os.path.getsize(dest)
-    )
-    if not empty and detect.kind_of(dest) not in ("zarr", "npy", "hdf5"):
+    with naming(dest):
+        _check_kind(dest)
+        protected = access.find_read_only(dest)
+    if protected:
+        raise ReadOnlyError(
+            errno.EACCES,
+            f"overwrite will not replace {dest}, since this is read-only; write elsewhere, or make "
+            "it writable first (in DVC or git-annex, unprotect or unlock it)",
+            protected,
+        )
+    if os.path.ismount(dest):
+        raise UsageError(f"{dest} is a mount point, which cannot be replaced; write inside it")
+
+
+def _check_kind(dest: str) -> None:
+    kind = detect.kind_of(dest) if os.path.isdir(dest) or os.path.isfile(dest) else "other"
+    if kind == "hdf5" or (kind is None and os.path.isfile(dest)):  # its header may be unwritten
+        from arraystore.formats.hdf5.file import refuse_if_open_for_writing  # which loads h5py
+
+        refuse_if_open_for_writing(dest)
+    empty = kind is None and not (os.listdir if os.path.isdir(dest) else os.path.getsize)(dest)
+    if not empty and kind not in ("zarr", "npy", "hdf5"):
         raise ExistsError(
             f"{dest} is not a store, HDF5 or .npy file, so overwrite will not replace it"
         )
 
 
 def check_room(dest: str, needed: int) -> None:
-    free = shutil.disk_usage(os.path.dirname(dest)).free
-    if needed > free:
+    """Refuse early what cannot fit. This only saves time: a write that finds no room fails too."""
+    try:
+        total, _, free = shutil.disk_usage(os.path.dirname(dest))
+    except OSError:
+        return
+    if total and needed > free:  # many FUSE file systems report a size of zero
         raise StorageError(
             errno.ENOSPC,
             f"too little disk space: {show_size(needed)} is needed and {show_size(free)} is free",
@@ -78,7 +98,10 @@ def check_room(dest: str, needed: int) -> None:
 
 
 def made_from(dest: str) -> str | None:
-    """The fingerprint of the conversion that made `dest`, if one did."""
+    """The fingerprint of the conversion that made `dest`, if one did.
+
+    It says where the data came from, not that it is unchanged: results may be written back.
+    """
     try:
         kind = detect.kind_of(dest)
         if kind == "zarr":
@@ -95,26 +118,9 @@ def publish(staging: Staging, built: str, overwrite: bool) -> None:
     dest = staging.dest
     with naming(dest):
         check_replaceable(dest, overwrite)
-        # Renamed first, so that no later job can take an old version for output to resume.
-        ready = f"{staging.work}/ready-{os.urandom(4).hex()}"
         if os.path.lexists(dest):
-            os.rename(built, ready)
-            files.sync_paths([staging.work])
-            _replace(ready, dest, f"{staging.work}/old")
+            access.hand_on(dest, built)
+            staging.replace(built)
         else:
             system.rename_new(built, dest)
         files.sync_paths([os.path.dirname(dest)])
-
-
-def _replace(built: str, dest: str, aside: str) -> None:
-    if os.path.isfile(built) and os.path.isfile(dest):
-        os.rename(built, dest)
-    elif not system.exchange(built, dest):
-        with suppress(FileNotFoundError):  # from an earlier run of this job
-            os.rename(aside, f"{built}-replaced")
-        try:
-            os.rename(dest, aside)
-            system.rename_new(built, dest)
-        finally:
-            if not os.path.lexists(dest):
-                os.rename(aside, dest)

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -69,12 +69,21 @@ class StoreTarget(Target):
         return self.blueprint.finish(self.directory, shape, written, names, attrs, binary)
 
 
+class Layout(NamedTuple):
+    """How to store one array, in the terms of `convert`'s options."""
+
+    format: str
+    chunks: Chunks = None
+    compression: str | None = None
+
+
 class StoreSink(Sink):
     def __init__(self, format: str | None, chunks: Chunks, compression: str | None) -> None:
         self._format = chunking.check_options(format, chunks, compression)
         self._chunks, self._compression = chunks, compression
         self.options = [self._format, chunks, compression and chunking.codec_for(compression)]
         self.options += [] if compression is None else ["compression given"]
+        self.layouts: dict[str, Layout] = {}  # by path, for arrays that the options do not govern
         self._targets: dict[Item, StoreTarget] = {}
         self._directories: dict[Item, str] = {}
         self._renamed: dict[Item, dict[str, str]] = {}
@@ -84,16 +93,17 @@ class StoreSink(Sink):
         self._chosen = chunks_by_item(self._chunks, tree)
 
     def target(self, item: Item, hints: Hints) -> Target:
-        node, chunks = item.array, self._chosen.get(item)
+        node, usual = item.array, Layout(self._format, self._chosen.get(item), self._compression)
+        format, chunks, compression = self.layouts.get(item.path, usual)
         if chunks is None and hints.sparse and node.chunks:
             chunks = node.chunks  # so that exactly the same chunks stay unallocated
         blueprint = chunking.blueprint_for(
             node.shape,
             node.dtype,
             node.fill,
-            format=self._format,
+            format=format,
             chunks=chunks,
-            compression=self._compression,
+            compression=compression,
             itemsize=hints.item_bytes,
             largest_shard=hints.largest_block // (2 if node.dtype.hasobject else 1),
             source_chunks=node.chunks,

@@ -12,8 +12,9 @@ from arraystore.formats import detect
 from arraystore.formats.chunking import Chunks
 from arraystore.group import Group, wrap
 from arraystore.jobs.copy.api import Path
+from arraystore.jobs.copy.conversion import survey
 from arraystore.jobs.publish import destination
-from arraystore.jobs.publish.job import Inputs, Job
+from arraystore.jobs.publish.job import Job
 from arraystore.jobs.runtime.budget import Budget, default_memory
 from arraystore.jobs.transform.output import Output, path_of
 from arraystore.jobs.transform.splitting import Cuts, as_ratio
@@ -61,10 +62,10 @@ def transform(
     destination.check_place(path)
     destination.check_replaceable(path, overwrite)
     given = Source(source)
-    tree = given.survey()
+    tree, inputs = survey(given)
     if given.stream is not None:
         raise WrongTypeError("transform needs arrays that it can slice; convert this source first")
-    inputs, arrays = Inputs(given.files(tree)), [item.array for item in tree.arrays]
+    arrays = [item.array for item in tree.arrays]
     output.take_source(tree, inputs)
     overlap = whole(overlap, "overlap", 0)
     factor = as_ratio(1 if ratio is None else ratio) if overlap or ratio is not None else None

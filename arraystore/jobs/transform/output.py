@@ -1,19 +1,25 @@
 """What a transform's destination is, and what it inherits when it is the source itself."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
+
+import numpy as np
 
 from arraystore.array import Array
 from arraystore.errors import UsageError, warn
-from arraystore.formats import chunking, detect
+from arraystore.formats import chunking, detect, suffixes
 from arraystore.formats.chunking import Chunks
+from arraystore.formats.npy import NpyArray
 from arraystore.formats.zarr.array import ZarrArray
 from arraystore.group import Group
+from arraystore.indexing.maps import IndexMap, Stride
 from arraystore.jobs.copy.conversion import hdf5_sink, in_group, store_sink
 from arraystore.jobs.publish import destination
 from arraystore.jobs.publish.job import Inputs
+from arraystore.jobs.publish.losses import warn_of_lost_members
 from arraystore.jobs.sinks.base import Sink
+from arraystore.jobs.sinks.store import Layout, StoreSink
 from arraystore.model import dtypes, parts
 from arraystore.model.nodes import ArrayNode, GroupNode, Node, SoftLink, join_path
 from arraystore.sources.streams import as_root
@@ -28,7 +34,7 @@ def path_of(dest: Any) -> str:
     if not isinstance(dest, Array | Group):
         return detect.path_of(dest)
     node = dest._node
-    if node.location is None or (isinstance(node, View) and node.nbytes != node.base.nbytes):
+    if node.location is None or (isinstance(node, View) and not _is_as_stored(node)):
         raise UsageError(
             f"a transform replaces its whole destination, so that cannot be {node.label}; write "
             "elsewhere, and assign the result"
@@ -39,6 +45,23 @@ def path_of(dest: Any) -> str:
             f"replacing {node.label} would lose the rest of that file; convert it first"
         )
     return node.location
+
+
+def _is_as_stored(view: View) -> bool:
+    """Whether a view shows every element once, where opening its file would show it."""
+    if any(isinstance(coordinate, np.ndarray) for coordinate in view.index.coordinates):
+        return False
+    stored = detect.open_path(view.location) if view.location else None
+    if isinstance(stored, View):  # a .npy file in Fortran order
+        return view.index == stored.index
+    shape = view.base.shape
+    return view.index == IndexMap(shape, tuple(Stride(a, range(n)) for a, n in enumerate(shape)))
+
+
+def _stored_array(node: Node) -> Hashable:
+    """Equal for the views of one stored array, however often its file was opened."""
+    base = node.base if isinstance(node, View) else node
+    return base.location if isinstance(base, NpyArray) else base.identity
 
 
 def _arrays(node: Node) -> set[Any]:
@@ -52,12 +75,17 @@ class Output:
         self, dest: str, format: str | None, chunks: Chunks, compression: str | None
     ) -> None:
         self.dest, self._options = dest, (format, chunks, compression)
-        self.is_hdf5 = dest.lower().endswith(destination.HDF5_SUFFIXES)
-        self.is_hdf5 |= os.path.isfile(dest) and detect.kind_of(dest) == "hdf5"
+        found = detect.kind_of(dest) if os.path.exists(dest) else None
+        named = suffixes.named_kind(dest)
+        self.is_hdf5 = found == "hdf5" or (named in suffixes.HDF5 and found != "zarr")
+        self._is_store = found == "zarr" and named in suffixes.HDF5
         self._old: Tree | None = None
+        self._warned = False
         self._sink(*self._options)  # to check the options before any work
 
     def _sink(self, format: str | None, chunks: Chunks, compression: str | None) -> Sink:
+        if self._is_store:  # whatever it is named like
+            return StoreSink(format, chunks, compression)
         if not self.is_hdf5:
             return store_sink(self.dest, format, chunks, compression)
         if format is not None:
@@ -75,10 +103,8 @@ class Output:
             destination.check_apart(self.dest, (item.node.location for item in source.arrays))
             return
         old = self._old = Tree(detect.open_path(self.dest))
-        read = {
-            (i.node.base if isinstance(i.node, View) else i.node).identity for i in source.arrays
-        }
-        others = [item.path for item in old.arrays if item.node.identity not in read]
+        read = {_stored_array(item.node) for item in source.arrays}
+        others = [item.path for item in old.arrays if _stored_array(item.node) not in read]
         if others := others + [path for path, _ in old.problems]:
             raise UsageError(
                 f"replacing {self.dest} would lose {', '.join(others[:5])}, which the transform does not "
@@ -101,28 +127,30 @@ class Output:
         record = parts.recorded(self._source.arrays[0].attributes)
         for item in tree.arrays:
             item.attributes = parts.selected(item.attributes, None)
-            if record and same_rows and not self.dest.lower().endswith(".npy"):
+            if record and same_rows and suffixes.named_kind(self.dest) != "npy":
                 item.attributes |= parts.as_attributes(record)
-        return tree, self._sink(*self._storage(tree))
+        if not self._warned:
+            self._warned = True
+            warn_of_lost_members(self.dest, tree, "to keep them, stop now and write elsewhere")
+        sink = self._sink(*self._options)
+        if old is not None and isinstance(sink, StoreSink) and self._options == (None, None, None):
+            sink.layouts = _layouts(old, tree)
+        return tree, sink
 
-    def _storage(self, tree: Tree) -> tuple[str | None, Chunks, str | None]:
-        """The user's options; without any, those of the arrays that are being replaced."""
-        if self._old is None or self._options != (None, None, None):
-            return self._options
-        chunked = {
-            item.path: item.node
-            for item in self._old.arrays
-            if isinstance(item.node, ZarrArray) and item.node.codec()
-        }
-        if not chunked:
-            return self._options
-        chunks = {
-            item.path: node.chunks
-            for item in tree.arrays
-            if (node := chunked.get(item.path)) and node.shape[1:] == item.array.shape[1:]
-        }
-        largest = max(chunked.values(), key=lambda node: node.nbytes)
-        return "zarr", chunks, chunking.spelled(largest.codec())
+
+def _layouts(old: Tree, new: Tree) -> dict[str, Layout]:
+    """Store each array as the one that it replaces, and a new one as the largest of those."""
+    before = {item.path: item.node for item in old.arrays if isinstance(item.node, ZarrArray)}
+    largest = max(before.values(), key=lambda node: node.nbytes, default=None)
+    layouts = {}
+    for item in new.arrays:
+        was = before.get(item.path, largest)
+        if was is None or was.chunks is None:
+            continue
+        fits = item.path in before and was.shape[1:] == item.array.shape[1:]
+        compression = chunking.spelled(was.codec())
+        layouts[item.path] = Layout("zarr", was.chunks if fits else None, compression)
+    return layouts
 
 
 def _carry_members(old: Item, group: MemoryGroup, results: Mapping[str, Node]) -> None:
