@@ -71,7 +71,9 @@ def observed(data, options):
     epochs = [rows_of(running), rows_of(running)]
     batches = iter(running)
     list(itertools.islice(batches, STEPS))
-    return {"epochs": epochs, "state": running.state_dict(), "rest": rows_of(batches)}
+    state, resumed = running.state_dict(), loader(data, options)
+    resumed.load_state_dict(state)
+    return {"epochs": epochs, "state": state, "rest": rows_of(resumed)}
 
 
 def noise():
