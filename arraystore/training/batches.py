@@ -1,26 +1,14 @@
 """The forms that a batch takes: stacked from samples, padded, and as tensors."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from arraystore.errors import UsageError, optional
 from arraystore.model import items
+from arraystore.training import casts
 from arraystore.virtual.memory import in_memory
-
-
-def native(values: np.ndarray) -> np.ndarray:
-    """Our own array in this machine's byte order, which is all that PyTorch takes."""
-    if values.dtype.names:
-        return (
-            values
-            if values.dtype.hasobject
-            else values.astype(values.dtype.newbyteorder("="), copy=False)
-        )
-    if values.dtype.isnative:
-        return values
-    return values.byteswap(inplace=True).view(values.dtype.newbyteorder())
 
 
 def _rebuilt(like: Any, fields: list[Any]) -> Any:
@@ -29,11 +17,21 @@ def _rebuilt(like: Any, fields: list[Any]) -> Any:
     return type(like)(*fields) if hasattr(like, "_fields") else tuple(fields)
 
 
+def _keys(sample: object) -> Collection[Any]:
+    if isinstance(sample, Mapping):
+        return sample.keys()
+    return range(len(sample) if isinstance(sample, tuple | list) else 0)
+
+
 def stacked(samples: Sequence[Any]) -> Any:
     """One batch of like samples. Arrays that differ in length stay apart, in an array of objects."""
     first = samples[0]
     if isinstance(first, Mapping | tuple):
-        keys = first if isinstance(first, Mapping) else range(len(first))
+        keys = _keys(first)
+        if odd := [found for found in map(_keys, samples) if found != keys]:
+            raise UsageError(
+                f"the samples of one batch have different fields: {list(keys)} and {list(odd[0])}"
+            )
         return _rebuilt(first, [stacked([sample[key] for sample in samples]) for key in keys])
     if first is None:
         raise UsageError("the dataset's transform returned None; it must return the sample")
@@ -41,15 +39,17 @@ def stacked(samples: Sequence[Any]) -> Any:
         return items.objects(list(samples), (len(samples),))
     arrays = [in_memory(sample) for sample in samples]
     if len({array.shape for array in arrays}) == 1:
-        return np.stack(arrays)
+        return np.stack(arrays, dtype=casts.shared_type(arrays), casting="unsafe")
     return items.objects(arrays, (len(arrays),))
 
 
 def _is_ragged(values: Any) -> bool:
     if not (isinstance(values, np.ndarray) and values.dtype == object and values.size):
         return False
-    first = values.flat[0]
-    return isinstance(first, np.ndarray) and first.ndim > 0 and not first.dtype.hasobject
+    return all(
+        isinstance(row, np.ndarray) and row.ndim > 0 and not row.dtype.hasobject
+        for row in values.flat
+    )
 
 
 def _padded_field(values: np.ndarray, pad: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -59,11 +59,9 @@ def _padded_field(values: np.ndarray, pad: Any) -> tuple[np.ndarray, np.ndarray]
             f"only the first axis of a sample can be padded, and the others differ too: {sorted(shapes)}. "
             "Resize in the dataset's transform, or pass pad=None"
         )
-    lengths, joined = np.fromiter(map(len, rows), np.int64, len(rows)), np.concatenate(rows)
-    element = joined.dtype.newbyteorder("=")
-    if element.kind in "biu" and not (np.isfinite(pad) and np.array(pad).astype(element) == pad):
-        raise UsageError(f"cannot pad values of type {element} with {pad!r}")
-    out = np.full((len(rows), lengths.max(), *joined.shape[1:]), pad, element)
+    lengths, element = np.fromiter(map(len, rows), np.int64, len(rows)), casts.shared_type(rows)
+    joined = np.concatenate(rows, dtype=element, casting="unsafe")
+    out = np.full((len(rows), lengths.max(), *joined.shape[1:]), casts.fill_value(pad, element))
     out[np.arange(out.shape[1]) < lengths[:, None]] = joined
     return out.reshape(*values.shape, *out.shape[1:]), lengths.reshape(values.shape)
 

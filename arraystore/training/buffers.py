@@ -1,16 +1,14 @@
 """Reading ahead for fields whose chunks hold many rows, so that each is decoded once an epoch."""
 
 import math
-import threading
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
-from arraystore.engines import threads
 from arraystore.model import items, sizes
 from arraystore.model.nodes import ArrayNode
+from arraystore.training.background import Task, Threads
 from arraystore.training.samples import Samples
 from arraystore.units import KIB, MIB
 
@@ -19,7 +17,11 @@ _SEQUENTIAL_POOL = 16 * MIB
 
 
 class Strategy:
-    """How each field is read: held whole if it is small, through pools, or a batch at a time."""
+    """How each field is read: held whole if it is small, through pools, or a batch at a time.
+
+    The size of a ragged row is estimated from a sample. That sets only how many rows a pool has:
+    whatever the estimate, an epoch gives each sample once, and a saved state records its pools.
+    """
 
     def __init__(
         self, nodes: list[ArrayNode], samples: Samples, buffer: int, shuffle: bool
@@ -84,35 +86,27 @@ class Decoder:
 
     def __init__(self, nodes: list[ArrayNode]) -> None:
         self._nodes = nodes
-        self._thread = ThreadPoolExecutor(1, "arraystore-buffer")
-        self._helpers = threads.Helpers()
-        self._stopped = threading.Event()
+        self.thread = Threads(1, "buffer", helped=True)
 
-    def start(self, fields: list[int], rows: np.ndarray | None) -> "Future[Rows]":
-        return self._thread.submit(self._load, fields, rows)
+    def start(self, fields: list[int], rows: np.ndarray | None) -> Task[Rows]:
+        return self.thread.start(lambda: self._load(fields, rows))
 
     def _load(self, fields: list[int], rows: np.ndarray | None) -> Rows:
         rows = None if rows is None else np.unique(rows)
         found = {}
-        with threads.helped_by(self._helpers):
-            for number in fields:
-                node = self._nodes[number]
-                if not self._stopped.is_set():
-                    whole = tuple(slice(0, n) for n in node.shape)
-                    found[number] = node.read_box(whole) if rows is None else node.take(rows)
+        for number in fields:
+            node = self._nodes[number]
+            if not self.thread.stopped:
+                whole = tuple(slice(0, n) for n in node.shape)
+                found[number] = node.read_box(whole) if rows is None else node.take(rows)
         return Rows(rows, found)
-
-    def close(self) -> None:
-        self._stopped.set()
-        self._thread.shutdown(cancel_futures=True)
-        self._helpers.close()
 
 
 class Planned(NamedTuple):
     """One batch, as stretches of samples with the pool that has the rows of each."""
 
     position: int
-    stretches: list[tuple[np.ndarray, "Future[Rows] | None"]]
+    stretches: list[tuple[np.ndarray, Task[Rows] | None]]
 
 
 def plan_batches(

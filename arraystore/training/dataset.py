@@ -14,7 +14,7 @@ from arraystore.model import dtypes, parts
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.source import as_node, fields_of
 from arraystore.sources.tree import Tree
-from arraystore.training import batches
+from arraystore.training import batches, casts
 from arraystore.training.samples import Samples
 from arraystore.units import whole
 
@@ -110,7 +110,7 @@ class Dataset:
         for number, node in enumerate(self._nodes):
             values = given[number] if given and number in given else node.take(flat)
             values = values if rows.ndim == 1 else values.reshape(*rows.shape, *values.shape[1:])
-            columns.append(batches.native(values))
+            columns.append(casts.native(values))
         return columns
 
     def _ragged_ranks(self) -> dict[Any, int]:
@@ -162,5 +162,5 @@ class Dataset:
 
 def _elements(column: np.ndarray) -> Any:
     if column.dtype == object and column.ndim == 1:
-        return [batches.native(item) if isinstance(item, np.ndarray) else item for item in column]
+        return [casts.native(item) if isinstance(item, np.ndarray) else item for item in column]
     return column

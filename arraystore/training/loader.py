@@ -4,7 +4,6 @@ import hashlib
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -132,14 +131,20 @@ class Loader:
             this.pools,
         )
         segments = order.segments(self._sharing.share(this.remaining, self._rank, count))
-        with closing(self._prefetcher(this.epoch).run(segments, size)) as made:
-            for batch in made:
+        prefetcher = self._prefetcher(this.epoch)
+        try:
+            for batch in prefetcher.run(segments, size):
                 now = time.perf_counter()
                 this.steps += 1
                 this.waited += now - asked
                 this.elapsed = now - began
                 yield batch
                 asked = time.perf_counter()
+        finally:
+            try:
+                prefetcher.close()
+            finally:  # again, since Ctrl-C often lands in the clean-up when epochs are short
+                prefetcher.close()
         this.elapsed = asked - began
         if self._pass is this:
             self._pass = self._fresh(this.epoch + 1)

@@ -1,21 +1,24 @@
 """Make one epoch's batches ahead of the training loop, and hand them over in order."""
 
+import functools
 import inspect
 import itertools
 import os
-import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from arraystore.engines import threads
 from arraystore.training import batches
+from arraystore.training.background import Task, Threads
 from arraystore.training.buffers import Decoder, Planned, Rows, Strategy, plan_batches
 from arraystore.training.dataset import Dataset
+
+if TYPE_CHECKING:
+    from arraystore.training.processes import Processes
 
 
 def takes_generator(transform: Callable[..., Any]) -> str | None:
@@ -82,56 +85,50 @@ class Prefetcher:
     in_processes: bool
     pace: Pace
 
-    def run(
-        self, segments: Iterator[tuple[int, np.ndarray]], batch_size: int
-    ) -> Generator[Any, None, None]:
-        """Yield the batches. Closing the generator ends every thread and process that it started."""
-        dataset, pace, owner = self.maker.dataset, self.pace, os.getpid()
-        decoder, stopped = Decoder(dataset._nodes), threading.Event()
-        pool = ThreadPoolExecutor(max(1, pace.workers), "arraystore-loader")
-        helpers, processes = threads.Helpers(), None
+    def __post_init__(self) -> None:
+        self._decoder = Decoder(self.maker.dataset._nodes)
+        self._threads = Threads(self.pace.workers, "loader", helped=self.pace.helped)
+        self._processes: Processes | None = None
+        self._owner = os.getpid()
 
-        def make_all(task: list[Planned]) -> list[Any]:
-            with threads.helped_by(helpers if pace.helped else None):
-                return [self._one(planned, held, make) for planned in task if not stopped.is_set()]
+    def run(self, segments: Iterator[tuple[int, np.ndarray]], batch_size: int) -> Iterator[Any]:
+        """Yield the batches. Call `close` afterwards, whatever happens."""
+        pace, samples = self.pace, self.maker.dataset._samples
+        if self.in_processes:
+            from arraystore.training.processes import Processes
 
-        try:
-            make: Callable[..., Any] = self.maker
-            if self.in_processes:
-                from arraystore.training.processes import Processes
+            self._processes = Processes(self.maker, pace.workers)
+        held = self._decoder.start(self.strategy.held, None) if self.strategy.held else None
+        plan = plan_batches(segments, batch_size, self.strategy, samples, self._decoder)
+        if not pace.workers:
+            yield from (self._one(planned, held) for planned in plan)
+            return
+        sizes = itertools.chain([1], itertools.repeat(pace.batches_in_a_task))
+        groups = itertools.takewhile(bool, (list(itertools.islice(plan, size)) for size in sizes))
+        tasks = (self._threads.start(functools.partial(self._several, g, held)) for g in groups)
+        pending = deque(itertools.islice(tasks, pace.ahead))
+        while pending:
+            ready = deque(pending.popleft().result())
+            pending.extend(itertools.islice(tasks, 1))
+            while ready:
+                yield ready.popleft()
 
-                make = processes = Processes(self.maker, pace.workers)
-            held = decoder.start(self.strategy.held, None) if self.strategy.held else None
-            plan = plan_batches(segments, batch_size, self.strategy, dataset._samples, decoder)
-            if not pace.workers:
-                yield from (self._one(planned, held, make) for planned in plan)
-                return
-            sizes = itertools.chain([1], itertools.repeat(pace.batches_in_a_task))
-            tasks = itertools.takewhile(
-                bool, (list(itertools.islice(plan, size)) for size in sizes)
-            )
-            pending = deque(
-                pool.submit(make_all, task) for task in itertools.islice(tasks, pace.ahead)
-            )
-            while pending:
-                ready = deque(pending.popleft().result())
-                pending.extend(pool.submit(make_all, task) for task in itertools.islice(tasks, 1))
-                while ready:
-                    yield ready.popleft()
-        finally:
-            # A forked child has a copy of this frame, and none of its workers.
-            if os.getpid() == owner:
-                stopped.set()
-                pool.shutdown(wait=False, cancel_futures=True)
-                if processes is not None:
-                    processes.kill()
-                decoder.close()
-                pool.shutdown()
-                helpers.close()
-                if processes is not None:
-                    processes.close()
+    def close(self) -> None:
+        """End every thread and process of this pass. A call that was interrupted can be repeated."""
+        if os.getpid() != self._owner:
+            return  # a forked child has a copy of this object, and none of its workers
+        self._threads.stop()
+        if self._processes is not None:
+            self._processes.kill()
+        self._decoder.thread.close()
+        self._threads.close()
+        if self._processes is not None:
+            self._processes.close()
 
-    def _one(self, planned: Planned, held: "Future[Rows] | None", make: Callable[..., Any]) -> Any:
+    def _several(self, group: list[Planned], held: Task[Rows] | None) -> list[Any]:
+        return [self._one(planned, held) for planned in group if not self._threads.stopped]
+
+    def _one(self, planned: Planned, held: Task[Rows] | None) -> Any:
         stretches, samples = planned.stretches, self.maker.dataset._samples
         indices = (
             stretches[0][0] if len(stretches) == 1 else np.concatenate([s for s, _ in stretches])
@@ -141,5 +138,7 @@ class Prefetcher:
         for number in picked[0] if picked else ():
             found = [each[number] for each in picked]
             given[number] = found[0] if len(found) == 1 else np.concatenate(found)
+        # To reach a worker process is to wait for whichever thread is talking to it.
+        make = self.maker if not self._processes or threads.holds_h5py_lock() else self._processes
         batch = make(planned.position, indices, given)
         return self.finish(batch) if self.finish else batch

@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import traceback
+import weakref
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
@@ -71,7 +72,8 @@ class _Worker:
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
         self.memory, self.connection = system.anonymous_file(), Connection(ours.detach())
-        self.ready = False
+        self.ready = self.busy = False
+        self._close_memory = weakref.finalize(self, os.close, self.memory)
         with theirs:
             shared = theirs.fileno(), self.memory
             self.process = subprocess.Popen(
@@ -80,6 +82,10 @@ class _Worker:
                 pass_fds=shared,
                 env={"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", **os.environ},
             )
+
+    def close(self) -> None:
+        self.connection.close()
+        self._close_memory()
 
 
 class Processes:
@@ -100,6 +106,9 @@ class Processes:
     def __call__(self, *arguments: Any) -> Any:
         worker = self._free.get()
         try:
+            worker.busy = True
+            if worker.process.returncode is not None:  # its files may be closed already
+                raise EOFError
             if not worker.ready:
                 worker.connection.send_bytes(self._pickled)
                 worker.ready = True
@@ -111,6 +120,7 @@ class Processes:
                 "for lack of memory"
             ) from None
         finally:
+            worker.busy = False
             self._free.put(worker)
         if error is not None:
             raise error
@@ -123,6 +133,7 @@ class Processes:
             worker.process.wait()
 
     def close(self) -> None:
+        """Close the files of idle workers. Those of one that a thread still uses go with it."""
         for worker in self._workers:
-            worker.connection.close()
-            os.close(worker.memory)
+            if not worker.busy:
+                worker.close()
