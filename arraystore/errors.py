@@ -3,6 +3,8 @@
 import errno
 import importlib
 import os
+import pickle
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -142,3 +144,15 @@ def optional(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs {module.split('.')[0]}: install arraystore's '{extra}' extra, "
             f"as in pip install '.[{extra}]'"
         ) from error
+
+
+def portable(error: BaseException) -> BaseException:
+    """An error that can cross to another process: itself if it can, or else its description."""
+    import cloudpickle
+
+    text = "".join(traceback.format_exception(error))
+    try:
+        pickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        return WorkerLostError(f"a worker failed:\n{text}")
+    return error

@@ -16,7 +16,7 @@ _CHEAP_CHUNK = 16 * KIB  # decoding this much for one row costs about what fetch
 _SEQUENTIAL_POOL = 16 * MIB
 
 
-class Strategy:
+class Buffering:
     """How each field is read: held whole if it is small, through pools, or a batch at a time.
 
     The size of a ragged row is estimated from a sample. That sets only how many rows a pool has:
@@ -63,7 +63,7 @@ class Strategy:
         return world_size * max(1, -(-count // (world_size * self.pool_samples)))
 
 
-class Rows(NamedTuple):
+class DecodedRows(NamedTuple):
     """Some decoded rows of each buffered field. `rows` of None means all of them."""
 
     rows: np.ndarray | None
@@ -88,10 +88,10 @@ class Decoder:
         self._nodes = nodes
         self.thread = Threads(1, "buffer", helped=True)
 
-    def start(self, fields: list[int], rows: np.ndarray | None) -> Task[Rows]:
+    def start(self, fields: list[int], rows: np.ndarray | None) -> Task[DecodedRows]:
         return self.thread.start(lambda: self._load(fields, rows))
 
-    def _load(self, fields: list[int], rows: np.ndarray | None) -> Rows:
+    def _load(self, fields: list[int], rows: np.ndarray | None) -> DecodedRows:
         rows = None if rows is None else np.unique(rows)
         found = {}
         for number in fields:
@@ -99,29 +99,29 @@ class Decoder:
             if not self.thread.stopped:
                 whole = tuple(slice(0, n) for n in node.shape)
                 found[number] = node.read_box(whole) if rows is None else node.take(rows)
-        return Rows(rows, found)
+        return DecodedRows(rows, found)
 
 
-class Planned(NamedTuple):
+class PlannedBatch(NamedTuple):
     """One batch, as stretches of samples with the pool that has the rows of each."""
 
     position: int
-    stretches: list[tuple[np.ndarray, Task[Rows] | None]]
+    stretches: list[tuple[np.ndarray, Task[DecodedRows] | None]]
 
 
 def plan_batches(
     segments: Iterator[tuple[int, np.ndarray]],
     size: int,
-    strategy: Strategy,
+    buffering: Buffering,
     samples: Samples,
     decoder: Decoder,
-) -> Iterator[Planned]:
+) -> Iterator[PlannedBatch]:
     def started(segment: tuple[int, np.ndarray] | None) -> tuple | None:
-        if segment is None or not strategy.pooled:
+        if segment is None or not buffering.pooled:
             return segment and (*segment, None)
-        return (*segment, decoder.start(strategy.pooled, samples.rows(segment[1])))
+        return (*segment, decoder.start(buffering.pooled, samples.rows(segment[1])))
 
-    batch, missing = Planned(0, []), size
+    batch, missing = PlannedBatch(0, []), size
     following = started(next(segments, None))
     while following is not None:
         position, indices, pool = following
@@ -129,7 +129,7 @@ def plan_batches(
         following, looked, done = None, False, 0
         while done < len(indices):
             if not batch.stretches:
-                batch = Planned(position + done, [])
+                batch = PlannedBatch(position + done, [])
             stretch = indices[done : done + missing]
             batch.stretches.append((stretch, pool))
             done, missing = done + len(stretch), missing - len(stretch)
@@ -137,6 +137,6 @@ def plan_batches(
                 following, looked = started(next(segments, None)), True
             if not missing:
                 yield batch
-                batch, missing = Planned(0, []), size
+                batch, missing = PlannedBatch(0, []), size
     if batch.stretches:
         yield batch

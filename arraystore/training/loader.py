@@ -13,10 +13,10 @@ from arraystore.indexing.spans import Spans
 from arraystore.model.nodes import ArrayNode
 from arraystore.storage import system
 from arraystore.training import batches
-from arraystore.training.buffers import Strategy
+from arraystore.training.buffers import Buffering
 from arraystore.training.dataset import Dataset
 from arraystore.training.order import Order, Sharing
-from arraystore.training.prefetch import Maker, Pace, Prefetcher
+from arraystore.training.prefetch import BatchBuilder, Prefetcher, PrefetchLimits
 from arraystore.units import KIB, MIB, parse_size, whole
 
 _STATE_VERSION = 1
@@ -24,7 +24,7 @@ _TASK_BYTES = 4 * MIB  # handing a task to a thread costs more than gathering a 
 
 
 @dataclass
-class _Pass:
+class _Progress:
     """How far an epoch has come."""
 
     epoch: int
@@ -80,19 +80,18 @@ class Loader:
         self._sharing = Sharing(whole(batch_size, "batch_size"), world_size, even, drop_last)
         self._in_processes = executor == "processes"
         self._prefetch = None if prefetch is None else whole(prefetch, "prefetch")
-        self._may_team_up = workers is None
         workers = min(system.usable_cpus(), 8) if workers is None else workers
         self._workers = whole(workers, "workers", int(self._in_processes))
         nodes, samples = self.dataset._nodes, self.dataset._samples
-        self._strategy = Strategy(nodes, samples, parse_size(buffer, "buffer"), self._shuffle)
+        self._buffering = Buffering(nodes, samples, parse_size(buffer, "buffer"), self._shuffle)
         self._pass = self._timed = self._fresh(0)
 
-    def _fresh(self, epoch: int) -> _Pass:
+    def _fresh(self, epoch: int) -> _Progress:
         count = len(self.dataset)
-        return _Pass(
+        return _Progress(
             epoch,
             [[0, count]] if count else [],
-            self._strategy.pools(count, self._sharing.world_size),
+            self._buffering.pools(count, self._sharing.world_size),
         )
 
     def __len__(self) -> int:
@@ -121,13 +120,13 @@ class Loader:
         self._pass.begun, self._timed = True, self._pass
         return self._batches(self._pass)
 
-    def _batches(self, this: _Pass) -> Iterator[Any]:
+    def _batches(self, this: _Progress) -> Iterator[Any]:
         count, size = len(self.dataset), self._sharing.batch_size
         began = asked = time.perf_counter()
         order = Order(
             count,
             (self._seed, this.epoch) if self._shuffle else None,
-            self._strategy.blocks,
+            self._buffering.blocks,
             this.pools,
         )
         segments = order.segments(self._sharing.share(this.remaining, self._rank, count))
@@ -150,27 +149,28 @@ class Loader:
             self._pass = self._fresh(this.epoch + 1)
 
     def _prefetcher(self, epoch: int) -> Prefetcher:
-        maker = Maker(self.dataset, self._pad, self._transform, (self._seed, epoch, self._rank))
+        builder = BatchBuilder(
+            self.dataset, self._pad, self._transform, (self._seed, epoch, self._rank)
+        )
         finish = batches.tensor_maker() if self._to == "torch" else None
-        return Prefetcher(maker, self._strategy, finish, self._in_processes, self._pace())
+        return Prefetcher(
+            builder, self._buffering, finish, self._in_processes, self._prefetch_limits()
+        )
 
-    def _pace(self) -> Pace:
+    def _prefetch_limits(self) -> PrefetchLimits:
         dataset, workers = self.dataset, self._workers
         if self._transform or dataset.transform or self._in_processes:
-            return Pace(workers, workers * (self._prefetch or 2))
+            return PrefetchLimits(workers, workers * (self._prefetch or 2))
         rows = self._sharing.batch_size * (dataset._samples.window or 1)
         size = rows * sum(map(_row_bytes, dataset._nodes))
         if together := min(32, _TASK_BYTES // max(1, size)):
-            return Pace(workers, workers * (self._prefetch or 2), together)
+            return PrefetchLimits(workers, workers * (self._prefetch or 2), together)
         # Many large batches in hand only push each other out of the CPU's cache.
-        plain = all(node.route == "mapped" for node in dataset._nodes)
-        if self._may_team_up and plain and rows >= 4 * workers:
-            return Pace(1, self._prefetch or 2, helped=True)
-        return Pace(workers, workers * (self._prefetch or 1))
+        return PrefetchLimits(workers, workers * (self._prefetch or 1))
 
     def _identity(self) -> dict[str, Any]:
         """What a state must agree on for its positions to mean the same samples."""
-        samples, blocks = self.dataset._samples, self._strategy.blocks
+        samples, blocks = self.dataset._samples, self._buffering.blocks
         chosen = repr([samples.parts, samples.window, samples.stride, samples.splits]).encode()
         mixing = None if blocks is None or not self._shuffle else blocks.astype("<i8").tobytes()
         return {
@@ -213,7 +213,7 @@ class Loader:
             )
         if not all(0 <= start < stop <= len(self.dataset) for start, stop in remaining):
             raise UsageError("this is not a loader's state: its positions lie outside the dataset")
-        self._seed, self._pass = seed, _Pass(epoch, remaining, pools)
+        self._seed, self._pass = seed, _Progress(epoch, remaining, pools)
 
 
 def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:

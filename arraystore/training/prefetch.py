@@ -14,11 +14,11 @@ import numpy as np
 from arraystore.engines import threads
 from arraystore.training import batches
 from arraystore.training.background import Task, Threads
-from arraystore.training.buffers import Decoder, Planned, Rows, Strategy, plan_batches
+from arraystore.training.buffers import Buffering, DecodedRows, Decoder, PlannedBatch, plan_batches
 from arraystore.training.dataset import Dataset
 
 if TYPE_CHECKING:
-    from arraystore.training.processes import Processes
+    from arraystore.training.processes import WorkerProcesses
 
 
 def takes_generator(transform: Callable[..., Any]) -> str | None:
@@ -38,7 +38,7 @@ def takes_generator(transform: Callable[..., Any]) -> str | None:
 
 
 @dataclass
-class Maker:
+class BatchBuilder:
     """Turns sample numbers into a batch. This is what goes to worker processes."""
 
     dataset: Dataset
@@ -68,45 +68,44 @@ class Maker:
         )
 
 
-class Pace(NamedTuple):
-    """How the making of batches is shared out."""
+class PrefetchLimits(NamedTuple):
+    """How many threads build batches, and how far ahead of the loop."""
 
     workers: int
     ahead: int  # tasks in hand or done, and not yet delivered
     batches_in_a_task: int = 1
-    helped: bool = False  # whether each read is spread over the cores
 
 
 @dataclass
 class Prefetcher:
-    maker: Maker
-    strategy: Strategy
+    builder: BatchBuilder
+    buffering: Buffering
     finish: Callable[[Any], Any] | None
     in_processes: bool
-    pace: Pace
+    limits: PrefetchLimits
 
     def __post_init__(self) -> None:
-        self._decoder = Decoder(self.maker.dataset._nodes)
-        self._threads = Threads(self.pace.workers, "loader", helped=self.pace.helped)
-        self._processes: Processes | None = None
+        self._decoder = Decoder(self.builder.dataset._nodes)
+        self._threads = Threads(self.limits.workers, "loader")
+        self._processes: WorkerProcesses | None = None
         self._owner = os.getpid()
 
     def run(self, segments: Iterator[tuple[int, np.ndarray]], batch_size: int) -> Iterator[Any]:
         """Yield the batches. Call `close` afterwards, whatever happens."""
-        pace, samples = self.pace, self.maker.dataset._samples
+        limits, samples = self.limits, self.builder.dataset._samples
         if self.in_processes:
-            from arraystore.training.processes import Processes
+            from arraystore.training.processes import WorkerProcesses
 
-            self._processes = Processes(self.maker, pace.workers)
-        held = self._decoder.start(self.strategy.held, None) if self.strategy.held else None
-        plan = plan_batches(segments, batch_size, self.strategy, samples, self._decoder)
-        if not pace.workers:
-            yield from (self._one(planned, held) for planned in plan)
+            self._processes = WorkerProcesses(self.builder, limits.workers)
+        held = self._decoder.start(self.buffering.held, None) if self.buffering.held else None
+        plan = plan_batches(segments, batch_size, self.buffering, samples, self._decoder)
+        if not limits.workers:
+            yield from (self._build(planned, held) for planned in plan)
             return
-        sizes = itertools.chain([1], itertools.repeat(pace.batches_in_a_task))
+        sizes = itertools.chain([1], itertools.repeat(limits.batches_in_a_task))
         groups = itertools.takewhile(bool, (list(itertools.islice(plan, size)) for size in sizes))
-        tasks = (self._threads.start(functools.partial(self._several, g, held)) for g in groups)
-        pending = deque(itertools.islice(tasks, pace.ahead))
+        tasks = (self._threads.start(functools.partial(self._build_group, g, held)) for g in groups)
+        pending = deque(itertools.islice(tasks, limits.ahead))
         while pending:
             ready = deque(pending.popleft().result())
             pending.extend(itertools.islice(tasks, 1))
@@ -125,11 +124,11 @@ class Prefetcher:
         if self._processes is not None:
             self._processes.close()
 
-    def _several(self, group: list[Planned], held: Task[Rows] | None) -> list[Any]:
-        return [self._one(planned, held) for planned in group if not self._threads.stopped]
+    def _build_group(self, group: list[PlannedBatch], held: Task[DecodedRows] | None) -> list[Any]:
+        return [self._build(planned, held) for planned in group if not self._threads.stopped]
 
-    def _one(self, planned: Planned, held: Task[Rows] | None) -> Any:
-        stretches, samples = planned.stretches, self.maker.dataset._samples
+    def _build(self, planned: PlannedBatch, held: Task[DecodedRows] | None) -> Any:
+        stretches, samples = planned.stretches, self.builder.dataset._samples
         indices = (
             stretches[0][0] if len(stretches) == 1 else np.concatenate([s for s, _ in stretches])
         )
@@ -139,6 +138,6 @@ class Prefetcher:
             found = [each[number] for each in picked]
             given[number] = found[0] if len(found) == 1 else np.concatenate(found)
         # To reach a worker process is to wait for whichever thread is talking to it.
-        make = self.maker if not self._processes or threads.holds_h5py_lock() else self._processes
+        make = self.builder if not self._processes or threads.holds_h5py_lock() else self._processes
         batch = make(planned.position, indices, given)
         return self.finish(batch) if self.finish else batch

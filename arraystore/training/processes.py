@@ -2,6 +2,9 @@
 
 A batch comes back through a memory file that has no name, so the kernel frees it when the last
 process holding it dies, however that happens. A worker exits when its socket closes.
+
+loky cannot do this. It pickles every result through one pipe that a single thread reads, and its
+queues use named semaphores, which need a tracker process that outlives the pass.
 """
 
 import os
@@ -21,8 +24,7 @@ import cloudpickle
 import numpy as np
 
 from arraystore.engines import threads
-from arraystore.errors import UsageError, WorkerLostError
-from arraystore.jobs.runtime.executors import portable
+from arraystore.errors import UsageError, WorkerLostError, portable
 from arraystore.storage import system
 
 _START = "import sys; sys.path[:] = sys.argv[3:]; from arraystore.training.processes import serve; serve()"
@@ -88,7 +90,7 @@ class _Worker:
         self._close_memory()
 
 
-class Processes:
+class WorkerProcesses:
     """Calls one function in whichever worker is free. Each calling thread waits for its answer."""
 
     def __init__(self, function: Callable[..., Any], count: int) -> None:

@@ -7,14 +7,13 @@ import pickle
 import signal
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from arraystore.engines import threads
-from arraystore.errors import UsageError, WorkerLostError
+from arraystore.errors import UsageError, WorkerLostError, portable
 from arraystore.jobs.runtime import h5py_lock
 from arraystore.jobs.runtime.budget import Budget, is_dask_client
 from arraystore.jobs.runtime.fence import Fence
@@ -67,18 +66,6 @@ def _run_elsewhere(pickled: bytes, sync: bool, resumable: bool, fence: Fence) ->
         return done
     except Exception as error:
         raise portable(error) from error.__cause__
-
-
-def portable(error: BaseException) -> BaseException:
-    """An error that can cross to another process: itself if it can, or else its description."""
-    import cloudpickle
-
-    text = "".join(traceback.format_exception(error))
-    try:
-        pickle.loads(cloudpickle.dumps(error))
-    except Exception:
-        return WorkerLostError(f"a worker failed:\n{text}")
-    return error
 
 
 def _prepare_process(parent: int) -> None:
