@@ -1,64 +1,119 @@
-"""A chunked dataset's table of chunks, which lets the chunked engine read without libhdf5."""
+"""A chunked dataset's table of chunks, which lets the chunked engine read without libhdf5.
+
+libhdf5 reads a chunk by looking up its coordinates, but lists chunks by other code, which is wrong
+in two cases. A table is built only where neither applies.
+
+- An extensible array, the index of a dataset with one unlimited axis, numbers its chunks as if that
+  axis came first. `H5D__earray_idx_iterate_cb` counts as if it had stayed in its place. The other
+  indexes store coordinates (both B-trees), or count in the order of their lookup.
+- Before release 1.14.4, the listed addresses leave out the user block.
+"""
 
 import array
+import ctypes
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import h5py
 import numpy as np
 
 from arraystore.engines import readahead
 from arraystore.engines.codecs import Skipping
 from arraystore.errors import DamagedError
-from arraystore.formats.hdf5.file import Hdf5File
+from arraystore.formats.hdf5 import library
 from arraystore.indexing.selection import Shape, grid_shape, strides
+from arraystore.storage.files import File
+
+_EXTENSIBLE_ARRAY = 4  # H5D_CHUNK_IDX_EARRAY
+_KNOWN_INDEXES = range(6)
+_STEPS_PER_LOOKUP = 100  # a call from Python costs as much as walking past this many chunks
+
+
+def _lists_true_places(dataset: Any) -> bool:
+    index = ctypes.c_int()
+    library.call("H5Dget_chunk_index_type", dataset, ctypes.byref(index))
+    if index.value == _EXTENSIBLE_ARRAY:
+        return h5py.h5s.UNLIMITED not in dataset.get_space().get_simple_extent_dims(True)[1:]
+    return index.value in _KNOWN_INDEXES
+
+
+def _can_iterate(dataset: Any) -> bool:
+    return hasattr(dataset, "chunk_iter")  # libhdf5 has it from 1.10.10, 1.12.3 and 1.14
+
+
+def can_tabulate(dataset: Any, user_block: int) -> bool:
+    """Whether libhdf5 lists this dataset's chunks with their true places and addresses."""
+    true_addresses = not user_block or h5py.version.hdf5_version_tuple >= (1, 14, 4)
+    return true_addresses and _can_iterate(dataset) and _lists_true_places(dataset)
+
+
+def _listed(dataset: Any, chunks: Shape) -> tuple[np.ndarray, np.ndarray]:
+    """The allocated chunks' numbers in the grid, sorted, and the address, size and mask of each."""
+    flat, grid = array.array("Q"), grid_shape(dataset.shape, chunks)
+
+    def note(chunk: Any) -> None:
+        flat.extend((*chunk.chunk_offset, chunk.byte_offset, chunk.size, chunk.filter_mask))
+
+    if _can_iterate(dataset):
+        dataset.chunk_iter(note)
+    else:
+        for number in range(dataset.get_num_chunks()):
+            note(dataset.get_chunk_info(number))
+    found = np.frombuffer(flat, np.int64).reshape(-1, len(chunks) + 3)
+    places = found[:, :-3] // chunks
+    # A chunk outside the dataspace is never read, and its number would be that of another.
+    inside = np.flatnonzero(((places >= 0) & (places < grid)).all(axis=1))
+    ordinals = (places @ np.array(strides(grid)))[inside]
+    order = np.argsort(ordinals)
+    ordinals = ordinals[order]
+    if not np.diff(ordinals).all():
+        raise ValueError("its chunk index lists a chunk twice")
+    return ordinals, found[inside[order], -3:]
+
+
+def allocated(dataset: Any, chunks: Shape) -> np.ndarray | None:
+    """The sorted numbers of the allocated chunks, or None if they cannot be told for certain."""
+    count, grid = dataset.get_num_chunks(), grid_shape(dataset.shape, chunks)
+    # Without `chunk_iter`, libhdf5 walks the index from its start for each chunk.
+    quick = _can_iterate(dataset) or count**2 < _STEPS_PER_LOOKUP * math.prod(grid)
+    if quick and _lists_true_places(dataset):
+        return _listed(dataset, chunks)[0]
+    found = (n for n in range(math.prod(grid)) if _is_allocated(dataset, n, grid, chunks))
+    ordinals = np.fromiter(itertools.islice(found, count), np.int64)
+    # A failed lookup may mean a hole or damage. Having found as many as there are rules out damage.
+    return ordinals if len(ordinals) == count else None
+
+
+def _is_allocated(dataset: Any, ordinal: int, grid: Shape, chunks: Shape) -> bool:
+    """Ask by the lookup that libhdf5's own reads use."""
+    corner, size = np.array(np.unravel_index(ordinal, grid), np.int64) * chunks, ctypes.c_uint64()
+    try:
+        library.call("H5Dget_chunk_storage_size", dataset, corner, ctypes.byref(size))
+    except OSError:
+        return False
+    return size.value > 0
 
 
 class ChunkTable:
-    """Where each allocated chunk lies, sorted by its place in the grid."""
+    """Where each allocated chunk lies, sorted by its place in the grid. See `can_tabulate`."""
 
-    def __init__(self, dataset: Any, chunks: Shape, file: Hdf5File) -> None:
+    def __init__(self, dataset: Any, chunks: Shape) -> None:
         self.grid = grid_shape(dataset.shape, chunks)
-        flat = array.array("Q")
-        dataset.chunk_iter(
-            lambda c: flat.extend((*c.chunk_offset, c.byte_offset, c.size, c.filter_mask))
-        )
-        found = np.frombuffer(flat, np.int64).reshape(-1, len(chunks) + 3)
-        places = found[:, :-3] // chunks
-        ordinals = places @ np.array(strides(self.grid))
-        order = np.argsort(ordinals)
-        self.ordinals, self.entries = ordinals[order], found[order, -3:]
-        self.nbytes = 32 * len(order)
-        self.sound = bool((places < self.grid).all() and (np.diff(self.ordinals) > 0).all())
-        # Some releases of libhdf5 misreport coordinates when the unlimited axis is not the first,
-        # or addresses behind a user block. A few chunks, fetched both ways, show that.
-        small = found[found[:, -2] <= max(1 << 20, int(found[:, -2].min(initial=1 << 62)))]
-        for *corner, offset, size, _ in small[
-            np.unique(np.linspace(0, len(small) - 1, 5, dtype=int))[: len(small)]
-        ].tolist():
-            try:
-                direct = dataset.read_direct_chunk(tuple(corner))[1]
-            except (OSError, RuntimeError):
-                direct = None
-            self.sound &= not file.on_disk or direct == file.raw().read(offset, size)
-
-    def has(self, chunk: Sequence[int]) -> bool:
-        ordinal = np.dot(chunk, strides(self.grid))
-        place = self.ordinals.searchsorted(ordinal)
-        return bool(place < len(self.ordinals) and self.ordinals[place] == ordinal)
-
-    def places(self) -> np.ndarray:
-        return np.stack(np.unravel_index(self.ordinals, [max(1, n) for n in self.grid]), axis=1)
+        self.ordinals, self.entries = _listed(dataset, chunks)
+        self.nbytes = 32 * len(self.ordinals)
 
 
 class TableSource:
     """The chunks of one dataset. Axes of an array type come last, and hold one chunk each."""
 
-    def __init__(self, table: ChunkTable, file: Hdf5File, label: str) -> None:
+    def __init__(self, table: ChunkTable, file: File, label: str) -> None:
         self._table, self._file, self._label = table, file, label
         self._strides = np.array(strides(table.grid))
 
     def fetch(self, chunks: np.ndarray) -> list[bytes | None]:
-        table, file = self._table, self._file.raw()
+        table, file = self._table, self._file
         stored: list[bytes | None] = [None] * len(chunks)
         if not len(table.ordinals):
             return stored

@@ -1,6 +1,7 @@
 """An HDF5 dataset, read by the engines where its bytes are plain to us, else by libhdf5."""
 
 import base64
+import itertools
 import math
 import threading
 from collections.abc import Callable
@@ -13,9 +14,10 @@ from arraystore.caching import cached_property
 from arraystore.engines.chunked import Chunked
 from arraystore.engines.chunks import ChunkCoder
 from arraystore.engines.mapped import Region
-from arraystore.errors import ArrayStoreError, UnsupportedError
+from arraystore.errors import ArrayStoreError, StaleError, UnsupportedError
 from arraystore.formats import npy
-from arraystore.formats.hdf5 import filters, library, linked, scales, types, values
+from arraystore.formats.hdf5 import chunks as chunk_index
+from arraystore.formats.hdf5 import external, filters, library, scales, types, values, virtual
 from arraystore.formats.hdf5.chunks import ChunkTable, TableSource
 from arraystore.formats.hdf5.file import Hdf5File
 from arraystore.formats.hdf5.node import Hdf5Node, type_origin
@@ -35,6 +37,8 @@ from arraystore.storage.cache import Cache
 from arraystore.units import KIB
 
 _tables = Cache()  # by file and dataset, so that a task's own copy of a node finds its table built
+_SMALL_TABLE = 4096  # chunks
+_READ_COST = 16  # libhdf5 reads a chunk in about the time that it takes to list this many
 _MOST_SPANS = 10_000
 _checking = threading.local()
 
@@ -42,12 +46,14 @@ _checking = threading.local()
 class _Facts:
     """What is fixed about a dataset, gathered in one visit to libhdf5."""
 
-    def __init__(self, dataset: Any, file: Hdf5File) -> None:
+    def __init__(self, dataset: Any, file: Hdf5File, name: str) -> None:
         kind, space, creation = dataset.get_type(), dataset.get_space(), dataset.get_create_plist()
         self.element = types.dtype_of(kind)
         self.dtype, self.type_shape = dtypes.split_block(self.element)
         self.null = space.get_simple_extent_type() == h5s.NULL
         self.extent: Shape = (0,) if self.null else space.shape
+        if file.live:
+            self.extent = file.extents.setdefault(name, self.extent)
         self.shape = self.extent + self.type_shape
         self.limits = () if self.null else space.get_simple_extent_dims(True)
         self.type_origin = type_origin(kind, file)
@@ -72,13 +78,16 @@ class _Facts:
             self.uniform_fill = items.to_bytes(repeated, self.dtype) == items.to_bytes(
                 self.declared_fill, self.dtype
             )
-        plain = file.on_disk and not self.linked and not self.dtype.hasobject and self.uniform_fill
+        plain = file.direct and not self.linked and not self.dtype.hasobject and self.uniform_fill
         plain = plain and kind == types.memory_type(kind, self.element, writing=False)
         self.offset, self.chain = None, None
         if plain and self.layout == h5d.CONTIGUOUS and self.allocated:
-            self.offset = dataset.get_offset()
+            # The offset counts the user block. Storage of another size would be damage.
+            if dataset.get_storage_size() == math.prod(self.extent) * kind.get_size():
+                self.offset = dataset.get_offset()
         elif plain and self.chunks and library.filters_partial_chunks(creation):
-            self.chain = filters.chain(self.filters, kind.get_size())
+            listed = chunk_index.can_tabulate(dataset, file.handle().user_block_size)
+            self.chain = filters.chain(self.filters, kind.get_size()) if listed else None
 
 
 class Hdf5Dataset(Hdf5Node, ArrayNode):
@@ -87,7 +96,22 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
     @cached_property
     def _facts(self) -> _Facts:
         with library.reading(self.label):
-            return _Facts(self.open(), self.file)
+            return _Facts(self.open(), self.file, self.name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.file.live:  # the copy must have the same rows
+            self.file.extents[self.name] = self.extent
+        return super().__getstate__()
+
+    @property
+    def extent(self) -> Shape:
+        """The shape of the dataspace, which lacks the axes of an array type."""
+        return self._facts.extent
+
+    @property
+    def relative_storage(self) -> bool:
+        facts = self._facts
+        return facts.linked and facts.layout != h5d.VIRTUAL and self._external.relative
 
     @property
     def shape(self) -> Shape:
@@ -109,7 +133,7 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
     def chunks(self) -> Shape | None:  # type: ignore[override]
         facts = self._facts
         if facts.layout == h5d.VIRTUAL and not self.problem():
-            alike = (s.chunks for s in self._virtual.sources if len(s.shape) == len(facts.shape))
+            alike = (s.chunks for s in self._virtual.sources if len(s.extent) == len(facts.extent))
             return next(alike, None)
         return facts.chunks and facts.chunks + facts.type_shape
 
@@ -125,7 +149,7 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
 
     def region(self) -> Region | None:
         region: Region | None = self._mapped.get(0) if self._mapped is not None else None
-        if region is not None and not region.file.changed():
+        if region is not None and not region.file.changed() and not self.file.flusher:
             return region
         facts = self._facts
         if facts.offset is None:
@@ -137,16 +161,36 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
         self._mapped = Cache()
         return self._mapped.keep(0, region)
 
-    def _table(self) -> ChunkTable:
-        key = self.location, self.file.stamp, self.name
-        table = _tables.get(key)
-        if table is None:
-            with library.phil, library.reading(self.label):
-                table = _tables.get(key) or ChunkTable(
-                    self.open(), self._facts.chunks or (), self.file
-                )
+    def _table(self, selection: Selection) -> ChunkTable | None:
+        """The table of chunks, unless libhdf5 has so far read fewer than would pay for it."""
+        key = self.location, self.file.version, self.name
+        table = _tables.get(key, 0)  # until it is built, the number of chunks read without it
+        if isinstance(table, ChunkTable):
+            return table
+        chunks = self._facts.chunks or ()
+        # A chunk takes at least 8 bytes of the file, which bounds the table of a sparse dataset.
+        entries = min(math.prod(grid_shape(self.extent, chunks)), self.file.stamp[1] // 8)
+        if entries > _SMALL_TABLE:
+            worth = entries // _READ_COST
+            least = math.prod(selection.shape) // math.prod(self.chunks or ())
+            touched = itertools.islice(pieces(selection, self.chunks or ()), worth)
+            if least < worth and (count := table + sum(1 for _ in touched)) < worth:
+                _tables.keep(key, count)
+                return None
+        with library.reading(self.label):
+            table = _tables.get(key)
+            if not isinstance(table, ChunkTable):
+                table = ChunkTable(self.open(), chunks)
                 _tables.keep(key, table, table.nbytes)
         return table
+
+    @cached_property
+    def _allocated(self) -> np.ndarray | None:
+        """The sorted numbers of the allocated chunks, if they can be told."""
+        if self.file.live:
+            return None
+        with library.reading(self.label):
+            return chunk_index.allocated(self.open(), self._facts.chunks or ())
 
     @cached_property
     def _coder(self) -> ChunkCoder | None:
@@ -158,10 +202,11 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
             return np.empty(selection.shape, self.dtype)
         if region := self.region():
             return region.read(selection)
-        if self._coder and (table := self._table()).sound:
-            return Chunked(self.shape, self._coder, TableSource(table, self.file, self.label)).read(
-                selection
-            )
+        if self._coder and (table := self._table(selection)):
+            source = TableSource(table, self.file.raw(), self.label)
+            return Chunked(self.shape, self._coder, source).read(selection)
+        if self.file.flusher:
+            self.file.raw()
         if problem := self._problem:
             raise type(problem)(f"cannot read {self.label}: {problem}")
         facts = self._facts
@@ -175,8 +220,12 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
 
     def _read_box(self, box: Box) -> np.ndarray:
         rank = len(self._facts.extent)
-        if self._facts.layout == h5d.VIRTUAL:
-            found = self._virtual.read(box[:rank], self._read_by_library)
+        if self._reads_own_mappings:
+            self.check_unchanged()
+            stated = self._facts.declared_fill
+            found = self._virtual.read_plain(box, self.fill if stated is None else stated)
+        elif self._facts.layout == h5d.VIRTUAL:
+            found = self._virtual.read_by_library(box[:rank], self._read_by_library)
         elif self._facts.linked:
             found = self._external.read(box[:rank])
         elif self._has_holes_to_fill:
@@ -184,6 +233,12 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
         else:
             found = self._read_by_library(box[:rank])
         return found[(slice(None),) * rank + box[rank:]].copy() if box[rank:] else found
+
+    @cached_property
+    def _reads_own_mappings(self) -> bool:
+        facts = self._facts
+        simple = facts.extent and not (facts.type_shape or facts.dtype.hasobject)
+        return bool(facts.layout == h5d.VIRTUAL and simple and self._virtual.plain)
 
     @cached_property
     def _has_holes_to_fill(self) -> bool:
@@ -194,14 +249,15 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
 
     def _read_around_holes(self, box: Box) -> np.ndarray:
         facts, selection = self._facts, Selection.of_box(box)
-        chunks, table = facts.chunks or (), self._table()
-        if not table.sound:
+        chunks, allocated = facts.chunks or (), self._allocated
+        if allocated is None:
             return self._read_by_library(box)
         assert facts.declared_fill is not None
         found = np.empty(selection.shape + facts.type_shape, facts.dtype)
         found[...] = facts.declared_fill
         for chunk, inner, outer in pieces(selection, chunks):
-            if table.has(chunk):
+            ordinal = np.ravel_multi_index(chunk, grid_shape(facts.extent, chunks))
+            if allocated.searchsorted(ordinal) < allocated.searchsorted(ordinal, "right"):
                 parts = zip(inner.key, np.multiply(chunk, chunks).tolist(), strict=True)
                 part = tuple(slice(at + s.start, at + s.stop, s.step) for s, at in parts)
                 found[outer] = self._read_by_library(part)
@@ -224,8 +280,9 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
         )
 
     def _read_selected(self, shape: Shape, select: Callable[[Any], object]) -> np.ndarray:
-        facts, handle = self._facts, self.file.handle()
         with library.reading(self.label):
+            self.file.catch_up()
+            facts, handle = self._facts, self.file.handle()
             if facts.linked:  # opened anew each time, so that its other files are closed again
                 dataset = handle.open(self.name)
                 handle.last = None, None
@@ -234,6 +291,8 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
                     self.name, self.open(), 1 << 23
                 )
             space, block = dataset.get_space(), h5s.create_simple(shape)
+            if self.file.live and not all(map(int.__ge__, space.shape, facts.extent)):
+                raise StaleError(f"{self.label} has shrunk since it was opened; open it again")
             select(space)
 
             def transfer(memory: Any, image: np.ndarray) -> None:
@@ -245,25 +304,24 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
             return values.read(transfer, dataset.get_type(), facts.element, shape, handle)
 
     @cached_property
-    def _virtual(self) -> linked.Virtual:
+    def _virtual(self) -> virtual.Virtual:
         def find(file: Hdf5File, path: str) -> Node:
             return Hdf5Node(file, "/").root().find(path)
 
         with library.reading(self.label):
-            return linked.Virtual(self.file, self.open(), find)
+            return virtual.Virtual(self.file, self.open(), find)
 
     @cached_property
-    def _external(self) -> linked.External:
+    def _external(self) -> external.External:
         with library.reading(self.label):
-            return linked.External(self.file, self.open(), self._facts.element)
+            return external.External(self.file.place, self.open(), self._facts.element)
 
-    def _other_files(self) -> list[str]:
-        if self._facts.layout == h5d.VIRTUAL:
-            sources = self._virtual.sources
-            return [
-                path for source in sources for path in source.files() or ()
-            ] + self._virtual.absent
-        return self._external.paths if self._facts.linked else []
+    def _other_files(self) -> list[str] | None:
+        if self._facts.layout != h5d.VIRTUAL:
+            return self._external.paths if self._facts.linked else []
+        each = [source.files() for source in self._virtual.sources]
+        found = [path for paths in each for path in paths or ()]
+        return None if None in each else found + self._virtual.absent
 
     @cached_property
     def _problem(self) -> ArrayStoreError | None:
@@ -281,7 +339,7 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
                         f"it needs {filters.name(number)}, which is not installed"
                     )
             if facts.layout == h5d.VIRTUAL:
-                if len(within) > linked.DEEPEST_VIRTUAL or self.identity in within[:-1]:
+                if len(within) > virtual.DEEPEST or self.identity in within[:-1]:
                     raise UnsupportedError(
                         "it is a virtual dataset whose sources lead round in a loop"
                     )
@@ -290,16 +348,8 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
                         raise UnsupportedError(
                             f"its virtual source {source.label} is unreadable: {problem}"
                         )
-                    if (
-                        isinstance(source, Hdf5Dataset)
-                        and source._facts.layout != h5d.VIRTUAL
-                        and source._facts.linked
-                        and source._external.relative
-                    ):
-                        raise UnsupportedError(
-                            f"its virtual source {source.label} has external storage, "
-                            "which libhdf5 would seek in the working directory"
-                        )
+                if not self._reads_own_mappings:
+                    self._virtual.check_library_agrees()
             self._other_files()
         except ArrayStoreError as error:
             return error
@@ -310,13 +360,17 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
     def problem(self) -> str | None:
         return str(self._problem) if self._problem else None
 
-    def check(self) -> None:
+    def check_unchanged(self) -> None:
         if self.file.on_disk:
             self.file.raw()
 
+    def check(self) -> None:
+        self.check_unchanged()
+        self.file.refuse_writer()
+
     def files(self) -> list[str] | None:
-        own = super().files()
-        return own and own + ([] if self._problem else self._other_files())
+        own, others = super().files(), [] if self._problem else self._other_files()
+        return None if own is None or others is None else own + others
 
     def memmap(self) -> np.ndarray:
         region = self.region()
@@ -330,18 +384,17 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
 
     def stored(self) -> tuple[Shape, np.ndarray] | None:
         facts = self._facts
-        if not facts.shape or 0 in facts.shape or not facts.uniform_fill:
+        if not facts.shape or 0 in facts.shape or not facts.uniform_fill or self.file.live:
             return None
         if not facts.allocated:
             return self.chunks or facts.shape, np.zeros((0, len(facts.shape)), np.int64)
         if facts.chunks is None or self._has_every_chunk:
             return None
-        table = self._table()
-        if not table.sound:  # so all of it is read, and chunks of fill are told by their values
+        if self._allocated is None:  # so all of it is read, and holes are told by their values
             return facts.shape, np.zeros((1, len(facts.shape)), np.int64)
-        return facts.chunks + facts.type_shape, np.pad(
-            table.places(), ((0, 0), (0, len(facts.type_shape)))
-        )
+        grid = grid_shape(facts.extent, facts.chunks) + (1,) * len(facts.type_shape)
+        places = np.stack(np.unravel_index(self._allocated, grid), axis=1)
+        return facts.chunks + facts.type_shape, places
 
     def stored_bytes(self) -> int | None:
         if self.dtype.hasobject:
@@ -365,8 +418,8 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
             ).decode()
         origin["fill_time"] = facts.fill_time
         if (stored := self.stored()) is not None:
-            exact = facts.chunks and facts.allocated and self._table().sound
-            allocated = spans.of_numbers(self._table().ordinals) if exact and len(stored[1]) else []
+            ordinals = self._allocated if facts.chunks and len(stored[1]) else None
+            allocated = [] if ordinals is None else spans.of_numbers(ordinals)
             origin["allocated"] = allocated if len(allocated) <= _MOST_SPANS else []
         return origin
 

@@ -2,8 +2,10 @@
 
 import ctypes
 import os
+import time
 import weakref
 from collections import deque
+from collections.abc import Hashable
 from typing import Any
 
 import h5py
@@ -13,25 +15,33 @@ from h5py._objects import phil
 
 from arraystore.caching import cached_property
 from arraystore.errors import DamagedError, NoSuchFileError, StaleError, UnsupportedError, warn
-from arraystore.formats.hdf5 import library, values
+from arraystore.formats.hdf5 import library, sharing, values
+from arraystore.formats.hdf5.places import Place
 from arraystore.formats.hdf5.sharing import refuse_if_open_for_writing as refuse_if_open_for_writing
+from arraystore.indexing.selection import Shape
 from arraystore.model.references import LOST, UNNAMED, Reference, is_unnamed
 from arraystore.storage.cache import Cache
-from arraystore.storage.files import File, is_within
+from arraystore.storage.files import File, is_settled
 
 # Handles are shared, so that a task which brings its own copy of a file finds it open.
 _recent = Cache()
 _handles: "weakref.WeakValueDictionary[tuple[int, int], Handle]" = weakref.WeakValueDictionary()
+_TICK = 0.02  # seconds; file times advance in steps of up to half of this
 _OBJECT, _REGION = 0, 1  # H5R_OBJECT1 and H5R_DATASET_REGION1
 
 
 class Handle:
     """A file that libhdf5 has open in this process, with what was learnt about it."""
 
-    def __init__(self, identifier: Any, stamp: tuple[int, ...] = ()) -> None:
-        self.id, self.stamp = identifier, stamp
+    def __init__(self, identifier: Any, contents: Hashable = None) -> None:
+        self.id, self.contents = identifier, contents
+        self.versions: set[Hashable] = set()  # those that were known before it was opened
         self.datasets = Cache()
         self.last: tuple[str | None, Any] = None, None
+
+    @cached_property
+    def user_block_size(self) -> int:
+        return int(self.id.get_create_plist().get_userblock())
 
     @cached_property
     def paths(self) -> dict[int, str]:
@@ -90,36 +100,65 @@ def _hard_links(group: Any) -> list[tuple[bytes, int]]:
     return found
 
 
+def _is_plain_file(file: h5py.File, path: str) -> bool:
+    if file.driver not in ("sec2", "stdio", "direct") or not os.path.isfile(path):
+        return False
+    # Only the default driver tells its descriptor. The others' names may have been reused.
+    return file.driver != "sec2" or os.path.samestat(
+        os.stat(path), os.fstat(file.id.get_vfd_handle())
+    )
+
+
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-class Hdf5File:
-    """Pickles as a path. `tree` is the directory within which other files may be followed."""
+def _settled(path: str) -> File:
+    """Open a file once its last write is so old that the next must give it another time."""
+    file = File(path)
+    if 0 <= time.time_ns() - file.status.st_mtime_ns <= _TICK * 1e9:
+        time.sleep(_TICK)
+        file = File(path)
+    return file
 
-    def __init__(self, path: str, tree: str | None, use_map: bool = True) -> None:
-        self.path, self.tree, self.use_map = path, tree, use_map
-        self.stamp = _stamp(File(path).status)
-        self.borrowed: Handle | None = None
-        self.on_disk = True
+
+class Hdf5File:
+    """One state of a file. It pickles as a path, and refuses to read once the file has changed.
+
+    A `live` file, one in SWMR mode, may grow. Its datasets keep the `extents` that were first seen,
+    and only libhdf5 reads them, since it knows how to meet a half-written index.
+    """
+
+    borrowed: Handle | None = None
+    flusher: int | None = None  # the process in which `borrowed` is open for writing
+    on_disk, live = True, False
+
+    def __init__(self, place: Place, use_map: bool = True, watching: bool = True) -> None:
+        """Only a process that is `watching` looks for writers: to a worker, its parent would be one."""
+        self.place, self.path, self.use_map, self.watching = place, place.real, use_map, watching
+        self.refuse_writer()
+        file = _settled(self.path)
+        self.stamp, self.live = _stamp(file.status), sharing.in_swmr_mode(file)
+        self.extents: dict[str, Shape] = {}
+        # What was cached of a file is shared only under the same `version`. A program can put the
+        # modification time back, but not the change time. Where times prove nothing, none is shared.
+        proved = is_settled(file.status) and not self.live
+        self.version: Hashable = (self.stamp, file.status.st_ctime_ns) if proved else os.urandom(12)
 
     @classmethod
-    def borrow(cls, file: h5py.File, tree: str | None) -> "Hdf5File":
+    def borrow(cls, file: h5py.File, confined: bool) -> "Hdf5File":
         """Read through the caller's own open file, which may be in memory or open for writing."""
-        if file.mode != "r":
+        place, writing = Place.of(str(file.filename), confined), file.mode != "r"
+        if writing:
             file.flush()
-        if file.driver in ("sec2", "stdio", "direct") and os.path.isfile(file.filename):
-            status = os.stat(file.filename)
-            if file.driver != "sec2" or os.path.samestat(
-                status, os.fstat(file.id.get_vfd_handle())
-            ):
-                self = cls(os.path.realpath(file.filename), tree)
-                self.borrowed = Handle(file.id) if file.mode != "r" else None
-                return self
+        if _is_plain_file(file, place.real):
+            self = cls(place)
+            if writing:
+                self.borrowed, self.flusher = Handle(file.id), os.getpid()
+            return self
         self = cls.__new__(cls)
-        self.path, self.tree, self.use_map = str(file.filename), tree, False
-        self.stamp = tuple(os.urandom(12))  # nothing tells when it changes, so share no caches
-        self.borrowed, self.on_disk = Handle(file.id), False
+        self.place, self.path, self.use_map, self.watching = place, str(file.filename), False, True
+        self.version, self.borrowed, self.on_disk = os.urandom(12), Handle(file.id), False
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -127,10 +166,23 @@ class Hdf5File:
             raise UnsupportedError(
                 f"{self.path} is not a plain file, so other processes cannot read it"
             )
-        return {**vars(self), "borrowed": None}
+        return {**vars(self), "borrowed": None, "flusher": None, "watching": False}
+
+    @property
+    def direct(self) -> bool:
+        """Whether its bytes may be read without libhdf5."""
+        return self.on_disk and not self.live
+
+    def refuse_writer(self) -> None:
+        if self.watching and self.on_disk:
+            sharing.refuse_if_open_for_writing(self.path, reading=True)
 
     def raw(self) -> File:
-        """The file for direct reads."""
+        """The file for direct reads, checked to be as it was."""
+        # What the caller has written through h5py since shows in the file only after a flush. A
+        # forked child must not flush, as it would write its parent's old metadata.
+        if self.borrowed and self.flusher == os.getpid() and self.borrowed.id.valid:
+            h5f.flush(self.borrowed.id)
         file = _recent.get((self.path, self.stamp))
         if file is not None and not file.changed():
             return file
@@ -138,13 +190,19 @@ class Hdf5File:
             file = File(self.path)
         except NoSuchFileError:
             raise StaleError(f"{self.path} was moved or removed after it was opened") from None
-        if file.status.st_ino == self.stamp[0] and file.status.st_size < self.stamp[1]:
+        same_file = file.status.st_ino == self.stamp[0]
+        if same_file and file.status.st_size < self.stamp[1] and not self.live:
             raise file.cut_short(self.stamp[1])
-        if _stamp(file.status) != self.stamp:
+        if _stamp(file.status) != self.stamp and not (self.live and same_file):
             raise StaleError(
                 f"{self.path} was changed or replaced after it was opened; open it again"
             )
         return _recent.keep((self.path, self.stamp), file)
+
+    def catch_up(self) -> None:
+        """Once a live file's writer has gone, another may have moved anything that libhdf5 cached."""
+        if self.live and not sharing.in_swmr_mode(file := self.raw()):
+            self.version = _stamp(file.status), file.status.st_ctime_ns
 
     def handle(self) -> Handle:
         if self.borrowed is not None and (self.borrowed.id.valid or not self.on_disk):
@@ -153,23 +211,35 @@ class Hdf5File:
         key = status.st_dev, status.st_ino
         with phil:
             handle = _handles.get(key)
-            if handle is None or handle.stamp != self.stamp:
-                if handle is not None:  # libhdf5 would go on using what it cached of the old file
-                    h5py.File(handle.id).close()
-                handle = _handles[key] = Handle(self._open(), self.stamp)
+            contents = self.live or self.stamp, self.place.home
+            if handle is None or handle.contents != contents or self.version not in handle.versions:
+                handle = self._reopen(key, contents)
         recent: object = _recent.get(key)
         if recent is not handle:
             _recent.keep(key, handle, 1 << 20)
         return handle
 
+    def _reopen(self, key: tuple[int, int], contents: Hashable) -> Handle:
+        old = _handles.pop(key, None)  # first, so that a refusal leaves no closed handle behind
+        if old is not None and old.id.valid:  # libhdf5 would go on using what it has cached
+            h5py.File(old.id).close()
+        handle = _handles[key] = Handle(self._open(), contents)
+        handle.versions = old.versions if old and old.contents == contents else set()
+        handle.versions.add(self.version)
+        return handle
+
     def _open(self) -> Any:
+        # libhdf5 looks for virtual sources beside the name by which it opened the file.
+        name = self.place.named if self.place.is_current() else self.path
+        flags = h5f.ACC_RDONLY | (h5f.ACC_SWMR_READ if self.live else 0)
         try:
-            identifier = h5f.open(os.fsencode(self.path), h5f.ACC_RDONLY, library.private_access())
+            identifier = h5f.open(os.fsencode(name), flags, library.private_access())
         except OSError as error:
             if "already open for write" in str(error):
                 raise UnsupportedError(
-                    f"{self.path} is marked as open for writing; close it first, or pass the open "
-                    "h5py object instead. If its writer was killed, 'h5clear -s' removes the mark"
+                    f"{self.path} is marked as open for writing; close it first, or in the program "
+                    "that writes it pass the open h5py object instead. If its writer was killed, "
+                    "'h5clear -s' removes the mark"
                 ) from None
             cause = "is cut short" if "truncated file" in str(error) else "cannot be opened as HDF5"
             raise DamagedError(f"{self.path} {cause}: {error}") from None
@@ -186,31 +256,12 @@ class Hdf5File:
             handle.last = path, found
         return found
 
-    def candidates(self, name: str) -> list[str]:
-        """Where libhdf5 looks for a file that this one names."""
-        here = os.path.dirname(self.path)
-        if os.path.isabs(name):
-            return [name, os.path.join(here, os.path.basename(name))]
-        return [os.path.join(here, name)]
-
-    def locate(self, name: str) -> str | None:
-        """The file that this one means by `name`, if it exists. Refuses one outside the tree."""
-        found = next(filter(os.path.exists, self.candidates(name)), None)
-        if found is None:
-            return None
-        real = os.path.realpath(found)
-        if self.tree is not None and not is_within(real, self.tree):
-            raise UnsupportedError(
-                f"it needs {real}, which lies outside {self.tree}; to allow that, open or "
-                "convert it with follow_external=True (--follow-external)"
-            )
-        return real
-
-    def sibling(self, path: str) -> "Hdf5File":
-        return self if path == self.path else Hdf5File(path, self.tree, self.use_map)
+    def sibling(self, place: Place) -> "Hdf5File":
+        same = (place.real, place.home) == (self.path, self.place.home)
+        return self if same else Hdf5File(place, self.use_map, self.watching)
 
     def user_block(self) -> bytes:
-        size = self.handle().id.get_create_plist().get_userblock()
+        size = self.handle().user_block_size
         if not size or self.on_disk:
             return self.raw().read(0, size) if size else b""
         if os.path.isfile(self.path):

@@ -7,11 +7,12 @@ from typing import Any
 import h5py
 from h5py import h5, h5g, h5l, h5p
 
-from arraystore.errors import ArrayStoreError, NoSuchMemberError, UnsupportedError, UsageError
+from arraystore.errors import ArrayStoreError, NoSuchMemberError, UnsupportedError, UsageError, warn
 from arraystore.formats.hdf5 import library
 from arraystore.formats.hdf5.dataset import Hdf5Dataset
 from arraystore.formats.hdf5.file import Hdf5File
 from arraystore.formats.hdf5.node import Hdf5Node, Hdf5Type
+from arraystore.formats.hdf5.places import Place
 from arraystore.model.nodes import (
     MOST_LINKS_IN_A_ROW,
     ExternalLink,
@@ -65,7 +66,12 @@ class Hdf5Group(Hdf5Node, GroupNode):
             return None  # the reference outlived its target
 
     def _follow(self, link: ExternalLink) -> Node | ExternalLink:
-        located, depth = self.file.locate(link.file), getattr(_following, "depth", 0)
+        located, depth = self.file.place.locate(link.file), getattr(_following, "depth", 0)
+        if located is None and os.path.isfile(link.file):
+            warn(
+                f"{self.label} links to {link.file}, which is in the working directory and not "
+                "beside it; h5py would follow that link, but it is left dangling"
+            )
         if located is None or depth >= MOST_LINKS_IN_A_ROW:
             return link
         _following.depth = depth + 1
@@ -77,7 +83,7 @@ class Hdf5Group(Hdf5Node, GroupNode):
             _following.depth = depth
 
     def link_files(self, link: ExternalLink) -> list[str]:
-        return self.file.candidates(link.file)
+        return self.file.place.candidates(link.file)
 
     def origin(self) -> dict[str, Any]:
         origin = super().origin()
@@ -93,12 +99,13 @@ def _node(file: Hdf5File, path: str, info: Any) -> Hdf5Node:
     node = {h5g.GROUP: Hdf5Group, h5g.DATASET: Hdf5Dataset, h5g.TYPE: Hdf5Type}[info.type](
         file, path
     )
-    node.identity = file.path, info.objno[0] + (info.objno[1] << 32)
+    node.identity = file.path, file.place.home, info.objno[0] + (info.objno[1] << 32)
     return node
 
 
 def open_file(path: str, tree: str | None, use_map: bool) -> Hdf5Group:
-    file = Hdf5File(path, tree, use_map)
+    """`path` is as the user named it, since the files that it names lie beside a link to it."""
+    file = Hdf5File(Place.of(path, tree is not None), use_map)
     file.handle()
     return Hdf5Group(file, "/")
 
@@ -107,7 +114,6 @@ def borrow(source: h5py.Group | h5py.Dataset, follow_external: bool) -> Hdf5Node
     """A node for an object that the caller opened with h5py."""
     if not source.id.valid or source.name is None:
         raise UsageError("the h5py object is closed, or has no name in its file")
-    tree = None if follow_external else os.path.dirname(os.path.realpath(source.file.filename))
-    file = Hdf5File.borrow(source.file, tree)
+    file = Hdf5File.borrow(source.file, not follow_external)
     name = source.name if isinstance(source.name, str) else library.decoded(source.name)
     return _node(file, name, h5g.get_objinfo(source.id))

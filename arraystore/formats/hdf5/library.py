@@ -35,6 +35,15 @@ def call(name: str, *arguments: Any, returns: Any = ctypes.c_int) -> int:
     return int(result)
 
 
+def has(name: str) -> bool:
+    return hasattr(_library, name)
+
+
+def reclaim(memory: Any, space: Any, image: np.ndarray) -> None:
+    """Free what libhdf5 allocated for variable-length values. Release 1.12 renamed the call."""
+    call("H5Treclaim" if has("H5Treclaim") else "H5Dvlen_reclaim", memory, space, DEFAULT, image)
+
+
 def private_access() -> Any:
     """File access that takes no lock and shares nothing with the program's own use of h5py.
 
@@ -78,9 +87,14 @@ def decoded(name: bytes) -> str:
 
 @contextmanager
 def reading(label: str) -> Iterator[None]:
-    """Report libhdf5's failures as damage to the object being read."""
+    """Report libhdf5's failures as damage to the object being read.
+
+    The block holds h5py's lock, so that no other thread can close a handle under it. It must not
+    wait for another thread. h5py takes that lock around `fork`, so no child inherits it held.
+    """
     try:
-        yield
+        with phil:
+            yield
     except ArrayStoreError:
         raise
     except (OSError, RuntimeError, KeyError, ValueError, TypeError) as error:

@@ -63,7 +63,7 @@ class Hdf5Node(Node):
     @cached_property
     def identity(self) -> Hashable:
         with library.reading(self.label):
-            return self.location, library.address(self.open())
+            return self.location, self.file.place.home, library.address(self.open())
 
     @cached_property
     def _orders_attributes(self) -> bool:
@@ -97,7 +97,8 @@ class Hdf5Node(Node):
         return Hdf5Group(self.file, "/")
 
     def files(self) -> list[str] | None:
-        return [self.location] if self.file.on_disk else None
+        # A live file changes all the time, so a job can neither resume from it nor recognise it.
+        return [self.location] if self.file.direct else None
 
 
 class Hdf5Type(Hdf5Node, TypeNode):

@@ -15,14 +15,19 @@ _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SWMR_WRITE = 4  # among the consistency flags, which are byte 11 of a version 3 superblock
 
 
-def in_swmr_mode(file: File) -> bool:
+def _superblock(file: File) -> bytes:
+    """The first 12 bytes of the superblock, or none if this is not an HDF5 file."""
     offset = 0
     while offset + 12 <= file.status.st_size:  # a user block may come first
-        start = file.read(offset, 12)
-        if start.startswith(_SIGNATURE):
-            return start[8] >= 3 and bool(start[11] & _SWMR_WRITE)
+        if (start := file.read(offset, 12)).startswith(_SIGNATURE):
+            return start
         offset = max(512, 2 * offset)
-    return False
+    return b""
+
+
+def in_swmr_mode(file: File) -> bool:
+    start = _superblock(file)
+    return bool(start and start[8] >= 3 and start[11] & _SWMR_WRITE)
 
 
 def is_locked(file: File) -> bool:
@@ -45,10 +50,11 @@ def _is_written_here(file: File) -> bool:
     return False
 
 
-def refuse_if_open_for_writing(path: str, *, allow_swmr: bool = False) -> None:
+def refuse_if_open_for_writing(path: str, *, reading: bool = False) -> None:
     """Refuse a file that another process is writing, unless HDF5_USE_FILE_LOCKING is FALSE.
 
-    A path that is not a readable file passes. Readers pass `allow_swmr`.
+    A path that is not a readable file passes. When `reading`, so do a file in SWMR mode and one
+    that is not HDF5.
     """
     if os.environ.get("HDF5_USE_FILE_LOCKING") in ("FALSE", "0"):
         return
@@ -56,8 +62,9 @@ def refuse_if_open_for_writing(path: str, *, allow_swmr: bool = False) -> None:
         file = File(path)
     except StorageError:
         return
-    swmr = not allow_swmr and in_swmr_mode(file)
-    if (swmr or is_locked(file)) and not _is_written_here(file):
+    swmr = not reading and in_swmr_mode(file)
+    locked = is_locked(file) and (not reading or _superblock(file))
+    if (swmr or locked) and not _is_written_here(file):
         way = ". If its writer was killed, 'h5clear -s' removes the mark" if swmr else ""
         raise UnsupportedError(
             f"{path} is open for writing in another process; close it there first, or set "

@@ -41,7 +41,7 @@ def read(
     finally:
         if dtype.hasobject:
             space = h5s.create_simple((image.nbytes // memory.get_size(),))
-            library.call("H5Treclaim", memory, space, library.DEFAULT, image)
+            library.reclaim(memory, space, image)
 
 
 def _from_image(image: np.ndarray, dtype: np.dtype, file: References) -> np.ndarray:

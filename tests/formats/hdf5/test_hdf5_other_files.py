@@ -228,3 +228,62 @@ def test_file_rewritten_by_h5py_is_stale_until_it_is_opened_again(home):
         with pytest.raises(ars.ArrayStoreError, match=r"main\.h5"):
             array[0]
     assert ars.open(path)["text"][0] == b"new"
+
+
+def write_converting_virtual(path, other):
+    """Its source has another type, so libhdf5 reads it."""
+    with h5py.File(path.parent / other, "w") as file:
+        file["part"] = VALUES.astype("i2")
+    with h5py.File(path, "w") as file:
+        mapping = h5py.VirtualLayout(VALUES.shape, VALUES.dtype)
+        mapping[:] = h5py.VirtualSource(other, "part", VALUES.shape)
+        file.create_virtual_dataset("x", mapping)
+
+
+def test_link_that_h5py_would_resolve_from_the_working_directory_is_warned_of(home, monkeypatch):
+    write_link(home / "main.h5", "other")
+    (home / "other").rename(home / "parts/other")
+    monkeypatch.chdir(home / "parts")
+    with pytest.warns(UserWarning, match="other.*working directory"):
+        ars.convert(home / "main.h5", home / "store")
+
+
+def test_namesake_that_libhdf5_would_read_in_place_of_a_source_is_refused(home, monkeypatch):
+    write_converting_virtual(home / "main.h5", "other")
+    h5py.File(home / "parts/other", "w").close()
+    monkeypatch.setenv("HDF5_VDS_PREFIX", str(home / "parts"))
+    with pytest.raises(ars.ArrayStoreError, match=r"namesake, .*parts/other"):
+        ars.open(home / "main.h5")["x"][0]
+
+
+@pytest.mark.parametrize("taken", [np.s_[0:6], np.s_[0:12:2], [0, 1, 2, 3, 5, 9], None])
+@pytest.mark.parametrize("chunks", [None, (2,)])
+def test_mapping_past_the_end_of_its_source_is_refused(home, taken, chunks):
+    with h5py.File(home / "main.h5", "w") as file:
+        file.create_dataset("short", data=[1, 2, 3, 4], chunks=chunks)
+        source = h5py.VirtualSource(".", "short", (6 if taken is None else 12,))
+        mapping = h5py.VirtualLayout((6,), "i8")
+        mapping[:] = source if taken is None else source[taken]
+        file.create_virtual_dataset("x", mapping)
+    with pytest.raises(ars.ArrayStoreError, match=r"past the end of .*'/short'.*\(4,\)"):
+        ars.convert(home / "main.h5", home / "store")
+    with pytest.raises(ars.ArrayStoreError, match="past the end"):
+        ars.open(home / "main.h5")["x"][...]
+
+
+def test_unlimited_mapping_ends_with_its_source(home):
+    with h5py.File(home / "main.h5", "w") as file:
+        file.create_dataset("part", data=VALUES, maxshape=(None, 4))
+        source = h5py.VirtualSource(".", "part", (9, 4), maxshape=(None, 4))
+        mapping = h5py.VirtualLayout((9, 4), VALUES.dtype, maxshape=(None, 4))
+        mapping[: h5py.h5s.UNLIMITED] = source[: h5py.h5s.UNLIMITED]
+        file.create_virtual_dataset("x", mapping)
+    np.testing.assert_array_equal(ars.open(home / "main.h5")["x"], VALUES)
+
+
+def test_virtual_source_behind_a_dangling_link_names_the_missing_file(home):
+    write_virtual(home / "main.h5", "other")
+    with h5py.File(home / "other", "w") as file:
+        file["part"] = h5py.ExternalLink("gone.h5", "/data")
+    with pytest.raises(ars.ArrayStoreError, match=r"gone\.h5, which was not found"):
+        ars.convert(home / "main.h5", home / "store")

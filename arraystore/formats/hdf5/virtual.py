@@ -1,0 +1,275 @@
+"""Virtual datasets: the mappings from parts of other datasets, checked before anything is read.
+
+libhdf5 answers with fill values when it cannot open a source, or a mapping runs past the end of
+one, and it opens the sources anew for each read. So the usual mappings, from one strided box to
+another, are read here from the sources' own nodes. Only the rest are left to libhdf5.
+"""
+
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from h5py import h5s
+
+from arraystore.errors import NoSuchFileError, NoSuchMemberError, StaleError, UnsupportedError
+from arraystore.formats.hdf5.file import Hdf5File
+from arraystore.indexing.selection import Box, Selection, Shape
+from arraystore.model.nodes import ArrayNode, Node
+from arraystore.storage import system
+
+DEEPEST = 16
+Ranges = tuple[range, ...]  # the indices that a strided box takes along each axis
+
+
+class Source(Protocol):
+    """What a mapping needs of the dataset that it reads from."""
+
+    file: Hdf5File
+
+    @property
+    def extent(self) -> Shape: ...
+    @property
+    def label(self) -> str: ...
+    @property
+    def chunks(self) -> Shape | None: ...
+    @property
+    def relative_storage(self) -> bool: ...
+    def open(self) -> Any: ...
+    def read_box(self, box: Box) -> np.ndarray: ...
+    def problem(self) -> str | None: ...
+    def files(self) -> list[str] | None: ...
+
+
+class Mapping(NamedTuple):
+    source: Source
+    name: str  # of the source's file, as the mapping spells it
+    # Both are None unless it copies a strided box to one of the same shape, but for axes of one.
+    taken: Ranges | None
+    filled: Ranges | None
+
+
+def _slab(space: Any) -> list[tuple[int, int, int, int]] | None:
+    """The start, stride, count and block along each axis, if the selection has that form."""
+    if space.get_select_type() == h5s.SEL_ALL:
+        return [(0, 1, 1, length) for length in space.shape or ()]
+    if space.get_select_type() == h5s.SEL_HYPERSLABS and space.is_regular_hyperslab():
+        return list(zip(*space.get_regular_hyperslab(), strict=True))
+    return None
+
+
+def _is_unlimited(space: Any) -> bool:
+    return any(h5s.UNLIMITED in axis[2:] for axis in _slab(space) or ())
+
+
+def _ranges(space: Any) -> Ranges | None:
+    slab, found = _slab(space), []
+    for start, stride, count, block in slab or ():
+        if count == 1 or stride == block:
+            found.append(range(start, start + count * block))
+        elif block == 1:
+            found.append(range(start, start + count * stride, stride))
+    return tuple(found) if slab and len(found) == len(slab) else None
+
+
+def _long_axes(ranges: Ranges) -> list[int]:
+    return [axis for axis, indices in enumerate(ranges) if len(indices) != 1]
+
+
+def _reaches_past(taken: Any, filled: Any, extent: Shape) -> bool:
+    """Whether a mapping needs elements that its source lacks. An unlimited axis ends with it."""
+    if taken.get_select_type() == h5s.SEL_ALL:  # the file does not record how large that was
+        if not _is_unlimited(filled):
+            return bool(math.prod(extent) < filled.get_select_npoints())
+        sizes = (n for axis in _slab(filled) or () for n in axis[2:] if n != h5s.UNLIMITED)
+        return math.prod(extent) < math.prod(sizes)
+    if (slab := _slab(taken)) is None:
+        ends = [last + 1 for last in taken.get_select_bounds()[1]]
+    else:
+        ends = [
+            0 if h5s.UNLIMITED in (count, block) else start + (count - 1) * stride + block
+            for start, stride, count, block in slab
+        ]
+    return len(ends) != len(extent) or any(map(int.__gt__, ends, extent))
+
+
+def _mapping(source: Source, name: str, taken: Any, filled: Any) -> Mapping:
+    if _reaches_past(taken, filled, source.extent):
+        raise UnsupportedError(
+            f"it maps past the end of its virtual source {source.label}, "
+            f"whose shape is {source.extent}"
+        )
+    whole = taken.get_select_type() == h5s.SEL_ALL
+    if not _is_unlimited(filled):
+        inner, outer = (
+            tuple(map(range, source.extent)) if whole else _ranges(taken),
+            _ranges(filled),
+        )
+        if inner is not None and outer is not None:
+            lengths = [[len(box[axis]) for axis in _long_axes(box)] for box in (inner, outer)]
+            if lengths[0] == lengths[1]:
+                return Mapping(source, name, inner, outer)
+    return Mapping(source, name, None, None)
+
+
+def _shared(first: range, second: range) -> range:
+    """The indices that two ascending ranges have in common."""
+    step, stop = math.lcm(first.step, second.step), min(first.stop, second.stop)
+    later = first[max(0, -((first.start - second.start) // first.step)) :]
+    start = next((index for index in later[: step // first.step] if index in second), stop)
+    return range(start, stop, step)
+
+
+def _within(part: range, whole: range) -> slice:
+    return slice(whole.index(part[0]), whole.index(part[-1]) + 1, part.step // whole.step)
+
+
+def _spelled(pattern: str, block: int) -> str:
+    return "%".join(part.replace("%b", str(block)) for part in pattern.split("%%"))
+
+
+class Virtual:
+    """The sources of a virtual dataset, and the part of it that each supplies."""
+
+    def __init__(self, file: Hdf5File, dataset: Any, find: Callable[[Hdf5File, str], Node]) -> None:
+        creation, kind = dataset.get_create_plist(), dataset.get_type()
+        self._file, self._find, self._files = file, find, {".": file}
+        self._mappings: list[Mapping] = []
+        self.absent: list[str] = []  # where the next file of a numbered series would appear
+        self.plain = True  # whether every mapping copies a box, with no conversion
+        bounds, unlimited = [], 0
+        for number in range(creation.get_virtual_count()):
+            filled = creation.get_virtual_vspace(number)
+            endless = _is_unlimited(filled)
+            whole = endless or filled.get_select_type() == h5s.SEL_ALL
+            if not whole and not filled.get_select_npoints():
+                continue
+            taken = creation.get_virtual_srcspace(number)
+            patterns = creation.get_virtual_filename(number), creation.get_virtual_dsetname(number)
+            for name, source in self._resolve(patterns):
+                self._mappings.append(mapping := _mapping(source, name, taken, filled))
+                self.plain &= mapping.taken is not None and source.open().get_type() == kind
+                unlimited += endless
+                rank = len(filled.shape)
+                bounds.append(
+                    ((0,) * rank, (1 << 62,) * rank) if whole else filled.get_select_bounds()
+                )
+        self.sources = [mapping.source for mapping in self._mappings]
+        self._index(np.array(bounds, np.int64).reshape(len(bounds), 2, dataset.rank))
+        self._most_open = max(4, system.descriptor_limit() // 4)
+        if unlimited > self._most_open:
+            raise self._too_many(unlimited)
+
+    def _index(self, bounds: np.ndarray) -> None:
+        """Sort the mappings by where they start along the axis that tells them apart best."""
+        self._bounds, axes = bounds, range(bounds.shape[2])
+        self._axis = max(axes, key=lambda a: len(np.unique(bounds[:, 0, a])), default=None)
+        if self._axis is not None:
+            self._order = bounds[:, 0, self._axis].argsort()
+            self._starts, lasts = bounds[self._order, :, self._axis].T.copy()
+            self._reach = np.maximum.accumulate(lasts)
+
+    def _too_many(self, count: int) -> UnsupportedError:
+        return UnsupportedError(
+            f"it needs {count} source files open at once; "
+            f"raise the limit with 'ulimit -n {4 * count}'"
+        )
+
+    def _resolve(self, patterns: tuple[str, str]) -> Iterator[tuple[str, Any]]:
+        place = self._file.place
+        numbered = any(_spelled(p, 0) != _spelled(p, 1) for p in patterns)
+        for block in itertools.count() if numbered else [0]:
+            name, path = (_spelled(pattern, block) for pattern in patterns)
+            if name not in self._files and (located := place.locate(name)):
+                self._files[name] = self._file.sibling(located)
+            source, missing = None, f"{place.candidates(name)[0]} is missing"
+            if file := self._files.get(name):
+                missing = f"{path!r} in {file.path} is missing"
+                try:
+                    source = self._find(file, path)
+                except NoSuchMemberError as error:
+                    missing += f": {error}"  # which names the file of a dangling link
+            if isinstance(source, ArrayNode):
+                yield name, source
+            elif numbered and block:
+                self.absent += place.candidates(name)
+                return
+            else:
+                raise NoSuchFileError(f"its virtual source {missing}")
+
+    def check_library_agrees(self) -> None:
+        """Refuse what libhdf5 would read from other files than ours, or silently not at all."""
+        for source, name, _, _ in self._mappings:
+            if source.relative_storage:
+                why = "has external storage, which libhdf5 would seek in the working directory"
+            elif source.file.live and not self._file.live:
+                why = "is being written in SWMR mode, and this file is not"
+            elif name != "." and (other := self._rival(name)):
+                why = f"has a namesake, {other}, which libhdf5 would read in its place"
+            else:
+                continue
+            raise UnsupportedError(f"its virtual source {source.label} {why}")
+
+    def _rival(self, name: str) -> str | None:
+        """libhdf5 tries HDF5_VDS_PREFIX, the file's directory, and then the working directory."""
+        place, short = self._file.place, os.path.basename(name) if os.path.isabs(name) else name
+        prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", place.home).split(":")
+        tried = [os.path.join(p, short) for p in (*filter(None, prefixes), place.home, ".")]
+        found = next(filter(os.path.exists, ([name] if short != name else []) + tried), None)
+        return found if found and os.path.realpath(found) != self._files[name].path else None
+
+    def _touched(self, box: Box) -> list[int]:
+        """The numbers of the mappings that may supply part of a box, in the file's order."""
+        if self._axis is None:
+            return list(range(len(self._mappings)))
+        span = box[self._axis]
+        near = self._order[
+            self._reach.searchsorted(span.start) : self._starts.searchsorted(span.stop)
+        ]
+        if len(near) > 1:
+            low, high = np.array([(s.start, s.stop) for s in box], np.int64).T
+            bounds = self._bounds[near]
+            near = near[((bounds[:, 0] < high) & (bounds[:, 1] >= low)).all(axis=1)]
+        return sorted(near.tolist())
+
+    def read_plain(self, box: Box, fill: np.ndarray) -> np.ndarray:
+        """Where mappings overlap, the later one counts, as in libhdf5."""
+        wanted = [range(s.start, s.stop, s.step or 1) for s in box]
+        out = np.empty(tuple(map(len, wanted)), fill.dtype)
+        out[...] = fill
+        for number in self._touched(box):
+            source, _, taken, filled = self._mappings[number]
+            assert taken is not None and filled is not None
+            common = list(map(_shared, filled, wanted))
+            if all(common):
+                part = list(taken)
+                for inner, outer in zip(_long_axes(taken), _long_axes(filled), strict=True):
+                    part[inner] = taken[inner][_within(common[outer], filled[outer])]
+                found = source.read_box(tuple(slice(r[0], r[-1] + 1, r.step) for r in part))
+                out[tuple(map(_within, common, wanted))] = found.reshape(tuple(map(len, common)))
+        return out
+
+    def read_by_library(self, box: Box, read_box: Callable[[Box], np.ndarray]) -> np.ndarray:
+        """Read a box, in halves if need be, so that libhdf5 never runs out of descriptors."""
+        if not (place := self._file.place).is_current():
+            raise StaleError(f"{place.named} leads to another file than it did; open it again")
+        touched = self._touched(box)
+        files = {self.sources[number].file for number in touched}
+        if len(files) <= self._most_open:
+            for file in files:
+                if file.on_disk:
+                    file.raw()
+            return read_box(box)
+        ranges = [range(s.start, s.stop, s.step) for s in box]
+        splittable = [axis for axis, length in enumerate(Selection.of_box(box).shape) if length > 1]
+        if not splittable:
+            raise self._too_many(len(files))
+        axis = max(splittable, key=lambda a: len(np.unique(self._bounds[touched, 0, a])))
+        middle = len(ranges[axis]) // 2
+        halves = (
+            (*box[:axis], slice(r[0], r[-1] + 1, r.step), *box[axis + 1 :])
+            for r in (ranges[axis][:middle], ranges[axis][middle:])
+        )
+        return np.concatenate([self.read_by_library(half, read_box) for half in halves], axis)

@@ -1,0 +1,181 @@
+"""Files that another program is writing, or that change behind what was cached of them."""
+
+import os
+import pickle
+import subprocess
+import sys
+import textwrap
+
+import h5py
+import numpy as np
+import pytest
+
+import arraystore as ars
+from arraystore.formats.hdf5.file import refuse_if_open_for_writing
+
+SERVER = """
+import sys, h5py, numpy as np
+path = sys.argv[1]
+for line in sys.stdin:
+    exec(line)
+    print(flush=True)
+"""
+START_SWMR = (
+    "f = h5py.File(path, 'w', libver='latest'); "
+    "x = f.create_dataset('x', data=np.arange(5), maxshape=(None,), chunks=(4,), compression=1); "
+    "f.swmr_mode = True"
+)
+APPEND = "n = len(x); x.resize((n + 5,)); x[n:] = np.arange(n, n + 5); x.flush()"
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.delenv("HDF5_USE_FILE_LOCKING", raising=False)
+    with h5py.File(tmp_path / "run.h5", "w") as file:
+        file.create_dataset("x", data=np.arange(8), chunks=(4,), compression="gzip")
+        file["plain"], file["text"] = np.arange(8), ["a", "b"]
+    return tmp_path / "run.h5"
+
+
+@pytest.fixture
+def other(path):
+    """Runs a line of Python in another process, and waits for it."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", SERVER, path], **pipes) as process:
+
+        def run(line):
+            print(line, file=process.stdin, flush=True)
+            assert process.stdout.readline() == "\n"
+
+        yield run
+
+
+def test_file_that_another_process_writes_is_refused_until_it_is_closed(path, other, monkeypatch):
+    store = path.with_suffix(".zarr")
+    other("f = h5py.File(path, 'r+'); x = f['x']; x[4:] = 9")
+    for attempt in (
+        lambda: ars.open(path),
+        lambda: ars.convert(path, store),
+        lambda: refuse_if_open_for_writing(str(path)),
+    ):
+        with pytest.raises(ars.ArrayStoreError, match=r"run\.h5 is open for writing in another"):
+            attempt()
+    assert not store.exists()
+    with monkeypatch.context() as changed:
+        changed.setenv("HDF5_USE_FILE_LOCKING", "FALSE")
+        assert ars.open(path)["x"][1] == 1
+    other("f.close()")
+    assert ars.convert(path, store)["x"][:].tolist() == [0, 1, 2, 3, 9, 9, 9, 9]
+
+
+def test_reader_in_another_process_is_no_obstacle_and_we_are_none_to_a_writer(path, other):
+    other("f = h5py.File(path)")
+    array = ars.open(path)["x"]
+    other("f.close(); h5py.File(path, 'r+').close()")
+    assert len(array) == 8
+
+
+def test_workers_read_a_file_that_their_parent_has_open_for_writing(path):
+    with h5py.File(path, "r+"):
+        store = ars.convert(path, path.with_suffix(".zarr"), executor="processes", workers=2)
+    assert store["text"][:].tolist() == [b"a", b"b"]
+
+
+def test_reopening_works_after_it_was_refused_once(path, other):
+    other("f = h5py.File(path, 'w', libver='latest'); f['text'] = ['old']; f.close()")
+    first = ars.open(path)["text"]
+    assert first[0] == b"old"
+    other("f = h5py.File(path, 'r+', locking=False); f['text'][0] = 'new'; f.flush()")
+    with pytest.raises(ars.ArrayStoreError, match="open for writing"):
+        ars.open(path)
+    other("f.close()")
+    assert ars.open(path)["text"][0] == b"new"
+
+
+def test_swmr_file_gives_the_rows_flushed_so_far(path, other, layout):
+    other(START_SWMR)
+    first = ars.open(path)["x"]
+    sent = pickle.dumps(first)
+    other(APPEND)
+    second = ars.open(path)["x"]
+    other(APPEND)
+    assert first[:].tolist() == pickle.loads(sent)[:].tolist() == list(range(5))
+    assert second[:].tolist() == list(range(10))
+    with h5py.File(path, swmr=True) as file:
+        for number, source in enumerate((path, file)):
+            store = ars.convert(source, path.with_name(f"{number}.zarr"), format=layout)
+            assert store["x"][:].tolist() == list(range(15))
+    with pytest.raises(ars.ArrayStoreError, match="open for writing"):
+        refuse_if_open_for_writing(str(path))
+    other(APPEND + "; f.close()")
+    assert second[:].tolist() == list(range(10))
+    assert ars.open(path)["x"][:].tolist() == list(range(20))
+
+
+def test_swmr_writer_may_append_during_a_job(path, other):
+    def append(block):
+        other(APPEND)
+        return block
+
+    other(START_SWMR)
+    result = ars.transform(append, ars.open(path)["x"], path.with_suffix(".zarr"), workers=1)
+    assert result[:].tolist() == list(range(5))
+
+
+def test_virtual_dataset_reads_a_source_that_is_in_swmr_mode(path, other):
+    other(START_SWMR)
+    with h5py.File(path.with_name("view.h5"), "w") as file:
+        mapping = h5py.VirtualLayout((4,), "i8")
+        mapping[:] = h5py.VirtualSource("run.h5", "x", (5,))[1:]
+        file.create_virtual_dataset("x", mapping)
+    assert ars.open(path.with_name("view.h5"))["x"][:].tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(("name", "value"), [("x", 9), ("plain", 9), ("text", "new")])
+def test_unflushed_write_through_a_borrowed_file_is_noticed(path, name, value):
+    with h5py.File(path, "r+") as file:
+        dataset = file[name]
+        joined, before = ars.concat([dataset, dataset]), dataset[0]
+        assert joined[0] == before
+        dataset[0] = value
+        with pytest.raises(ars.ArrayStoreError, match="changed"):
+            joined[0]
+
+
+def test_nothing_cached_outlives_a_change_that_puts_the_file_time_back(path):
+    with h5py.File(path, "r+") as file:
+        file.attrs["n"] = 1
+    status, root = path.stat(), ars.open(path)
+    assert root.attrs["n"] == 1
+    with h5py.File(path, "r+") as file:
+        file.attrs.modify("n", 2)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert path.stat().st_size == status.st_size and ars.open(path).attrs["n"] == 2
+
+
+def test_child_forked_while_another_thread_reads_can_read(path):
+    script = """
+    import os, signal, sys, threading, arraystore as ars
+
+    def read():
+        root = ars.open(sys.argv[1])
+        return root["x"][5] == 5 and root["plain"][3] == 3 and root["text"][1] == b"b"
+
+    def keep_reading():
+        while not stop.is_set():
+            read()
+
+    stop, _ = threading.Event(), read()
+    sys.setswitchinterval(1e-5)
+    (thread := threading.Thread(target=keep_reading)).start()
+    statuses = set()
+    for _ in range(25):
+        if not (child := os.fork()):
+            signal.alarm(20)
+            os._exit(0 if read() else 1)
+        statuses.add(os.waitpid(child, 0)[1])
+    stop.set()
+    thread.join()
+    assert statuses == {0}, statuses
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(script), path], check=True, timeout=120)
