@@ -76,6 +76,16 @@ class Array:
         return parts.covering(found, len(self)) if found else []
 
     @property
+    def lengths(self) -> np.ndarray:
+        """The length of each ragged element, in this array's shape. Strings count their bytes."""
+        if dtypes.holds(self.dtype) not in ("ragged", "text", "blob", "string"):
+            raise WrongTypeError(
+                f"only ragged rows and strings have lengths, and {self._node.label} holds "
+                f"{dtypes.show(self.dtype)}; see its shape"
+            )
+        return self._node.lengths()
+
+    @property
     def lazy(self) -> "_Lazy":
         """Index this to get a view, which reads nothing until it is indexed itself."""
         return _Lazy(self._node)

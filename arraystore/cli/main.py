@@ -45,7 +45,7 @@ _job = _options(
         "--chunks",
         multiple=True,
         metavar="[NAME=]SHAPE",
-        help="rows, blocks, columns, or a shape such as 1,224,224,3. Repeatable with NAME.",
+        help="rows, blocks, columns, tiles, or a shape such as 1,224,224,3. Repeatable with NAME.",
     ),
     click.option(
         "--compression", metavar="NAME[:LEVEL]", help="zstd, gzip, blosc, blosc-zstd or none."

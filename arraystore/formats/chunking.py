@@ -14,7 +14,7 @@ from arraystore.indexing.selection import Shape, run_shape
 from arraystore.units import GIB, KIB, MIB
 
 Chunks = str | Sequence[int] | Mapping[str, Any] | None
-CHUNK_STYLES = ("rows", "blocks", "columns")
+CHUNK_STYLES = ("rows", "blocks", "columns", "tiles")
 SHARD_BYTES = 32 * MIB
 _MOST_CHUNKS_IN_A_SHARD = 8192
 _UNBOUNDED = 1 << 40
@@ -63,7 +63,9 @@ def chunks_for(choice: Chunks, shape: Shape, itemsize: float, *, growing: bool =
     if shape and (growing or not shape[0]):
         lengths[0] = _UNBOUNDED
     size = max(1, round(itemsize))
-    if choice is None or choice == "rows":
+    if choice == "tiles" and (tile := _tile(lengths[1:])) != lengths[1:]:
+        return (1, *tile)
+    if choice is None or choice == "rows" or choice == "tiles":
         row_bytes = math.prod(lengths[1:]) * size
         rows = 1 << max(0, (4 * KIB // row_bytes).bit_length() - 1)
         return run_shape(tuple(lengths), size, min(16 * MIB, rows * row_bytes))
@@ -82,6 +84,16 @@ def chunks_for(choice: Chunks, shape: Shape, itemsize: float, *, growing: bool =
     if len(choice) != len(shape) or not valid:
         raise UsageError(f"chunks {tuple(choice)} do not fit an array of shape {shape}")
     return tuple(map(int, whole))
+
+
+def _tile(row: list[int]) -> list[int]:
+    """A square or cube of a row, so that a patch decodes little more than itself.
+
+    Short axes, such as channels, stay whole.
+    """
+    long_axes = sum(length > 8 for length in row)
+    edge = {1: 4096, 2: 64, 3: 32}.get(long_axes, 16)
+    return [min(length, edge) for length in row]
 
 
 def shards_for(

@@ -4,7 +4,8 @@ Nodes pickle by reference. A subclass overrides what its format can do; the rest
 """
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
+import operator
+from collections.abc import Hashable, Iterator, Mapping, Sized
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -13,13 +14,14 @@ import numpy as np
 from arraystore.engines.mapped import Region
 from arraystore.errors import NoSuchMemberError, ReadOnlyError, UnsupportedError
 from arraystore.indexing.keys import checked_index, checked_indices
-from arraystore.indexing.selection import Box, Selection, Shape
+from arraystore.indexing.selection import Box, Selection, Shape, boxes, grid_shape, run_shape
 from arraystore.model import items
 from arraystore.model.attributes import Attribute
 from arraystore.model.references import Reference
 
 DEEPEST_NESTING = 200
 MOST_LINKS_IN_A_ROW = 16  # as in libhdf5
+_LENGTHS_BLOCK = 256  # elements, any of which may be large
 
 
 class SoftLink(NamedTuple):
@@ -147,6 +149,21 @@ class ArrayNode(Node):
         index = checked_index(index, shape[0])
         return self.read_box((slice(index, index + 1), *(slice(0, n) for n in shape[1:])))[0, ...]
 
+    def lengths(self) -> np.ndarray:
+        """The length of each ragged element, as int64 in the array's shape; of text, in bytes.
+
+        This default reads every element, a block at a time. A format that records the lengths
+        apart from the values overrides it.
+        """
+        shape = self.shape
+        found = np.zeros(shape, np.int64)
+        chunk = self.chunks or (1,) * len(shape)
+        counts = run_shape(grid_shape(shape, chunk), math.prod(chunk), _LENGTHS_BLOCK)
+        for box in boxes(shape, tuple(map(operator.mul, counts, chunk))):
+            values = self.read_box(box)
+            found[box] = np.reshape([_length(item) for item in values.flat], values.shape)
+        return found
+
     def write(self, selection: Selection, block: np.ndarray) -> None:
         raise self.read_only()
 
@@ -190,6 +207,10 @@ class ArrayNode(Node):
 
     def check(self) -> None:
         """Raise for damage that reading every element would not show."""
+
+
+def _length(item: Sized) -> int:
+    return len(item.encode("utf-8", "surrogateescape") if isinstance(item, str) else item)
 
 
 class GroupNode(Node):

@@ -93,6 +93,11 @@ class Joined(ArrayNode):
             block[outer] = part.read(inner)
         return block
 
+    def lengths(self) -> np.ndarray:
+        counts = enumerate(np.diff(self.edges))
+        found = [self._part(n).lengths().take(np.arange(count), self.axis) for n, count in counts]
+        return np.concatenate(found, self.axis)
+
     def write(self, selection: Selection, block: np.ndarray) -> None:
         split = self._split(selection)
         for part, _, outer in split:
