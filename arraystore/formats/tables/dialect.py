@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from arraystore.errors import UsageError, warn
+from arraystore.formats.suffixes import named_kind
 from arraystore.formats.tables import records
-from arraystore.formats.tables.finding import suffix_of
 from arraystore.formats.tables.opening import open_text
 from arraystore.formats.tables.options import Options, spelled
 from arraystore.formats.tables.records import Dialect
@@ -34,7 +34,7 @@ def dialect_of(path: str, options: Options) -> Dialect:
     if filled and (hint := _EXCEL_HINT.fullmatch(filled[0])):
         above = lines.index(filled.pop(0)) + 1
         top, lines, separator = top + above, lines[above:], separator or hint[1]
-    if not separator and suffix_of(path) == "tsv" and any("\t" in line for line in lines):
+    if not separator and named_kind(path) == "tsv" and any("\t" in line for line in lines):
         separator = "\t"
     titles = {
         mark: length

@@ -10,9 +10,9 @@ from urllib.parse import unquote
 
 from arraystore.errors import UnsupportedError, naming
 from arraystore.formats import detect
+from arraystore.formats.suffixes import named_kind
 
-_SUFFIX = re.compile(r"\.(csv|tsv|txt)(\.(gz|bz2|xz|zst))?$|\.parquet$", re.IGNORECASE)
-_KINDS = {"csv": "CSV", "tsv": "CSV", "txt": "plain text", "": "Parquet"}
+_KINDS = {"csv": "CSV", "tsv": "CSV", "txt": "plain text", "parquet": "Parquet"}
 # These systems keep old and deleted rows in their Parquet files, and record elsewhere which rows
 # count. Most are known by a folder in the table's root, with an entry that matches a pattern.
 _TABLE_LOGS = {
@@ -28,20 +28,13 @@ _TABLE_FILES = {
 }
 
 
-def suffix_of(path: str) -> str | None:
-    """One of "csv", "tsv" and "txt" whatever the compression, "" for Parquet, or None."""
-    found = _SUFFIX.search(path)
-    return (found[1] or "").lower() if found else None
-
-
 def kind_of(path: str) -> str | None:
     """One of "Parquet", "CSV" and "plain text", or None. Content wins over the name."""
     if content := detect.kind_of(path):
         return "Parquet" if content == "parquet" else None
     if os.path.isdir(path):
         return "Parquet" if any(_walk(path, ())) else None
-    suffix = suffix_of(path)
-    return None if suffix is None else _KINDS[suffix]
+    return _KINDS.get(named_kind(path) or "")
 
 
 def parquet_files(path: str) -> list[tuple[str, dict[str, str | None]]]:
@@ -83,7 +76,7 @@ def _walk(directory: str, above: tuple[str, ...]) -> Iterator[str]:
         if name.startswith(".") or (name.startswith("_") and "=" not in name):
             continue  # markers, checksums and unfinished attempts
         if not os.path.isdir(path):
-            if suffix_of(path) == "" or (
+            if named_kind(path) == "parquet" or (
                 os.path.isfile(path) and detect.kind_of(path) == "parquet"
             ):
                 yield path

@@ -21,6 +21,7 @@ from arraystore.errors import (
     naming,
 )
 from arraystore.formats import detect
+from arraystore.formats.hdf5.sharing import refuse_if_open_for_writing
 from arraystore.formats.zarr import documents
 from arraystore.storage import access, files, system
 from arraystore.storage.staging import Staging, clear, set_aside
@@ -73,8 +74,6 @@ def check_replaceable(dest: str, overwrite: bool, note: str = "") -> None:
 def _check_kind(dest: str) -> None:
     kind = detect.kind_of(dest) if os.path.isdir(dest) or os.path.isfile(dest) else "other"
     if kind == "hdf5" or (kind is None and os.path.isfile(dest)):  # its header may be unwritten
-        from arraystore.formats.hdf5.file import refuse_if_open_for_writing  # which loads h5py
-
         refuse_if_open_for_writing(dest)
     empty = kind is None and not (os.listdir if os.path.isdir(dest) else os.path.getsize)(dest)
     if not empty and kind not in ("zarr", "npy", "hdf5"):

@@ -42,6 +42,11 @@ class Journal:
             self._read()
 
     def _read(self) -> None:
+        """Load the finished tasks.
+
+        What proves a task finished is its record, written after its files were synced, under the
+        job's fingerprint. The sizes only catch a purge of scratch space between two runs.
+        """
         with open(self._path, "rb") as stream:
             for line in stream:
                 try:

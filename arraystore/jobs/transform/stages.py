@@ -59,7 +59,8 @@ class Stages:
     def build(self, runner: Runner, work: str) -> tuple[str, list[str]]:
         self.work = Work(self.func, self.cuts, f"{work}/scratch")
         self._stage_sources(runner)
-        # The first few results show what the output will be like.
+        # The first few results suggest what the output will be like. That is only a guess: each
+        # later result is compared with it, and if one differs, all are joined into a new output.
         first = min(self.cuts.count, self.budget.workers, 8)
         self._run_blocks(runner, range(first), "first blocks")
         direct = self._plan_direct(f"{work}/out")
@@ -68,6 +69,9 @@ class Stages:
         placed: dict[str, ArrayNode] = {}
         if direct is not None:
             complete = all(self._is_in_step(number, fields) for number in self.notes)
+            if self.output.inherits_references:
+                length = sum(note["length"] for note in self.notes.values())
+                complete &= length == direct.arrays[0].shape[0]
             unsynced = self._finish_direct(runner, direct, fields, complete)
             if complete:
                 return f"{work}/out", unsynced
