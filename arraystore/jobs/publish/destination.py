@@ -85,10 +85,11 @@ def _check_kind(dest: str) -> None:
 def check_room(dest: str, needed: int) -> None:
     """Refuse early what cannot fit. This only saves time: a write that finds no room fails too."""
     try:
-        total, _, free = shutil.disk_usage(os.path.dirname(dest))
+        usage = shutil.disk_usage(os.path.dirname(dest))
     except OSError:
         return
-    if total and needed > free:  # many FUSE file systems report a size of zero
+    free = usage.free
+    if needed > free and (free or usage.total):  # many FUSE file systems report a size of zero
         raise StorageError(
             errno.ENOSPC,
             f"too little disk space: {show_size(needed)} is needed and {show_size(free)} is free",
