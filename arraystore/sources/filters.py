@@ -2,24 +2,41 @@
 
 import difflib
 import fnmatch
+import glob
 from collections.abc import Iterable
 
-from arraystore.errors import NoSuchMemberError, WrongTypeError
-from arraystore.model.nodes import split_path
+from arraystore.errors import ArrayStoreError, NoSuchMemberError, WrongTypeError
+from arraystore.model.nodes import GroupNode, Node, split_path
 
 Patterns = str | Iterable[str] | None
 
 
 class Choice:
-    """`include` and `exclude`: paths or shell patterns, each covering all beneath a match."""
+    """`include` and `exclude`: paths or shell patterns, each covering all beneath a match.
+
+    One that is the exact path of an object, such as "v[m]", stands for that object alone.
+    """
 
     def __init__(self, include: Patterns = None, exclude: Patterns = None) -> None:
-        self.include, self.exclude = _patterns(include), _patterns(exclude)
+        given = _paths(include), _paths(exclude)
+        # These two lists are part of the fingerprints that finished conversions record.
+        self.include, self.exclude = ([path or "*" for path in paths] for paths in given)
+        self._ambiguous = {path for paths in given for path in paths if glob.has_magic(path)}
+        self._exact: set[str] = set()
         self._unused = {*self.include, *self.exclude}
         self._seen: list[str] = []
 
+    def look_up_names(self, root: Node) -> None:
+        """Learn which of the patterns are exact paths in a source, before any is matched."""
+        self._exact |= {path for path in self._ambiguous - self._exact if has_member(root, path)}
+
     def _matches(self, patterns: list[str], path: str) -> bool:
-        found = [p for p in patterns if p == path[1:] or fnmatch.fnmatchcase(path[1:], p)]
+        name = path[1:]
+        found = [
+            p
+            for p in patterns
+            if p == name or (p not in self._exact and fnmatch.fnmatchcase(name, p))
+        ]
         self._unused.difference_update(found)
         return bool(found)
 
@@ -56,13 +73,26 @@ class Choice:
             included = sum(map(self.includes, levels)) or not self.include
             return bool(included) > sum(map(self.excludes, levels))
 
+        paths = list(paths)
+        whole = ["/".join(split_path(path)) + "/" for path in paths]
+        self._exact |= {p for p in self._ambiguous if any(w.startswith(p + "/") for w in whole)}
         found = list(filter(wanted, paths))
         self.check_used(label)
         return found
 
 
-def _patterns(given: Patterns) -> list[str]:
+def has_member(root: Node, path: str) -> bool:
+    """Whether a path names something, be it a dangling link or an object that cannot be read."""
+    parent, _, name = path.rpartition("/")
+    try:
+        group = root.find(parent) if isinstance(root, GroupNode) else None
+        return isinstance(group, GroupNode) and name in group.names()
+    except ArrayStoreError:
+        return False
+
+
+def _paths(given: Patterns) -> list[str]:
     patterns = [given] if isinstance(given, str) else list(given or ())
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise WrongTypeError(f"include and exclude take names or patterns, not {given!r}")
-    return ["/".join(split_path(pattern)) or "*" for pattern in patterns]
+    return ["/".join(split_path(pattern)) for pattern in patterns]

@@ -37,6 +37,9 @@ def natural(name: str) -> list[Any]:
 def join(named: Sequence[tuple[str, Node]], choice: Choice | None = None) -> Node:
     if not named:
         raise UsageError("there is nothing to join: no parts were given")
+    choice = choice or Choice()
+    for _, node in named:  # so that a pattern means the same in every part
+        choice.look_up_names(node)
     trees = [Tree(node, choice) for _, node in named]
     joiner = _Joiner([name for name, _ in named])
     for name, tree in zip(joiner.names, trees, strict=True):

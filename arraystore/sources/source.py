@@ -97,9 +97,11 @@ def _matching(node: Node, pattern: list[str], prefix: str = "") -> Iterator[tupl
     if not pattern:
         yield prefix, node
     elif isinstance(node, GroupNode):
-        for name in sorted(node.names(), key=joining.natural):
-            if name == pattern[0] or fnmatch.fnmatchcase(name, pattern[0]):
-                yield from _matching(node.find(name), pattern[1:], f"{prefix}/{name}")
+        names = node.names()
+        # An exact name, such as "v[m]", is not also a pattern.
+        found = pattern[:1] if pattern[0] in names else fnmatch.filter(names, pattern[0])
+        for name in sorted(found, key=joining.natural):
+            yield from _matching(node.find(name), pattern[1:], f"{prefix}/{name}")
 
 
 class Source:

@@ -25,7 +25,7 @@ from arraystore.model.nodes import (
     join_path,
 )
 from arraystore.model.references import UNNAMED, Reference, is_unnamed, readable
-from arraystore.sources.filters import Choice
+from arraystore.sources.filters import Choice, has_member
 
 
 @dataclass(eq=False)
@@ -78,6 +78,7 @@ class Tree:
         self._lost: dict[str, None] = {}
         self._numbers = itertools.count()
         self._partial: set[Item] = set()  # groups that are only on the way to what is included
+        self._choice.look_up_names(root)
         self.root = self._visit(root, "/", not self._choice.include) or Item(root, "/", {}, {})
         self._settle_links()
         for item in self.items if isinstance(root, GroupNode) else ():  # the list grows meanwhile
@@ -101,7 +102,9 @@ class Tree:
     def unreadable_patterns(self) -> list[str]:
         """The `exclude` that gets past what cannot be read."""
         named = (path for path, _ in self.problems if path != "/" and not is_unnamed(path))
-        return [glob.escape(path[1:]) for path in named]
+        escaped = {path[1:]: glob.escape(path[1:]) for path in named}
+        # A pattern that happens to be another object's exact path would stand for that one.
+        return [path if has_member(self.root.node, p) else p for path, p in escaped.items()]
 
     def unreadable_listing(self, label: str, advice: str = "") -> str:
         lines = [f"{readable(path)}: {problem}" for path, problem in self.problems]
