@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from arraystore.errors import ArrayStoreError, WrongTypeError
-from arraystore.model import dtypes, items
+from arraystore.model import dtypes, items, lists
 from arraystore.model.references import Reference
 
 
@@ -35,7 +35,13 @@ class Attribute:
         if isinstance(value, dict):
             return cls(_plain(value, strict=True))
         try:
-            values = np.array(value, object if type(value) is bytes else None)
+            values = (
+                np.array(value, object) if type(value) is bytes else lists.as_array(value).copy()
+            )
+        except WrongTypeError:
+            if not _is_json(list(value)):
+                raise
+            return cls.of(list(value))  # JSON can hold a mixture that no array can
         except ValueError:
             values = items.objects(list(value), (len(value),))
         if values.dtype.kind in "UT":

@@ -15,11 +15,13 @@ from typing import Any
 import numpy as np
 
 from arraystore.errors import UnsupportedError, WrongTypeError
+from arraystore.model import lists
 from arraystore.model.references import Reference
 
 TEXT = np.dtype(object, metadata={"vlen": str, "text": True})
 BLOB = np.dtype(object, metadata={"vlen": np.dtype("u1"), "blob": True})
 DEEPEST_TYPE = 32
+_NUMPY_TYPE_NUMBERS = range(24)  # those that other packages register lie outside
 
 
 def ragged(base: np.dtype | type) -> np.dtype:
@@ -125,14 +127,15 @@ def inferred(values: np.ndarray) -> np.dtype:
 
 def _of_items(items: Iterable[Any]) -> np.dtype:
     kinds: set[Any] = set()
-    numbers, unknown = [], TEXT
+    rows, bases, unknown = [], [], TEXT
     for item in items:
         if isinstance(item, str | bytes | Reference):
             kinds.add(next(kind for kind in (str, bytes, Reference) if isinstance(item, kind)))
         elif isinstance(item, np.ndarray | list | tuple):
-            row = np.asarray(item)
+            row = lists.as_array(item)
             if row.size or isinstance(item, np.ndarray):  # an empty list has no type of its own
-                numbers.append(TEXT if row.dtype.kind == "U" else inferred(row))
+                rows.append(row)
+                bases.append(TEXT if row.dtype.kind == "U" else inferred(row))
                 kinds.add(row.shape[1:])
             else:
                 unknown = ragged(np.dtype(np.int64))
@@ -147,9 +150,22 @@ def _of_items(items: Iterable[Any]) -> np.dtype:
         return unknown
     kind = kinds.pop()
     if isinstance(kind, tuple):
-        base = numbers[0] if numbers[0].hasobject else np.result_type(*set(numbers))
+        base = _of_rows(rows, bases)
         return ragged(np.dtype((base, kind)) if kind else base)
     return reference() if kind is Reference else given(kind)
+
+
+def _of_rows(rows: list[np.ndarray], bases: list[np.dtype]) -> np.dtype:
+    """The type of the items of ragged rows, given each row's own. An empty row fits any type."""
+    if not any(base.hasobject for base in bases):
+        return lists.common_type(rows)
+    filled = [base for row, base in zip(rows, bases, strict=True) if row.size] or bases[:1]
+    if all(holds(base) == "ragged" for base in filled):
+        nested = [item for row in rows for item in row.ravel().tolist()]
+        return filled[0] if len({show(base) for base in filled}) == 1 else _of_items(nested)
+    if len(names := sorted({show(base) for base in filled})) > 1:
+        raise WrongTypeError(f"the rows of one array must be alike, and not {' and '.join(names)}")
+    return filled[0]
 
 
 def describe(dtype: np.dtype, depth: int = 0) -> Any:
@@ -169,6 +185,11 @@ def describe(dtype: np.dtype, depth: int = 0) -> Any:
             return "utf-8" if marks["vlen"] is str else "ascii"
         case kind if kind != "fixed":
             return kind
+    if dtype.num not in _NUMPY_TYPE_NUMBERS:  # `dtype.str` would call it raw bytes
+        raise WrongTypeError(
+            f"{dtype} is not one of NumPy's own types, and cannot be stored; convert the values "
+            f"with astype(), or keep their bits with view('u{dtype.itemsize}')"
+        )
     if "enum" in marks:
         return {"type": dtype.str, "enum": {_text(k): int(n) for k, n in marks["enum"].items()}}
     if marks.get("h5py_opaque"):

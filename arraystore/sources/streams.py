@@ -3,23 +3,22 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from arraystore.errors import UsageError, WrongTypeError
-from arraystore.indexing.selection import Shape, blank
+from arraystore.indexing.selection import blank
 from arraystore.model import dtypes, items
 from arraystore.model.attributes import Attribute
+from arraystore.model.casts import owned
 from arraystore.model.nodes import Node, split_path
-from arraystore.model.references import Reference
 from arraystore.virtual.memory import Growing, MemoryGroup, in_memory
 
 Batch = dict[str, np.ndarray]  # by path; a lone array has the path "/"
 # Blocks are sized from the first batch, whose elements may be empty where later ones are not.
 _LEAST_ITEM_BYTES = 64
-_ELEMENTS: dict[str, tuple[type, ...]] = {"text": (str,), "blob": (bytes,), "string": (str, bytes)}
 
 
 def as_batch(value: Any, axis: int = 0) -> Batch:
@@ -136,60 +135,3 @@ def _conformed(values: np.ndarray, field: Growing, number: int, path: str) -> np
         rows = values.reshape(math.prod(values.shape[:depth]), *values.shape[depth:])
         values = items.objects(list(rows), values.shape[:depth])  # rows that happen to be even
     return owned(values, dtype, where)
-
-
-def owned(values: np.ndarray, dtype: np.dtype, where: str) -> np.ndarray:
-    """Values as `dtype`, with no element that the source could change afterwards."""
-    kind = dtypes.holds(dtype)
-    if kind == "fixed":
-        return _exactly(values, dtype, where)
-    if kind == "record":
-        if values.dtype.names != dtype.names:
-            raise UsageError(f"{where} has type {values.dtype}, not {dtypes.show(dtype)}")
-        records = blank(values.shape, dtype)
-        for name, member, _ in dtypes.fields(dtype):
-            records[name] = owned(values[name], member.base, where)
-        return records
-    flat = values.ravel().tolist()
-    if kind == "ragged":
-        base, shape = dtypes.split_block(dtypes.base_of(dtype))
-        return items.objects([_row(item, base, shape, where) for item in flat], values.shape)
-    allowed = _ELEMENTS.get(kind, (Reference,))
-    for found in set(map(type, flat)):
-        if not issubclass(found, allowed):
-            raise UsageError(
-                f"{where} has elements of type {found.__name__}, where the first batch has "
-                f"{dtypes.show(dtype)}"
-            )
-    return values
-
-
-def _row(item: Any, base: np.dtype, shape: Shape, where: str) -> np.ndarray:
-    """An own copy of one ragged element."""
-    if base.hasobject and not isinstance(item, np.ndarray):
-        row = items.as_array(
-            item, base, 1 + len(shape) if isinstance(item, Sized) and len(item) else 1
-        )
-    else:
-        row = np.array(item)
-    if row.shape == (0,):
-        return np.empty((0, *shape), base)
-    if not row.ndim or row.shape[1:] != shape:
-        raise UsageError(f"{where} has a row of shape {row.shape}, not {('n', *shape)}")
-    return owned(row, base, where) if base.hasobject else _exactly(row, base, where)
-
-
-def _exactly(values: np.ndarray, dtype: np.dtype, where: str) -> np.ndarray:
-    if values.dtype == dtype or not values.size:
-        return values
-    numbers = values.dtype.kind in "biuf" and dtype.kind in "biuf"
-    if numbers or values.dtype.kind == dtype.kind != "V":
-        with np.errstate(all="ignore"):
-            cast = values.astype(dtype)
-            same = not items.differing(values, cast.astype(values.dtype), any_nan=True).any()
-        if same and not (numbers and ((cast < 0) != (values < 0)).any()):
-            return cast
-    raise UsageError(
-        f"{where} has type {values.dtype}, with values that the first batch's {dtype} cannot hold; "
-        "give every batch the same type"
-    )

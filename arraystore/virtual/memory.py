@@ -8,7 +8,7 @@ import numpy as np
 
 from arraystore.errors import UsageError, WrongTypeError
 from arraystore.indexing.selection import Box, Selection, Shape, blank, cut, gather_boxes, run_shape
-from arraystore.model import dtypes, items
+from arraystore.model import casts, dtypes, items, lists
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, Entry, GroupNode, Node, split_path
 from arraystore.units import KIB
@@ -23,7 +23,8 @@ def _refuse_lossy(value: Any) -> None:
     """Refuse what NumPy would turn into an array of something else."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise UsageError(
-            "a masked array would lose its mask; pass its filled() values and its mask"
+            "a masked array would lose its mask; pass its filled() values and its mask, or call "
+            "set_auto_mask(False) on a netCDF4 variable to keep its fill values"
         )
     if hasattr(type(value), "columns"):
         raise WrongTypeError(
@@ -32,6 +33,12 @@ def _refuse_lossy(value: Any) -> None:
         )
     if hasattr(type(value), "toarray"):
         raise WrongTypeError("a sparse matrix cannot be stored as it is; pass its toarray()")
+
+
+def _refuse_masked_items(value: list[Any] | tuple[Any, ...]) -> None:
+    if any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, value))):
+        for item in value:
+            _refuse_lossy(item)
 
 
 def in_memory(value: Any) -> np.ndarray:
@@ -46,8 +53,9 @@ def in_memory(value: Any) -> np.ndarray:
     if isinstance(value, list | tuple) and value:
         if isinstance(value[0], str | bytes):
             return items.objects(list(value), (len(value),))
+        _refuse_masked_items(value)
         try:
-            return np.asarray(value)
+            return lists.as_array(value)
         except ValueError:
             return items.objects(list(value), (len(value),))
     values = np.asarray(value, object if type(value) in (str, bytes) else None)
@@ -71,11 +79,25 @@ class MemoryArray(ArrayNode):
         if chunks and isinstance(chunks, tuple) and all(type(n) is int for n in chunks):
             self.chunks = tuple(max(1, n) for n in chunks)
         if dtype is None:
-            unmarked = self.data.dtype.kind == "O" and not self.data.dtype.metadata
-            first = tuple(slice(0, n) for n in run_shape(self._shape, 1, KIB))
-            sample = self._read(first) if lazy and unmarked else self.data
-            dtype = dtypes.inferred(sample) if unmarked or not lazy else dtypes.given(sample.dtype)
+            dtype = self._expected_type() if lazy else dtypes.inferred(self.data)
         self.dtype = dtype
+
+    def _expected_type(self) -> np.dtype:
+        """A lazy array's type. This is only a guess, which every block is checked against."""
+        declared: np.dtype = self.data.dtype
+        if declared.kind == "O" and not declared.metadata:
+            first = tuple(slice(0, n) for n in run_shape(self._shape, 1, KIB))
+            return dtypes.inferred(in_memory(cut(self.data, first)))
+        if declared.kind in "iuf" and 0 not in self._shape and not is_dask(self.data):
+            # A packed netCDF4 variable declares the integers in its file, and gives floats.
+            found = getattr(cut(self.data, (slice(0, 1),) * len(self._shape)), "dtype", None)
+            if (
+                isinstance(found, np.dtype)
+                and found.kind in "iuf"
+                and not np.can_cast(found, declared)
+            ):
+                return dtypes.given(found)
+        return dtypes.given(declared)
 
     @property
     def shape(self) -> Shape:
@@ -86,7 +108,14 @@ class MemoryArray(ArrayNode):
         return {str(name): Attribute.of(found[name]) for name in found}
 
     def _read(self, box: Box) -> np.ndarray:
-        return in_memory(cut(self.data, box))
+        values, where = in_memory(cut(self.data, box)), f"the block at {[s.start for s in box]}"
+        shape = tuple(len(range(*s.indices(n))) for s, n in zip(box, self._shape, strict=True))
+        if values.shape != shape:
+            raise UsageError(
+                f"{where} has shape {values.shape}, where its array declares {shape}; "
+                "read the array yourself and pass its values"
+            )
+        return casts.owned(values, self.dtype, where)
 
     def read(self, selection: Selection) -> np.ndarray:
         block = blank(selection.shape, self.dtype)
