@@ -57,7 +57,7 @@ def test_every_block_of_a_lazy_array_is_checked(tmp_path):
     with pytest.raises(ars.ArrayStoreError, match="float64"):
         ars.convert(Drifting(np.array([1, 2, 2.5]), "i8"), tmp_path / "a")
     for first, last in [(np.array([1]), np.array([0.5])), ("a", b"\xff")]:
-        with pytest.raises(ars.ArrayStoreError, match="float64|bytes"):
+        with pytest.raises(ars.ArrayStoreError, match=r"float64|bytes"):
             ars.convert(Lazy(objects([first] * 2000 + [last], (2001,)), object), tmp_path / "a")
     assert os.listdir(tmp_path) == []
 
@@ -102,7 +102,7 @@ def test_types_from_other_packages_are_refused_by_name(name, use, tmp_path):
 )
 def test_lists_that_numpy_would_round_or_spell_out_are_refused(mixed, tmp_path):
     for source in ({"x": mixed}, iter([mixed])):
-        with pytest.raises(ars.ArrayStoreError, match="one type|alike"):
+        with pytest.raises(ars.ArrayStoreError, match=r"one type|alike"):
             ars.convert(source, tmp_path / "a")
 
 
