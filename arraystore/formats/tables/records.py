@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -59,6 +60,8 @@ def rows(path: str, dialect: Dialect, report: bool = False) -> Iterator[list[str
                 if width < 0 and (filled or row == [""]):
                     width = len(row)
                 if len(row) == width and (filled or width == 1):
+                    if dialect.start + reader.line_num > line:
+                        _check_multiline(row, dialect, f"line {line} of {path}")
                     yield row
                 elif filled:
                     raise UsageError(
@@ -81,6 +84,20 @@ def rows(path: str, dialect: Dialect, report: bool = False) -> Iterator[list[str
             f"{empty[width]} row(s) of {path}, the first at line {first_empty[width]}, are blank or "
             "hold only separators, and are left out. To keep a row of missing values, write NA in it"
         )
+
+
+def _check_multiline(row: list[str], dialect: Dialect, where: str) -> None:
+    """Refuse a row of several lines if each of them would also be a whole row.
+
+    Files with tabs or bars are often written without quoting, so two stray quotes can join rows.
+    """
+    if dialect.separator in "\t|" and dialect.options.quote is None:
+        lines = re.split("[\r\n]+", dialect.separator.join(row))
+        if all(line.count(dialect.separator) == len(row) - 1 for line in lines):
+            raise UsageError(
+                f"the quote at {where} may join {len(lines)} lines into one row, or they may be "
+                f"rows of their own. To join them, pass {spelled('quote', 'double')}. {_UNQUOTED}"
+            )
 
 
 def batches(rows: Iterator[list[str]], columns: Sequence[int]) -> Iterator[list[pa.Array]]:

@@ -4,6 +4,7 @@ Each spelling is shown every cell of a column, and is dropped at the first one t
 exactly. One that lasts knows the narrowest type for all that it saw.
 """
 
+import re
 from datetime import datetime
 
 import pyarrow as pa
@@ -27,7 +28,8 @@ def matching(cells: pa.Array, pattern: str) -> pa.Array:
 
 def _all(cells: pa.Array, pattern: str) -> bool:
     """Whether all cells match. The first few are tried first, as they usually say no."""
-    return all(not matching(some, pattern).false_count for some in (cells[:8], cells))
+    first = [cell for cell in cells[:4].tolist() if cell is not None]
+    return all(re.fullmatch(pattern, c) for c in first) and not matching(cells, pattern).false_count
 
 
 def _any(cells: pa.Array, pattern: str) -> bool:

@@ -519,11 +519,67 @@ def test_a_table_is_known_by_the_name_of_a_link_to_it(convert, tmp_path):
     assert convert(tmp_path / "train.csv")["b"][:].tolist() == [2, 4]
 
 
-def test_rows_of_separators_are_reported(tmp_path):
-    (tmp_path / "t.csv").write_text("a,b\n1.5,1\n,\nNA,\n3,2\n,\n,\n")
-    with pytest.warns(UserWarning, match="^3 row.*line 3.*only separators") as caught:
-        store = ars.convert(tmp_path / "t.csv", tmp_path / "d")
-    assert len(caught) == 1 and store["a__null"][...].tolist() == [False, True, False]
+@pytest.mark.parametrize(
+    ("text", "message", "expected"),
+    [
+        ("a,b\n1,1\n,\nNA,\n3,2\n,\n", "2 row.*line 3", [1, 0, 3]),
+        ("a,b\n1,2\n,\n", "1 row.*line 3", [1]),
+        ("a\tb\n1\t2\n\t", "1 row.*line 3", [1]),
+        ("a\n1\n\n2\n", "1 row.*line 3", [1, 2]),
+        ("a\r\nx\r\n\r\n", "1 row.*line 3", ["x"]),
+        (",\n1,2\n", "1 row.*line 1", [1]),
+    ],
+)
+def test_an_empty_row_that_may_be_missing_values_is_reported(read, text, message, expected):
+    with pytest.warns(UserWarning, match=message) as caught:
+        first, *_ = contents(read(text)).values()
+    assert len(caught) == 1 and first == expected
+
+
+@pytest.mark.parametrize(
+    ("first", "value"),
+    [("nan,nan", "nan"), ("NaN,1", "nan"), ("-inf,inf", -np.inf), ("NA,", "nan")],
+)
+def test_a_first_row_of_special_or_missing_numbers_is_data(read, first, value):
+    assert contents(read(f"{first}\n0.5,2\n"))["column_1"] == [value, 0.5]
+
+
+@pytest.mark.parametrize(
+    "text", ["true,false\nfalse,true\n", "x,1\n" + "2,3\n" * 20_000 + "y,4\n"], ids=len
+)
+def test_a_first_row_like_any_later_one_is_not_taken_for_a_header(read, text):
+    with pytest.raises(ars.ArrayStoreError, match="header or data"):
+        read(text)
+
+
+@pytest.mark.parametrize("separator", ["\t", "|"])
+@pytest.mark.parametrize("place", [0, 1])
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Hello', "plain", '"World', "last"],
+        ['"Hello', "plain", 'a 5"', "last"],
+        ['"Hello," she said', "b", "c", "d"],
+        ["a", "b", "c", '"open'],
+    ],
+)
+def test_texts_that_start_with_a_quote_are_never_joined_or_changed(read, texts, place, separator):
+    rows = [["text", "n"], *([text, str(n)] for n, text in enumerate(texts))]
+    text = "".join(f"{row[place]}{separator}{row[1 - place]}\n" for row in rows)
+    with pytest.raises(ars.ArrayStoreError, match=r"line \d.*quote=none"):
+        read(text)
+    assert contents(read(text, quote="none")) == {"text": texts, "n": [0, 1, 2, 3]}
+
+
+def test_quoted_lines_between_tabs_are_one_cell_if_they_cannot_be_rows(read):
+    assert contents(read('n\ttext\n1\t"a\nb"\n', "in.tsv"))["text"] == ["a\nb"]
+
+
+@pytest.mark.parametrize(("quote", "expected"), [("double", ["a\nb"]), ("none", ['"a', 'b"'])])
+def test_the_quote_option_settles_lines_that_could_be_rows(read, quote, expected):
+    with pytest.raises(ars.ArrayStoreError, match=f"quote={quote}"):
+        read('text\n"a\nb"\n', "in.tsv")
+    assert contents(read('text\n"a\nb"\n', "in.tsv", quote=quote)) == {"text": expected}
 
 
 def test_data_frames_and_sparse_matrices_in_memory_are_refused_and_not_cast(tmp_path):
