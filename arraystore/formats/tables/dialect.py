@@ -34,7 +34,8 @@ def dialect_of(path: str, options: Options) -> Dialect:
     if filled and (hint := _EXCEL_HINT.fullmatch(filled[0])):
         above = lines.index(filled.pop(0)) + 1
         top, lines, separator = top + above, lines[above:], separator or hint[1]
-    if not separator and named_kind(path) == "tsv" and any("\t" in line for line in lines):
+    tsv = named_kind(path) == "tsv"
+    if not separator and tsv and any("\t" in line for line in lines):
         separator = "\t"
     titles = {
         mark: length
@@ -42,7 +43,7 @@ def dialect_of(path: str, options: Options) -> Dialect:
         if (length := _title_length(lines, Dialect(options, mark))) is not None
     }
     # If none fits, there is one column, or a broken row that the reader will point out.
-    separator = separator or min(titles, key=titles.__getitem__, default=_commonest(filled))
+    separator = separator or min(titles, key=titles.__getitem__, default=_likeliest(filled, tsv))
     if title := titles.get(separator, 0):
         warn(
             f"{path}: the lines above line {top + title + 1} are taken for a title "
@@ -72,25 +73,21 @@ def _title_length(lines: list[str], dialect: Dialect) -> int | None:
         return None
     # A title has one cell, which a spreadsheet pads with empty ones. A comment may have more.
     wide = [any(map(str.strip, row[1:])) for row in rows]
-    odd = max((n + 1 for n, row in enumerate(rows) if len(row) != len(rows[-1])), default=0)
-    if dialect.options.skip is None and True in wide[odd:-1]:
-        header, blank = wide.index(True, odd), dialect.separator + ' "\n'
-        titled = all(not wide[n] or rows[n][0].startswith("#") for n in range(header))
-        if (
-            header
-            and titled
-            and not any(_kind(c) != "word" for c in rows[header] if re.search(r"\d", c))
-        ):
-            return next(
-                n for n in range(sample[header - 1][1], len(lines)) if lines[n].strip(blank)
-            )
-    return None if odd else 0
+    misfits = max((n + 1 for n, row in enumerate(rows) if len(row) != len(rows[-1])), default=0)
+    header = next((n for n in range(misfits, len(rows) - 1) if wide[n]), 0)
+    titled = all(not wide[n] or rows[n][0].startswith("#") for n in range(header))
+    worded = all(_kind(cell) == "word" for cell in rows[header] if re.search(r"\d", cell))
+    if dialect.options.skip is None and header and titled and worded:
+        after, blank = sample[header - 1][1], dialect.separator + ' "\n'
+        return next((n for n in range(after, len(lines)) if lines[n].strip(blank)), after)
+    return None if misfits else 0
 
 
-def _commonest(lines: list[str]) -> str:
+def _likeliest(lines: list[str], tsv: bool) -> str:
     if lines and any(mark in lines[0] for mark in _SEPARATORS):
         return max(",;\t|", key=lines[0].count)
-    return next((m for m in "\t;" if 2 * sum(m in line for line in lines) > len(lines)), ",")
+    common = (mark for mark in "\t;" if 2 * sum(mark in line for line in lines) > len(lines))
+    return next(common, "\t" if tsv else ",")
 
 
 def first_row(path: str, dialect: Dialect) -> tuple[list[str], bool]:

@@ -209,7 +209,7 @@ def test_int96_times_keep_nanoseconds_or_are_refused(parquet, convert, tmp_path)
     parquet({"fine": far, "far": far}, "t/2.parquet", flavor="spark")
     with pytest.raises(ars.ArrayStoreError, match=r"exclude=\['fine'\]"):
         convert(tmp_path / "t", overwrite=True)
-    assert list(convert(tmp_path / "t", overwrite=True, exclude="fine")) == ["far"]
+    assert list(ars.convert(tmp_path / "t", tmp_path / "rest", exclude="fine")) == ["far"]
 
 
 def test_every_mismatch_between_files_is_listed_and_exclude_gets_past_them(parquet, convert):
