@@ -22,7 +22,6 @@ HEAVY = {
     "torch",
     "dask",
     "pyarrow",
-    "duckdb",
     "rich",
     "loky",
     "matplotlib",
