@@ -175,7 +175,7 @@ class Hdf5File:
 
     def refuse_writer(self) -> None:
         if self.watching and self.on_disk:
-            sharing.refuse_if_open_for_writing(self.path, reading=True)
+            sharing.ensure_flushed(self.path)
 
     def raw(self) -> File:
         """The file for direct reads, checked to be as it was."""

@@ -5,13 +5,16 @@ A writer in SWMR mode holds no lock. It marks the superblock, and keeps the file
 """
 
 import fcntl
+import multiprocessing
 import os
+import sys
 from contextlib import suppress
 
 from arraystore.errors import StorageError, UnsupportedError
 from arraystore.storage.files import File
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_FIRST_PROCESS = os.getpid()
 _SWMR_WRITE = 4  # among the consistency flags, which are byte 11 of a version 3 superblock
 
 
@@ -50,23 +53,41 @@ def _is_written_here(file: File) -> bool:
     return False
 
 
-def refuse_if_open_for_writing(path: str, *, reading: bool = False) -> None:
-    """Refuse a file that another process is writing, unless HDF5_USE_FILE_LOCKING is FALSE.
-
-    A path that is not a readable file passes. When `reading`, so do a file in SWMR mode and one
-    that is not HDF5.
-    """
-    if os.environ.get("HDF5_USE_FILE_LOCKING") in ("FALSE", "0"):
-        return
+def _opened(path: str) -> File | None:
     try:
-        file = File(path)
-    except StorageError:
-        return
-    swmr = not reading and in_swmr_mode(file)
-    locked = is_locked(file) and (not reading or _superblock(file))
-    if (swmr or locked) and not _is_written_here(file):
-        way = ". If its writer was killed, 'h5clear -s' removes the mark" if swmr else ""
+        return File(path)
+    except StorageError:  # whoever goes on to use the path will say why
+        return None
+
+
+def _refuse_other_process(file: File, note: str = "") -> None:
+    heeded = os.environ.get("HDF5_USE_FILE_LOCKING") not in ("FALSE", "0")
+    if heeded and not _is_written_here(file):
         raise UnsupportedError(
-            f"{path} is open for writing in another process; close it there first, or set "
-            f"HDF5_USE_FILE_LOCKING=FALSE to go on regardless{way}"
+            f"{file.path} is open for writing in another process; close it there first, or set "
+            f"HDF5_USE_FILE_LOCKING=FALSE to go on regardless{note}"
         )
+
+
+def refuse_if_open_for_writing(path: str) -> None:
+    """Refuse to replace a file that another process is writing, in SWMR mode or not."""
+    if (file := _opened(path)) and in_swmr_mode(file):
+        _refuse_other_process(file, ". If its writer was killed, 'h5clear -s' removes the mark")
+    elif file and is_locked(file):
+        _refuse_other_process(file)
+
+
+def ensure_flushed(path: str) -> None:
+    """Before reading an HDF5 file, refuse another process's writer, and flush our own h5py's."""
+    if not (file := _opened(path)) or not is_locked(file) or not _superblock(file):
+        return
+    _refuse_other_process(file)
+    # A forked child must not flush what it inherited: that would write its parent's old metadata.
+    h5py = sys.modules.get("h5py")
+    if h5py is None or os.getpid() != _FIRST_PROCESS or multiprocessing.parent_process():
+        return
+    with h5py._objects.phil:
+        for held in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_DATASET):
+            with suppress(OSError):
+                if os.path.samestat(os.stat(h5py.h5f.get_name(held)), file.status):
+                    h5py.h5f.flush(held)

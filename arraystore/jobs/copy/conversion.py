@@ -6,6 +6,7 @@ from contextlib import suppress
 from arraystore.errors import ExistsError, StaleError, StorageError, UsageError, naming, warn
 from arraystore.formats import suffixes
 from arraystore.formats.chunking import Chunks
+from arraystore.formats.hdf5 import sharing
 from arraystore.jobs.copy.transfer import run_copy
 from arraystore.jobs.planning.plan import Plan
 from arraystore.jobs.publish import destination
@@ -60,11 +61,14 @@ def in_group(tree: Tree) -> Tree:
 
 def survey(source: Source) -> tuple[Tree, Inputs]:
     """List a source's objects and files. Which files it reads is known only once it is open."""
+    for path in source.paths:
+        sharing.ensure_flushed(path)
     before = {path: signatures.glance(path) for path in filter(os.path.isfile, source.paths)}
     tree = source.survey()
     inputs = Inputs(source.files(tree))
     for path, signature in before.items():
-        if signatures.glance(path) != signature:
+        # A source with no list of files, such as one in SWMR mode, is expected to change.
+        if inputs.paths is not None and signatures.glance(path) != signature:
             raise StaleError(f"{path} changed while it was being opened; run the job again")
     return tree, inputs
 

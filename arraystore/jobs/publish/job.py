@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from arraystore.errors import StaleError, StorageError, naming, storage_error
+from arraystore.formats.hdf5 import sharing
 from arraystore.jobs.publish import destination
 from arraystore.jobs.runtime.budget import Budget
 from arraystore.jobs.runtime.journal import Journal
@@ -25,7 +26,14 @@ class Inputs:
     """The files that a job reads, as they were when it began. None if it reads anything else."""
 
     def __init__(self, paths: list[str] | None) -> None:
-        self.paths, self._signatures = paths, signatures.take(paths or ())
+        self.paths = paths
+        self._ensure_flushed()
+        self._signatures = signatures.take(paths or ())
+
+    def _ensure_flushed(self) -> None:
+        """What an HDF5 writer has yet to flush changes no signature."""
+        for path in self.paths or ():
+            sharing.ensure_flushed(path)
 
     def fingerprint(self, *options: object, times_only: bool = False) -> str | None:
         """A digest of the files' state and of the options' reprs.
@@ -39,6 +47,7 @@ class Inputs:
         return digest([s and s.numbers() for s in self._signatures], options, *checksums)
 
     def check_unchanged(self) -> None:
+        self._ensure_flushed()
         for path, taken in zip(self.paths or (), self._signatures, strict=True):
             if signatures.has_changed(path, taken):
                 raise StaleError(

@@ -51,7 +51,7 @@ def other(path):
 
 
 def test_file_that_another_process_writes_is_refused_until_it_is_closed(path, other, monkeypatch):
-    store = path.with_suffix(".zarr")
+    earlier, store = ars.open(path), path.with_suffix(".zarr")
     other("f = h5py.File(path, 'r+'); x = f['x']; x[4:] = 9")
     for attempt in (
         lambda: ars.open(path),
@@ -60,12 +60,24 @@ def test_file_that_another_process_writes_is_refused_until_it_is_closed(path, ot
     ):
         with pytest.raises(ars.ArrayStoreError, match=r"run\.h5 is open for writing in another"):
             attempt()
+    with pytest.raises(ars.ArrayStoreError, match=r"run\.h5 (was changed|is open for writing)"):
+        ars.convert(earlier, store)
     assert not store.exists()
     with monkeypatch.context() as changed:
         changed.setenv("HDF5_USE_FILE_LOCKING", "FALSE")
         assert ars.open(path)["x"][1] == 1
     other("f.close()")
     assert ars.convert(path, store)["x"][:].tolist() == [0, 1, 2, 3, 9, 9, 9, 9]
+
+
+def test_writer_that_arrives_during_a_job_stops_it(path, other):
+    def arrive(block):
+        other("import fcntl; f = open(path); fcntl.flock(f, fcntl.LOCK_EX)")  # the lock alone
+        return block
+
+    with pytest.raises(ars.ArrayStoreError, match="open for writing"):
+        ars.transform(arrive, ars.open(path)["x"], path.with_suffix(".zarr"), workers=1)
+    assert not path.with_suffix(".zarr").exists()
 
 
 def test_reader_in_another_process_is_no_obstacle_and_we_are_none_to_a_writer(path, other):
@@ -79,6 +91,15 @@ def test_workers_read_a_file_that_their_parent_has_open_for_writing(path):
     with h5py.File(path, "r+"):
         store = ars.convert(path, path.with_suffix(".zarr"), executor="processes", workers=2)
     assert store["text"][:].tolist() == [b"a", b"b"]
+
+
+def test_path_gives_what_our_own_h5py_has_not_flushed(path):
+    with h5py.File(path, "r+") as file:
+        dataset = file["x"]
+        dataset[4:] = 9
+        assert ars.convert(path, path.with_suffix(".zarr"))["x"][3:5].tolist() == [3, 9]
+        dataset[4:] = 7
+        assert ars.open(path)["x"][4] == 7
 
 
 def test_reopening_works_after_it_was_refused_once(path, other):
@@ -120,6 +141,16 @@ def test_swmr_writer_may_append_during_a_job(path, other):
     other(START_SWMR)
     result = ars.transform(append, ars.open(path)["x"], path.with_suffix(".zarr"), workers=1)
     assert result[:].tolist() == list(range(5))
+
+
+def test_swmr_file_is_converted_while_its_writer_appends_without_pause(path, other):
+    other(START_SWMR + "; import threading; stop = threading.Event()")
+    loop = f"while not stop.wait(0.002): {APPEND}"
+    other(f"t = threading.Thread(target=exec, args=({loop!r}, globals()), daemon=True); t.start()")
+    for number in range(4):
+        rows = ars.convert(path, path.with_name(f"{number}.zarr"))["x"][:]
+        assert len(rows) >= 5 and rows.tolist() == list(range(len(rows)))
+    other("stop.set(); t.join()")
 
 
 def test_virtual_dataset_reads_a_source_that_is_in_swmr_mode(path, other):
