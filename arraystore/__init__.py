@@ -4,6 +4,12 @@ The names in `__all__` are public, and nothing else is. Each is imported when it
 """
 
 import importlib
+import sys
+
+if sys.platform == "win32":
+    raise ImportError(
+        "arraystore needs the file locks and system calls of Linux or macOS; on Windows, use WSL"
+    )
 
 TYPE_CHECKING = False  # importing `typing` would take longer than all the rest of this module
 if TYPE_CHECKING:

@@ -22,8 +22,8 @@ def open(
 
     `mode` is "r", "r+" to write as well, or "a" to make an empty store if there is none. HDF5 is
     only read. `mmap=False` reads without mapping, for network file systems. `missing="fill"`
-    reads an absent shard as fill values. `follow_external` lets an HDF5 file refer to files
-    outside its own directory tree.
+    reads an absent shard as fill values. `follow_external` lets an HDF5 file or the symbolic links
+    of a store lead to files outside its own directory tree.
     """
     if mode not in ("r", "r+", "a"):
         raise UsageError(f"mode must be 'r', 'r+' or 'a', not {mode!r}")

@@ -86,12 +86,16 @@ class ChunkCoder:
     def decode_some(self, stored: Sequence[bytes], places: np.ndarray) -> np.ndarray:
         """A few variable-length items, by their places among those of all the chunks."""
         decoded, count = self.chain.decode_ragged(stored), self.count
-        items = (item_at(decoded[at // count], count, at % count) for at in places.tolist())
+        if self.chain.has_checksums(stored):
+            items = (item_at(decoded[at // count], count, at % count) for at in places.tolist())
+        else:  # Only the lengths of all its items can show that a chunk is damaged.
+            split = [unframe(data, count) for data in decoded]
+            items = (split[at // count][at % count] for at in places.tolist())
         return np.fromiter(items, object, len(places))
 
 
 def item_at(data: Buffer, count: int, place: int) -> bytes:
-    """One of `count` framed items, without building those before it."""
+    """One of `count` framed items, without building those before it or checking those after it."""
     at, read = 4, _NUMBER.unpack_from
     try:
         for _ in range(place):

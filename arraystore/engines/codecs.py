@@ -34,7 +34,7 @@ os.register_at_fork(
 
 
 @functools.cache
-def _library(name: str) -> Any:
+def imported(name: str) -> Any:
     """Each is imported on first use, to start quickly."""
     with _importing:
         return importlib.import_module(name)
@@ -73,14 +73,25 @@ def zstd_header(frame: Buffer) -> tuple[int, int | None]:
     return start + width, declared if width else None
 
 
-def _is_one_frame(data: Buffer, at: int) -> bool:
-    """Whether the blocks that start at `at`, and then any checksum, end exactly with the data."""
-    is_last = False
+def _frame_end(data: Buffer) -> int | None:
+    """Where the first zstd frame ends, by the sizes of its blocks; None if it is cut short."""
+    is_last, at = False, zstd_header(data)[0]
     while not is_last and at + 3 <= len(data):
         header = int.from_bytes(data[at : at + 3], "little")
         is_last, is_repeated_byte = bool(header & 1), header & 6 == 2
         at += 3 + (1 if is_repeated_byte else header >> 3)
-    return is_last and at + (data[4] & 4) == len(data)
+    end = at + (data[4] & 4)  # The flag for a checksum is also its length.
+    return end if is_last and end <= len(data) else None
+
+
+def _can_join(chunk: Buffer) -> bool:
+    """Whether a chunk may be decoded with the next one straight after it.
+
+    libzstd holds each frame to the size that it declares, and refuses output that does not fit.
+    So the output can only be wrong if a frame that is cut short swallows what follows, which its
+    checksum shows. A frame without one must end with its chunk.
+    """
+    return bool(chunk[4] & 4) or _frame_end(chunk) == len(chunk)
 
 
 @dataclass(frozen=True)
@@ -89,21 +100,47 @@ class Zstd(Codec):
     checksum: bool = True
 
     def encode(self, data: Buffer) -> Buffer:
-        return _library("numcodecs.zstd").compress(data, self.level, self.checksum)
+        return imported("numcodecs.zstd").compress(data, self.level, self.checksum)
 
     def decode(self, data: Buffer, size: int | None, out: np.ndarray | None) -> Buffer:
-        start, declared = zstd_header(data)
+        declared = zstd_header(data)[1]
+        if declared is None:
+            return self._decode_unsized(data, size, out)
         _checked_size(declared, size)
         if out is None:
-            out = np.empty((declared if size is None else size) or 0, np.uint8)
-        if declared and declared >= _LARGE_CHUNK and _is_one_frame(data, start):
+            out = np.empty(declared, np.uint8)
+        if declared >= _LARGE_CHUNK and _frame_end(data) == len(data):
             return self._decode_frame(data, out)
         return self.decode_joined(data, out)
 
     @staticmethod
+    def _decode_unsized(data: Buffer, size: int | None, out: np.ndarray | None) -> Buffer:
+        """Decode what a streaming compressor wrote, in pieces, up to the size expected or allowed."""
+        rest = memoryview(data)
+        while rest:  # The stream reader does not notice a frame that is cut short.
+            if (end := _frame_end(rest)) is None:
+                raise ValueError("its zstd frame is cut short")
+            rest = rest[end:]
+        library, decoded = imported("zstandard"), bytearray()
+        limit = LARGEST_RAGGED_CHUNK if size is None else size
+        try:
+            reader = library.ZstdDecompressor().stream_reader(data, read_across_frames=True)
+            while piece := reader.read(min(_LARGE_CHUNK, limit + 1 - len(decoded))):
+                decoded += piece
+                if len(decoded) > limit:
+                    raise ValueError(f"it expands past {limit} bytes")
+        except library.ZstdError as error:
+            raise ValueError(str(error)) from None
+        _checked_size(len(decoded), size)
+        if out is None:
+            return decoded
+        out[:] = np.frombuffer(decoded, np.uint8)
+        return out
+
+    @staticmethod
     def _decode_frame(frame: Buffer, out: np.ndarray) -> np.ndarray:
         """Quicker than numcodecs on large frames, but blind to one that is cut short."""
-        library = _library("zstandard")
+        library = imported("zstandard")
         if not hasattr(_local, "zstd"):
             _local.zstd = library.ZstdDecompressor()
         try:
@@ -116,7 +153,7 @@ class Zstd(Codec):
 
     def encode_rows(self, rows: np.ndarray) -> list[Buffer]:
         """A frame for each row. numcodecs would set up a compressor, and take the GIL, for each."""
-        compressor = _library("zstandard").ZstdCompressor(self.level, write_checksum=self.checksum)
+        compressor = imported("zstandard").ZstdCompressor(self.level, write_checksum=self.checksum)
         frames = compressor.multi_compress_to_buffer(list(rows))
         return [frames[place] for place in range(len(rows))]
 
@@ -124,7 +161,7 @@ class Zstd(Codec):
     def decode_joined(frames: Buffer, out: np.ndarray) -> np.ndarray:
         """Decode frames in one call. numcodecs accepts short output, so callers check headers."""
         try:
-            _library("numcodecs.zstd").decompress(frames, out)
+            imported("numcodecs.zstd").decompress(frames, out)
         except RuntimeError as error:
             raise ValueError(str(error)) from None
         return out
@@ -138,10 +175,10 @@ class Deflate(Codec):
     wrapper: str = "zlib"
 
     def encode(self, data: Buffer) -> Buffer:
-        return getattr(_library("deflate"), f"{self.wrapper}_compress")(data, self.level)
+        return getattr(imported("deflate"), f"{self.wrapper}_compress")(data, self.level)
 
     def decode(self, data: Buffer, size: int | None, out: np.ndarray | None) -> Buffer:
-        library = _library("deflate")
+        library = imported("deflate")
         try:
             if size is not None:
                 return getattr(library, f"{self.wrapper}_decompress")(data, size)
@@ -163,7 +200,7 @@ class Blosc(Codec):
 
     def encode(self, data: Buffer) -> Buffer:
         name = self.compressor.encode()
-        blosc = _library("numcodecs.blosc")
+        blosc = imported("numcodecs.blosc")
         return blosc.compress(data, name, self.level, self.shuffle, 0, self.itemsize)
 
     def decode(self, data: Buffer, size: int | None, out: np.ndarray | None) -> Buffer:
@@ -172,7 +209,7 @@ class Blosc(Codec):
             raise ValueError("its Blosc data is cut short")
         _checked_size(struct.unpack_from("<I", data, 4)[0], size)
         try:
-            decoded = _library("numcodecs.blosc").decompress(data, out)
+            decoded = imported("numcodecs.blosc").decompress(data, out)
         except RuntimeError as error:
             raise ValueError(str(error)) from None
         return decoded if out is None else out
@@ -233,7 +270,7 @@ class _Checksum(Codec):
 class Crc32c(_Checksum):
     def digest(self, data: Buffer) -> bytes:
         # google-crc32c before 1.9 takes only `bytes` and NumPy arrays.
-        return struct.pack("<I", _library("google_crc32c").value(np.frombuffer(data, np.uint8)))
+        return struct.pack("<I", imported("google_crc32c").value(np.frombuffer(data, np.uint8)))
 
 
 @dataclass(frozen=True)
@@ -317,17 +354,27 @@ class Chain:
         if self._joinable and size < _SMALL_CHUNK and set(map(type, chunks)) == {bytes}:
             length, declared = zstd_header(chunks[0])
             header = chunks[0][:length]
-            if declared == size and all(map(bytes.startswith, chunks, itertools.repeat(header))):
+            alike = declared == size and all(
+                map(bytes.startswith, chunks, itertools.repeat(header))
+            )
+            # The flag for a checksum is in the header that they share. A lone chunk has no neighbour.
+            if alike and (header[4] & 4 or len(chunks) == 1 or all(map(_can_join, chunks))):
                 Zstd.decode_joined(b"".join(chunks), out.reshape(-1))
                 return
         for chunk, row in zip(chunks, out, strict=True):
             self.decode(chunk, size, row)
 
+    def has_checksums(self, chunks: Sequence[Buffer]) -> bool:
+        """Whether decoding these chunks proves that they are as they were written."""
+        if self._joinable:
+            return all(len(chunk) > 4 and chunk[4] & 4 for chunk in chunks)
+        return any(isinstance(step, Deflate | _Checksum) for step in self.steps)
+
     def decode_ragged(self, chunks: Sequence[Any]) -> list[Buffer]:
         """Decode chunks of unknown size."""
         if self._joinable and len(chunks) > 1:
             sizes = [zstd_header(chunk)[1] or LARGEST_RAGGED_CHUNK for chunk in chunks]
-            if sum(sizes) < LARGEST_RAGGED_CHUNK:
+            if sum(sizes) < LARGEST_RAGGED_CHUNK and all(map(_can_join, chunks)):
                 joined = Zstd.decode_joined(b"".join(chunks), np.zeros(sum(sizes), np.uint8))
                 view, ends = joined.data, np.cumsum(sizes).tolist()
                 return [view[end - size : end] for end, size in zip(ends, sizes, strict=True)]

@@ -246,12 +246,17 @@ class Region:
             self.file.write(offset, pattern[: stop - offset])
 
     def stored_rows(self) -> list[list[int]]:
-        """The ranges of rows that are not wholly holes of a sparse file."""
+        """The ranges of rows that are not wholly holes of a sparse file.
+
+        POSIX promises that a hole reads as zeros, and a system that cannot tell reports none.
+        """
         found, at = list[list[int]](), self.offset
         while at < self.end:
             try:
                 first = os.lseek(self.file.fd, at, os.SEEK_DATA)
             except OSError as error:  # ENXIO: no more data; otherwise the system cannot tell
+                if self.file.size() < self.end:
+                    raise self.file.cut_short(self.end) from None
                 return found if error.errno == errno.ENXIO else [[0, self.shape[0]]]
             at = os.lseek(self.file.fd, first, os.SEEK_HOLE)
             low, high = first - self.offset, min(at, self.end) - self.offset

@@ -15,6 +15,7 @@ from arraystore.errors import (
 from arraystore.formats import npy
 from arraystore.formats.zarr import documents, group
 from arraystore.model.nodes import Node
+from arraystore.storage import paths
 from arraystore.storage.files import File
 from arraystore.storage.staging import STAGING_SUFFIX
 
@@ -37,7 +38,7 @@ def kind_of(path: str) -> str | None:
     """One of "zarr", "npy", "hdf5" and "parquet", or None."""
     if os.path.isdir(path):
         return "zarr" if documents.metadata_file(path) else None
-    if not os.path.lexists(path):
+    if not paths.exists(path):
         raise NoSuchFileError(f"no such file or directory: {path}")
     file = File(path)
     size = file.status.st_size
@@ -65,7 +66,7 @@ def open_path(
         raise DamagedError(f"{path} belongs to a job that has not finished; run that job again")
     before = _version(path)
     try:
-        return _open(documents.Store(path, writable, use_map, fill_missing), follow_external)
+        return _open(documents.Store(path, writable, use_map, fill_missing, follow_external))
     except (DamagedError, UnknownFormatError):
         if before is None or _version(path) != before:
             raise StaleError(
@@ -83,8 +84,8 @@ def _version(path: str) -> tuple[int, int] | None:
     return status.st_ino, status.st_ctime_ns if stat.S_ISDIR(status.st_mode) else 0
 
 
-def _open(store: documents.Store, follow_external: bool) -> Node:
-    path, writable, use_map, _ = store
+def _open(store: documents.Store) -> Node:
+    path, writable, use_map, _, follow_external = store
     kind = kind_of(path)
     if kind == "zarr":
         return group.open_directory(store)

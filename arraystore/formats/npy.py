@@ -5,6 +5,7 @@ import math
 import os
 import re
 import struct
+import time
 import warnings
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -12,12 +13,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from arraystore.engines.mapped import Region
-from arraystore.errors import DamagedError, StaleError, UnsupportedError, interpreting, naming
+from arraystore.errors import (
+    DamagedError,
+    ReadOnlyError,
+    StaleError,
+    UnsupportedError,
+    interpreting,
+    naming,
+)
 from arraystore.indexing.maps import IndexMap, Stride
 from arraystore.indexing.selection import Selection, Shape
 from arraystore.model import dtypes
 from arraystore.model.nodes import ArrayNode
-from arraystore.storage import locks, system
+from arraystore.storage import files, locks, system
 from arraystore.storage.cache import Cache
 from arraystore.storage.files import File
 from arraystore.units import KIB
@@ -129,6 +137,11 @@ class NpyArray(ArrayNode):
     def __init__(self, path: str, *, writable: bool, use_map: bool) -> None:
         # An overlay file system makes a new file when one is first opened for writing.
         file = File(path, os.O_RDWR if writable else os.O_RDONLY)
+        if writable and not file.status.st_mode & 0o222:  # The system lets root write regardless.
+            raise ReadOnlyError(
+                f"cannot change {path}: it is read-only. If it is in a cache, make a copy first, "
+                "as with `git annex unlock` or `dvc unprotect`"
+            )
         self.location, self.writable, self.use_map = path, writable, use_map
         self.header, self._identity = read_header(file), _identity(file)
         self.dtype = self.header.dtype
@@ -145,14 +158,19 @@ class NpyArray(ArrayNode):
 
     def region(self, writing: bool = False) -> Region:
         region: Region | None = self._open.get(writing)
-        if region is not None and not region.file.changed():
+        if region is not None and region.file.settled and not region.file.changed():
             return region
-        if region is not None and region.file.still_named():
-            file = region.file
-            file.status = os.fstat(file.fd)
+        held, moment = region and region.file, time.time_ns()
+        if held is not None and not held.detached() and held.still_named():
+            file = held
+            file.refresh()
+            file.settled |= not file.indirect and files.is_settled(file.status, moment)
         else:
             region, file = None, File(self.location, os.O_RDWR if writing else os.O_RDONLY)
         self._open.pop(writing, None)
+        if held is not None and file.layered and file.status.st_ino == self._identity[0]:
+            # No other file can have had the number while we held it, so this one was copied up.
+            self._identity = _identity(file)
         if _identity(file) != self._identity or read_header(file) != self.header:
             raise StaleError(f"{self.location} was replaced after it was opened; open it again")
         if region is None:

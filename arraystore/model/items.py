@@ -188,7 +188,7 @@ def _element_depth(dtype: np.dtype) -> int:
 
 def _nesting(value: Any) -> int:
     if isinstance(value, np.ndarray):
-        inner = value.ravel()[:64].tolist() if value.dtype == object else []
+        inner = value.ravel().tolist() if value.dtype == object else []
         return value.ndim + max(map(_nesting, inner), default=0)
     if isinstance(value, list | tuple):
         return 1 + max(map(_nesting, value), default=0)

@@ -8,6 +8,7 @@ import errno
 import os
 import stat
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -15,7 +16,9 @@ from typing import Any
 import numpy as np
 
 from arraystore.errors import DamagedError, naming, storage_error
-from arraystore.storage import system
+from arraystore.storage import permissions, system
+from arraystore.storage.paths import confined
+from arraystore.storage.paths import is_within as is_within
 
 Buffer = Any  # anything with the buffer protocol; `collections.abc.Buffer` needs Python 3.12
 MOST_SINGLE_SYNCS = 64
@@ -24,14 +27,31 @@ _MOST_VECTORS = 1024
 _TICK_NS = 20_000_000
 
 
-class File:
-    """An open regular file, closed when the last reference to it goes."""
+class _Device:
+    """What is known of a file system. Its number cannot pass to another while a file is open on it."""
 
-    __slots__ = ("fd", "path", "status")
+    def __init__(self, fd: int) -> None:
+        self.layered = system.is_layered(fd)
+
+
+_devices: weakref.WeakValueDictionary[int, _Device] = weakref.WeakValueDictionary()
+
+
+class File:
+    """An open regular file, closed when the last reference to it goes.
+
+    What was read from it may be cached for as long as it is `settled` and has not `changed`.
+    It is `indirect` if its path can come to mean other bytes with no trace on the descriptor:
+    a symbolic link can be pointed elsewhere, and an overlay copies a file up to its top layer
+    on the first write, which leaves earlier descriptors and mappings with the old one.
+    """
+
+    __slots__ = ("_device", "_opened", "fd", "indirect", "path", "settled", "status")
 
     def __init__(self, path: str, flags: int = os.O_RDONLY, *, within: str | None = None) -> None:
         """Open `path`. With `within`, refuse a symbolic link that leads out of that directory."""
         self.fd, self.path = -1, path
+        self._opened, self.indirect = time.time_ns(), False
         flags |= os.O_NONBLOCK  # so that a named pipe cannot hang us
         try:
             try:
@@ -40,7 +60,11 @@ class File:
                 if not within or error.errno != errno.ELOOP:
                     raise
                 self.fd = os.open(confined(path, within), flags, 0o666)
-            self.status = os.fstat(self.fd)
+                self.indirect = True
+            self.refresh()
+            number = self.status.st_dev
+            self._device = _devices.get(number) or _devices.setdefault(number, _Device(self.fd))
+            self.indirect |= self._device.layered and not flags & (os.O_RDWR | os.O_WRONLY)
         except OSError as error:
             raise storage_error(error, path) from None
         if not stat.S_ISREG(self.status.st_mode):
@@ -53,19 +77,41 @@ class File:
     def __reduce__(self) -> Any:
         raise TypeError("an open file cannot be pickled")
 
-    def changed(self) -> bool:
-        """Whether the file was written, cut, replaced or removed since `status` was taken."""
+    @property
+    def layered(self) -> bool:
+        return self._device.layered
+
+    def refresh(self) -> None:
+        """Take `status` anew."""
+        status = os.fstat(self.fd)
+        self.settled, self.status = is_settled(status, self._opened), status
+
+    def changed(self, by_path: bool = True) -> bool:
+        """Whether the file was written, cut, replaced or removed since `status` was taken.
+
+        A program can set the time of modification back, but that moves the time of change.
+        Without `by_path`, the replacement of an `indirect` file goes unseen.
+        """
+        then = self.status
         try:
-            now = os.fstat(self.fd)
+            if by_path and self.indirect:
+                if (now := os.stat(self.path)).st_ino != then.st_ino:
+                    return True
+            else:
+                now = os.fstat(self.fd)
         except OSError:  # NFS reports a file that another host removed as stale
             return True
-        then = self.status
         return (
-            now.st_mtime_ns != then.st_mtime_ns
+            now.st_ctime_ns != then.st_ctime_ns
+            or now.st_mtime_ns != then.st_mtime_ns
             or now.st_size != then.st_size
             or now.st_nlink != then.st_nlink
             or not now.st_nlink  # it may have been replaced between the open and the first `fstat`
         )
+
+    def detached(self) -> bool:
+        """Whether it must be opened again, because a mapping of it may no longer show writes."""
+        return self.indirect and (not self.settled or self.changed())
 
     def still_named(self) -> bool:
         """Whether `path` still leads to this file."""
@@ -160,30 +206,25 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1).view(np.uint8)
 
 
-def is_within(path: str, directory: str) -> bool:
-    """Whether one resolved path is another or lies under it."""
-    return path == directory or path.startswith(directory.rstrip("/") + "/")
+def create(path: str, *parts: Buffer, like: os.stat_result | None = None) -> File:
+    """Give a file exactly these contents, and the permissions of `like` if that is given.
 
-
-def confined(path: str, within: str) -> str:
-    """Resolve the symbolic links of `path`, which must stay under `within`."""
-    real = os.path.realpath(path)
-    if not is_within(real, within):
-        raise DamagedError(f"{path} is a link that leads out of the store, to {real}")
-    return real
-
-
-def create(path: str, *parts: Buffer) -> File:
-    """Give a file exactly these contents. Repeating the call, even concurrently, does no harm."""
+    Repeating the call, even concurrently, does no harm.
+    """
     file = File(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW)
+    if like is not None:
+        with naming(path):
+            permissions.copy(like, file.fd)
     end = file.write_all(0, parts)
     if file.status.st_size > end:
         file.truncate(end)
     return file
 
 
-def replace(path: str, parts: Sequence[Buffer], confirm: Callable[[], object], tag: str) -> None:
-    """Replace a file in one durable step.
+def replace(
+    path: str, parts: Sequence[Buffer], confirm: Callable[[], object], tag: str, neighbour: str = ""
+) -> None:
+    """Replace a file in one durable step. It keeps its permissions, or if new takes its neighbour's.
 
     `confirm` runs once the new contents lie in the directory, and raises if that directory is
     not the one meant. If the directory is swapped later, the rename finds nothing to move.
@@ -192,7 +233,11 @@ def replace(path: str, parts: Sequence[Buffer], confirm: Callable[[], object], t
     directory, name = os.path.split(path)
     temporary = f"{directory}/.{name}.{tag}.tmp"
     try:
-        create(temporary, *parts).sync()
+        with naming(path):
+            like = permissions.of_first(path, neighbour)
+            if os.path.lexists(temporary):  # It may be read-only, or another user's.
+                os.unlink(temporary)
+        create(temporary, *parts, like=like).sync()
         confirm()
         with naming(path):
             os.rename(temporary, path)
@@ -225,7 +270,12 @@ def _opened(path: str) -> Iterator[int]:
             os.close(fd)
 
 
-def is_settled(status: os.stat_result) -> bool:
-    """Whether a file was last written so long ago that the next write must get another time."""
-    tick = _TICK_NS if status.st_mtime_ns % 10**9 else 2 * 10**9
-    return time.time_ns() - status.st_mtime_ns > tick
+def is_settled(status: os.stat_result, now: int) -> bool:
+    """Whether any change to a file after the moment `now` must give it other times than these.
+
+    File times advance in ticks, so two writes in one tick can leave the same time.
+    """
+    written, changed = status.st_mtime_ns, status.st_ctime_ns
+    tick = _TICK_NS if changed % 10**9 else 2 * 10**9
+    # A time that is well ahead is of another host's clock, which says nothing about ours.
+    return all(not now - tick <= at <= time.time_ns() + tick for at in (written, changed))

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from arraystore.errors import StorageError, naming
-from arraystore.storage import system
+from arraystore.storage import permissions, system
 
 
 class LocksUnsupportedError(StorageError):
@@ -36,8 +36,13 @@ os.register_at_fork(
 
 
 @contextmanager
-def locked(path: str, *, create: bool = True) -> Iterator[None]:
-    """Hold the lock of the file at `path`. It ends early if the holder replaces that file."""
+def locked(
+    path: str, *, create: bool = True, neighbour: str = "", directory: bool = False
+) -> Iterator[None]:
+    """Hold the lock of the file or `directory` at `path`. It ends early if the holder replaces it.
+
+    A lock file that has to be created takes the permissions of the file `neighbour`.
+    """
     key = threading.get_ident(), path
     if key in _descriptors:
         yield
@@ -45,7 +50,7 @@ def locked(path: str, *, create: bool = True) -> Iterator[None]:
     process = os.getpid()
     try:
         with naming(path):
-            while not _acquire(key, create):
+            while not _acquire(key, create, neighbour, directory):
                 _release(key)
         yield
     finally:
@@ -53,13 +58,31 @@ def locked(path: str, *, create: bool = True) -> Iterator[None]:
             _release(key)
 
 
-def _acquire(key: tuple[int, str], create: bool) -> bool:
+def _open(path: str, create: bool, neighbour: str) -> int:
+    # NFS grants an exclusive lock only on a file that is open for writing.
+    flags = os.O_NOFOLLOW | os.O_NONBLOCK
+    is_new = create and not os.path.lexists(path)
+    try:
+        fd = os.open(path, flags | os.O_RDWR | (os.O_CREAT if create else 0), 0o666)
+    except PermissionError:
+        if is_new or not create or not os.access(os.path.dirname(path), os.W_OK):
+            raise
+        return os.open(path, flags)  # Another user made it, and a local disk asks for no more.
+    try:
+        if is_new and (like := permissions.of_first(neighbour)):
+            permissions.copy(like, fd)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
+
+
+def _acquire(key: tuple[int, str], create: bool, neighbour: str, directory: bool) -> bool:
     """Lock the file, and say whether its path still leads to it."""
     path = key[1]
-    # NFS grants an exclusive lock only on a file that is open for writing.
-    flags = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK | (os.O_CREAT if create else 0)
     with _guard:
-        fd = _descriptors[key] = os.open(path, flags, 0o666)
+        fd = os.open(path, os.O_DIRECTORY) if directory else _open(path, create, neighbour)
+        _descriptors[key] = fd
     try:
         fcntl.flock(fd, fcntl.LOCK_EX)
     except OSError as error:

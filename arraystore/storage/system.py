@@ -21,7 +21,7 @@ UNSUPPORTED = {errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOLCK, errn
 _libc = ctypes.CDLL(None, use_errno=True)
 _BYTE = ctypes.create_string_buffer(1)
 _PROBE = (ctypes.c_size_t * 2)(ctypes.addressof(_BYTE), 1)  # a struct iovec
-_TMPFS, _OVERLAY = 0x01021994, 0x794C7630
+_TMPFS, _OVERLAY, _FUSE = 0x01021994, 0x794C7630, 0x65735546
 _IN_MEMORY = {_TMPFS, 0x858458F6, 0x958458F6}  # with ramfs and hugetlbfs
 _MARK = "user.arraystore.source"
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -93,6 +93,11 @@ def _file_system(fd: int) -> int | None:
     return struct.unpack_from("l", found)[0] & 0xFFFFFFFF if known else None
 
 
+def is_layered(fd: int) -> bool:
+    """Whether a file may be on an overlay, be it the kernel's or one that runs through FUSE."""
+    return _file_system(fd) in (_OVERLAY, _FUSE)
+
+
 def clean_pages(fd: int) -> bool:
     """Write a file's dirty pages out, so that the next write through a mapping moves its time.
 
@@ -150,7 +155,7 @@ def sync(fd: int, *, directory: bool = False) -> None:
         else:
             os.fdatasync(fd)
     except OSError as error:
-        if error.errno not in UNSUPPORTED:
+        if error.errno not in {*UNSUPPORTED, errno.ENOTTY}:  # macOS's answer on SMB and exFAT
             raise
         if not directory:  # some network file systems cannot sync a directory at all
             os.fsync(fd)
@@ -164,13 +169,14 @@ def sync_file_system(fd: int) -> bool:
     return _call("syncfs", fd)
 
 
-def birth(fd: int) -> float | None:
+def birth(file: int | str) -> float | None:
     """When a file was made, if that is known. Its inode number may be that of a removed file."""
     if sys.platform != "linux":
-        return os.fstat(fd).st_birthtime
+        return os.stat(file).st_birthtime
     found, empty_path, wanted = ctypes.create_string_buffer(256), 0x1000, 0x800  # STATX_BTIME
+    where = (file, b"", empty_path) if isinstance(file, int) else (-100, os.fsencode(file), 0)
     with suppress(PermissionError):  # older container runtimes forbid the call
-        _call("statx", fd, b"", empty_path, wanted, found)
+        _call("statx", *where, wanted, found)
     known, seconds, nanoseconds = struct.unpack_from("I76xqI", found)
     return seconds + nanoseconds / 1e9 if known & wanted else None
 

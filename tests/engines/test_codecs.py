@@ -6,10 +6,12 @@ import zlib
 import numcodecs
 import numpy as np
 import pytest
+import zstandard
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from arraystore.engines.chunks import frame, item_at
+from arraystore.engines import codecs
+from arraystore.engines.chunks import ChunkCoder, frame, item_at
 from arraystore.engines.codecs import Blosc, Chain, Crc32c, Deflate, Fletcher32, Shuffle, Zstd
 
 CHAINS = [
@@ -92,3 +94,49 @@ def test_one_framed_item_is_found_or_the_chunk_is_refused(items):
     for damaged, expected in ((data[:-1], count), (data, count + 1), (b"", count)):
         with pytest.raises(ValueError):
             item_at(damaged, expected, count - 1)
+
+
+def streamed(data, checksum=False):
+    """A zstd frame that does not declare its size, as a streaming compressor writes it."""
+    compressor = zstandard.ZstdCompressor(write_content_size=False, write_checksum=checksum)
+    return compressor.compress(data)
+
+
+@pytest.mark.parametrize("size", [400, 600_000])
+@pytest.mark.parametrize("checksum", [True, False])
+def test_zstd_frame_without_a_size_decodes_whole_or_not_at_all(size, checksum):
+    chain, data = Chain([Zstd()]), np.random.default_rng(0).integers(0, 9, size, "u1").tobytes()
+    good, halves = streamed(data, checksum), streamed(data[:99]) + streamed(data[99:])
+    chain.decode_into([good, halves], out := np.empty((2, size), "u1"))
+    assert out.tobytes() == 2 * data
+    assert list(map(bytes, chain.decode_ragged([good, halves]))) == [data, data]
+    for bad in (streamed(data[:-1]), streamed(data + b"x"), good[:-1], good + b"x"):
+        with pytest.raises(ValueError):
+            chain.decode(bad, size)
+    with pytest.raises(ValueError):
+        chain.decode_ragged([good[:-1]])
+
+
+def test_zstd_frame_without_a_size_cannot_expand_past_the_limit(monkeypatch):
+    monkeypatch.setattr(codecs, "LARGEST_RAGGED_CHUNK", 1000)
+    with pytest.raises(ValueError, match="expands past 1000"):
+        Chain([Zstd()]).decode_ragged([streamed(bytes(1 << 20))])
+
+
+def test_zstd_frame_that_is_cut_short_does_not_swallow_its_neighbour():
+    chain = Chain([Zstd(1, checksum=False)])
+    noise, zeros = (
+        bytes(chain.encode(d)) for d in (np.random.default_rng(0).bytes(400), bytes(400))
+    )
+    chunks = [noise[: -len(zeros)], zeros]
+    with pytest.raises(ValueError):
+        chain.decode_into(chunks, np.empty((2, 400), "u1"))
+    with pytest.raises(ValueError):
+        chain.decode_ragged(chunks)
+
+
+def test_item_of_a_chunk_without_a_checksum_is_given_only_if_all_lengths_add_up():
+    coder, data = ChunkCoder((2,), np.array(b"", object), Chain()), frame([b"abc", b"de"])
+    assert coder.decode_some([data], np.array([1])).tolist() == [b"de"]
+    with pytest.raises(ValueError):
+        coder.decode_some([data.replace(b"\3", b"\2")], np.array([0]))

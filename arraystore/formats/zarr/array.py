@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
@@ -33,18 +34,20 @@ from arraystore.indexing.keys import checked_index
 from arraystore.indexing.selection import Selection, Shape, box_shape, boxes, whole_box
 from arraystore.model import items
 from arraystore.model.nodes import ArrayNode, GroupNode
-from arraystore.storage import files, locks
+from arraystore.storage import files, paths
 from arraystore.storage.cache import Cache
-from arraystore.storage.files import File
+from arraystore.storage.files import as_bytes
 
 _NOT_CONTENT = re.compile(r"/\.(lock[^/]*|[^/]*\.tmp)$")
+# Less than any other Zarr writer takes to open an array and resize it.
+_RECHECK_SECONDS = 0.00025
 
 
 class _Version:
     """One version of the metadata, with the files that were opened under it."""
 
     def __init__(self, document: Document, metadata: Json) -> None:
-        self.metadata, self.open = metadata, Cache()
+        self.metadata, self.open, self.recheck_at = metadata, Cache(), 0.0
         with interpreting(document.path):
             self.layout = layout.parse(metadata)
             self.mappable = self.layout is not None and memmap.claims_mapping(self.layout)
@@ -84,7 +87,10 @@ class ZarrArray(StoredNode, ArrayNode):
         if not version.mappable:
             return None
         region: Region | None = version.open.get("rows+" if writing else "rows")
+        if region is not None and region.file.detached():
+            region = version.open.get("rows+")  # A file that is open for writing is the live one.
         if region is not None:
+            # A mapping shows every write to its file, so only the file's size and name can fail it.
             with suppress(OSError):
                 status = os.fstat(region.file.fd)
                 if status.st_size >= region.end and status.st_nlink == region.file.status.st_nlink:
@@ -92,9 +98,7 @@ class ZarrArray(StoredNode, ArrayNode):
         assert version.layout is not None
         store = self.document.store
         try:
-            file = File(
-                version.shards.path(0), os.O_RDWR if writing else os.O_RDONLY, within=store.root
-            )
+            file = store.open(version.shards.path(0), writing)
         except NoSuchFileError:
             return None  # the chunked engine says what that means
         self.document.confirm()
@@ -102,24 +106,32 @@ class ZarrArray(StoredNode, ArrayNode):
         return region and version.open.keep("rows+" if writing else "rows", region)
 
     def region(self) -> Region | None:
-        """`_rows_of` the current version, in one system call: a change of length touches the data too."""
+        """The rows of a memmap array, found to be current by one `fstat` of the data file.
+
+        Each of our own changes of length or of elements moves that file's times. Other Zarr writers
+        may replace only the metadata, so that is looked at too, every `_RECHECK_SECONDS`.
+        """
         version = self._version
         if version is not None and not version.mappable and self.chunks is not None:
             return None
-        region: Region | None = None if version is None else version.open.get("quiet")
-        if region is not None and not region.file.changed():
-            return region
+        region: Region | None = None if version is None else version.open.get("settled")
+        if version is not None and region is not None and not region.file.changed(False):
+            if (now := time.monotonic()) < version.recheck_at:
+                return region
+            if self._now() is version and not region.file.detached():
+                version.recheck_at = now + _RECHECK_SECONDS
+                return region
         version = self._now()
-        version.open.pop("quiet", None)
+        version.open.pop("settled", None)
         if region := self._rows_of(version):
-            status = os.fstat(region.file.fd)
+            moment, status = time.time_ns(), os.fstat(region.file.fd)
             if (
-                files.is_settled(status)
+                files.is_settled(status, moment)
                 and self._now() is version
                 and self._rows_of(version) is region
             ):
                 region.file.status = status
-                version.open.keep("quiet", region)
+                version.open.keep("settled", region)
         return region
 
     @property
@@ -189,7 +201,7 @@ class ZarrArray(StoredNode, ArrayNode):
 
     def _layout(self) -> Layout:
         plan = self._now().layout
-        if plan is None:
+        if plan is None or plan.chunks_unset:
             raise UnsupportedError(f"convert {self.location} before changing its length")
         return plan
 
@@ -250,7 +262,7 @@ class ZarrArray(StoredNode, ArrayNode):
 
     @contextmanager
     def _held(self) -> Iterator[None]:
-        with locks.locked(f"{self.location}/.lock-user"):
+        with self.document.lock(".lock-user"):
             self.document.confirm()
             yield
 
@@ -283,7 +295,9 @@ class ZarrArray(StoredNode, ArrayNode):
             height = plan.coder.shape[0]
             rows = [[low // height, -(-high // height)] for low, high in region.stored_rows()]
             cells, ordinals = plan.coder.shape, spans.union(rows)
-            if plan.own.get("fill"):  # a hole reads as zero, which is then not the fill value
+            if as_bytes(
+                plan.coder.fill
+            ).any():  # a hole reads as zero, which is then not the fill value
                 return None
         else:
             cells = plan.shards
@@ -297,14 +311,12 @@ class ZarrArray(StoredNode, ArrayNode):
         return cells, np.stack(np.unravel_index(spans.members(ordinals), grid), axis=1)
 
     def files(self) -> list[str]:
-        found = [
-            f"{folder}/{name}" for folder, _, names in os.walk(self.location) for name in names
-        ]
+        found = (entry.path for entry in paths.walk(self.location, self.document.store.boundary))
         return sorted(path for path in found if not _NOT_CONTENT.search(path))
 
     def stored_bytes(self) -> int:
         with naming(self.location):
-            return sum(min(s.st_size, s.st_blocks * 512) for s in map(os.lstat, self.files()))
+            return sum(min(s.st_size, s.st_blocks * 512) for s in map(os.stat, self.files()))
 
     def dimension_names(self) -> list[str | None] | None:
         names = self.document.current().get("dimension_names")
@@ -325,10 +337,16 @@ class ZarrArray(StoredNode, ArrayNode):
 
     def check(self) -> None:
         version = self._now()
-        if version.layout and (region := self._rows_of(version)):
-            memmap.check(region, version.layout)
-        elif version.layout and version.mappable and (shard := version.shards.open(0)):
-            memmap.check_rewritten(shard, version.layout)
+        if (plan := version.layout) is None:
+            return
+        if region := self._rows_of(version):
+            memmap.check(region, plan)
+        elif plan.own.get("layout") != "memmap":
+            sharded.check_shape(version.shards)
+        elif paths.exists(path := version.shards.path(0)):
+            if version.mappable and (shard := version.shards.open(0)):
+                memmap.check_rewritten(shard, plan)
+            memmap.check_shape(self.document.store.open(path), plan, self.document.path)
 
 
 def _stream(region: Region, start: int, rows: np.ndarray) -> None:

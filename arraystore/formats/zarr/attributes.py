@@ -16,10 +16,11 @@ import numpy as np
 
 from arraystore.errors import interpreting
 from arraystore.formats.zarr import documents
-from arraystore.formats.zarr.documents import GROUP_ATTRIBUTE, Document, Json
+from arraystore.formats.zarr.documents import Document
+from arraystore.formats.zarr.metadata import GROUP_ATTRIBUTE, Json, ensure_private
 from arraystore.model import dtypes, items
 from arraystore.model.attributes import Attribute, LazyAttributes
-from arraystore.storage.files import File
+from arraystore.storage import paths
 
 # HDF5's and netCDF's bookkeeping for dimensions, which `dimension_names` replaces.
 _BOOKKEEPING = {"DIMENSION_LIST", "REFERENCE_LIST", "_Netcdf4Dimid", "_Netcdf4Coordinates"}
@@ -38,8 +39,8 @@ class StoredAttributes(LazyAttributes):
         v2_path = f"{source.directory}/.zattrs"
         if document["zarr_format"] == 2:
             with source.unreplaced():
-                if os.path.lexists(v2_path):
-                    raw = documents.read_raw(File(v2_path, within=source.store.root))
+                if paths.exists(v2_path):
+                    raw = documents.read_raw(source.store.open(v2_path))
                     self._plain = documents.parse(raw, v2_path)
         self._plain.pop(GROUP_ATTRIBUTE, None)
         with interpreting(source.path):
@@ -110,7 +111,7 @@ def apply(document: Json, changes: Mapping[str, Attribute | None], directory: st
         elif name != GROUP_ATTRIBUTE:
             plain.pop(name, None)
     if any(records.values()):
-        documents.ensure_private(document)["attributes"] = records
+        ensure_private(document)["attributes"] = records
     else:
         documents.private(document).pop("attributes", None)
 

@@ -19,7 +19,7 @@ from arraystore.engines.mapped import Region
 from arraystore.errors import UsageError
 from arraystore.formats import npy
 from arraystore.formats.zarr import attributes, datatypes, documents, layout, memmap, shard_index
-from arraystore.formats.zarr.documents import Json
+from arraystore.formats.zarr.metadata import ARRAY_FIELD, Json, new_private
 from arraystore.indexing import spans
 from arraystore.indexing.selection import Box, Selection, Shape, boxes, grid_shape
 from arraystore.model import dtypes, items
@@ -62,7 +62,7 @@ class Blueprint:
 
     def document(self, shape: Shape, binary: bool = False) -> Json:
         """The metadata, without attributes. `binary` says that strings are not all UTF-8."""
-        dtype, own = self.dtype, documents.new_private()
+        dtype, own = self.dtype, new_private()
         name = datatypes.BYTES if binary else datatypes.name_of(dtype)
         width = [dtype.itemsize] if name is None else []
         if dtype.hasobject:
@@ -109,7 +109,7 @@ class Blueprint:
             "fill_value": datatypes.fill_to_json(fill, name),
             "codecs": steps,
             "attributes": {},
-            documents.ARRAY_FIELD: own | self.extra,
+            ARRAY_FIELD: own | self.extra,
         }
 
     @cached_property

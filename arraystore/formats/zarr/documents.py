@@ -1,19 +1,18 @@
 """The metadata file of one array or group: read with suspicion, kept current, replaced atomically.
 
 A `Document` also guards against replacement. It remembers the random id of the node that it was
-opened on, and whoever opens another file of the node calls `confirm` afterwards. If the id is
-still the same, that file belongs to the same node.
+opened on, and which directory that was, since a copy has the same id. Whoever opens another file
+of the node calls `confirm` afterwards. If both are still the same, that file belongs to the node.
 """
 
 import base64
 import copy
 import hashlib
-import json
 import os
 import re
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 from arraystore.errors import (
@@ -24,21 +23,23 @@ from arraystore.errors import (
     interpreting,
     naming,
 )
-from arraystore.storage import files, locks, system
+from arraystore.formats.zarr import consolidated
+from arraystore.formats.zarr.metadata import (
+    FORMAT_VERSION,
+    Json,
+    metadata_file,
+    parse,
+    private,
+    read_raw,
+    serialise,
+)
+from arraystore.storage import files, locks, paths, system
 from arraystore.storage.cache import Cache
 from arraystore.storage.files import Buffer, File
 from arraystore.units import GIB, MIB, show_size
 
-FORMAT_VERSION = 1
-ARRAY_FIELD, GROUP_ATTRIBUTE = "arraystore", "_nc_arraystore"
-_EXTENSION = {"name": "arraystore", "must_understand": False, "version": FORMAT_VERSION}
-METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
-LARGEST_DOCUMENT = 64 * MIB
-MOST_CONTAINERS = 2_000_000  # lists and objects in one document, at about 100 bytes of memory each
 LARGEST_INLINE = MIB // 4
 LARGEST_SIDE_FILE = GIB
-
-Json = dict[str, Any]
 
 
 class Store(NamedTuple):
@@ -48,63 +49,32 @@ class Store(NamedTuple):
     writable: bool = False
     use_map: bool = True
     fill_missing: bool = False
+    follow_external: bool = False
+
+    @property
+    def boundary(self) -> str:
+        """The directory out of which no symbolic link may lead."""
+        return "/" if self.follow_external else self.root
+
+    def open(self, path: str, writing: bool = False) -> File:
+        if writing:
+            paths.check_unshared(path, self.root)
+        return File(path, os.O_RDWR if writing else os.O_RDONLY, within=self.boundary)
 
 
-def metadata_file(directory: str) -> str | None:
-    paths = (f"{directory}/{name}" for name in METADATA_FILES)
-    return next((path for path in paths if os.path.lexists(path)), None)
+class _Directory(NamedTuple):
+    """What tells a directory from a copy of it that has taken its name."""
 
+    device: tuple[str, int] | None  # With its host; None where inode numbers do not last.
+    inode: int
+    birth: float | None
 
-def new_private() -> Json:
-    return {**_EXTENSION, "id": os.urandom(8).hex()}
-
-
-def _holder(document: Json) -> tuple[Json, str]:
-    if document.get("node_type") == "array":
-        return document, ARRAY_FIELD
-    return document.setdefault("attributes", {}), GROUP_ATTRIBUTE
-
-
-def private(document: Json) -> Json:
-    """Our own field of a document; empty if someone else wrote it."""
-    holder, key = _holder(document)
-    return holder.get(key, {})
-
-
-def ensure_private(document: Json) -> Json:
-    holder, key = _holder(document)
-    return holder.setdefault(key, dict(_EXTENSION))
-
-
-def _too_large(path: str, size: int) -> UnsupportedError:
-    return UnsupportedError(
-        f"{path} is too large, at {show_size(size)}: the metadata of one array or group is limited "
-        f"to {show_size(LARGEST_DOCUMENT)} and {MOST_CONTAINERS} JSON lists and objects"
-    )
-
-
-def _checked(raw: bytes, path: str) -> bytes:
-    if len(raw) > LARGEST_DOCUMENT or raw.count(b"[") + raw.count(b"{") > MOST_CONTAINERS:
-        raise _too_large(path, len(raw))
-    return raw
-
-
-def read_raw(file: File) -> bytes:
-    if file.status.st_size > LARGEST_DOCUMENT:
-        raise _too_large(file.path, file.status.st_size)
-    return file.read(0, file.status.st_size)
-
-
-def parse(raw: bytes, path: str) -> Json:
-    with interpreting(path):
-        document = json.loads(_checked(raw, path))
-        if not isinstance(document, dict):
-            raise ValueError("it is not a JSON object")
-    return document
-
-
-def serialise(document: Json, path: str) -> bytes:
-    return _checked(json.dumps(document, separators=(",", ":")).encode() + b"\n", path)
+    @classmethod
+    def at(cls, path: str, layered: bool) -> "_Directory":
+        status = os.stat(path)
+        if layered:  # A write copies the directory up, which gives it a new time of birth.
+            return cls(None, status.st_ino, None)
+        return cls((system.host_id(), status.st_dev), status.st_ino, system.birth(path))
 
 
 class Document:
@@ -118,7 +88,9 @@ class Document:
         self._open = Cache()
         self._loaded: tuple[bytes, Json] = (b"", {})
         self.token: Any = None
+        self._directory: _Directory | None = None
         self._load()
+        self.confirm()  # The directory may have been swapped after its metadata was opened.
 
     def __getstate__(self) -> Json:
         return {**vars(self), "_loaded": (b"", {})}
@@ -126,13 +98,39 @@ class Document:
     def current(self) -> Json:
         """The metadata as it is now: the same object for as long as it has not changed."""
         held = self._open.get(0)
-        return self._load() if held is None or held[0].changed() else held[1]
+        return held[1] if held and held[0].settled and not held[0].changed() else self._load()
 
     def confirm(self) -> Json:
         """Like `current`, but also notices at once that the directory was swapped for another."""
         held = self._open.get(0)
-        same = held is not None and held[0].still_named() and not held[0].changed()
-        return held[1] if held is not None and same else self._load()
+        return self.current() if held and self._is_in_place(held[0]) else self._load()
+
+    def _is_in_place(self, file: File) -> bool:
+        """Whether the path leads to this open file, and so to the directory that it was opened in."""
+        with naming(self.path):
+            if not file.still_named():
+                return False
+            if not file.indirect and file.status.st_nlink == 1:
+                return True
+            # A copy that is made of links has the very same metadata file.
+            return _Directory.at(self.directory, file.layered) == self._directory
+
+    def _check_directory(self, file: File, is_held: bool) -> None:
+        """Refuse a copy of the directory, given the metadata file that was just opened in it.
+
+        Numbers from another host or mount say nothing, nor do those of an overlay unless a file in
+        the directory `is_held` open. Then the directory is accepted, and nothing cached is kept.
+        """
+        try:
+            found = _Directory.at(self.directory, file.layered)
+        except (FileNotFoundError, NotADirectoryError):
+            raise self._stale() from None
+        known = self._directory or found
+        if found != known:
+            if is_held or (known.device and known.device == found.device):
+                raise self._stale()
+            self._loaded = (b"", {})
+        self._directory = found
 
     @contextmanager
     def unreplaced(self) -> Iterator[None]:
@@ -150,13 +148,15 @@ class Document:
         )
 
     def _load(self) -> Json:
-        self._open.pop(0, None)
+        held = self._open.pop(0, None)
         try:
-            file = File(self.path, within=self.store.root)
+            file = self.store.open(self.path)
         except NoSuchFileError:
             if self.token is None:
                 raise
             raise self._stale() from None
+        with naming(self.directory):
+            self._check_directory(file, held is not None)
         raw = read_raw(file)
         known, document = self._loaded
         if raw != known or not document:
@@ -203,8 +203,17 @@ class Document:
                 f"{self.directory} is in Zarr v2, where only elements can be changed; convert it"
             )
         is_array = document["node_type"] == "array"
-        with locks.locked(f"{self.directory}/.lock" if is_array else self.path, create=is_array):
+        paths.check_unshared(self.path, self.store.root)
+        copies = consolidated.holders(
+            os.path.dirname(self.directory) if is_array else self.directory
+        )
+        own = self.lock(".lock") if is_array else locks.locked(self.path, create=False)
+        with consolidated.locked(copies), own:
             yield self.confirm()
+
+    def lock(self, name: str) -> AbstractContextManager[None]:
+        """The lock of one of an array's lock files."""
+        return locks.locked(f"{self.directory}/{name}", neighbour=self.path)
 
     @contextmanager
     def edit(self) -> Iterator[Json]:
@@ -214,14 +223,16 @@ class Document:
                 document = copy.deepcopy(before)
             yield document
             if document != before:
-                self.replace_file(self.path, [serialise(document, self.path)])
+                with consolidated.changing(os.path.dirname(self.directory)):
+                    self.replace_file(self.path, [serialise(document, self.path)])
                 self._load()
 
     def replace_file(self, path: str, parts: Sequence[Buffer]) -> None:
         """Replace one of the node's files, whose lock the caller holds."""
         # That lock reaches neither other hosts nor the writers of a node that replaces this one.
         tag = f"{system.host_id()}{zlib.crc32(ascii(self.token).encode()):08x}"
-        files.replace(path, parts, self.confirm, tag)
+        paths.check_unshared(path, self.store.root)
+        files.replace(path, parts, self.confirm, tag, neighbour=self.path)
 
     def blob(self, record: Any) -> bytes:
         """The bytes that `keep_blob` recorded."""
@@ -231,7 +242,7 @@ class Document:
             if not re.fullmatch("[0-9a-f]{32}", record["file"]):
                 raise ValueError(f"{record['file']!r} cannot be the name of a side file")
         with self.unreplaced():
-            file = File(f"{self.directory}/.blob-{record['file']}", within=self.store.root)
+            file = self.store.open(f"{self.directory}/.blob-{record['file']}")
         if file.status.st_size != record.get("size") or file.status.st_size > LARGEST_SIDE_FILE:
             raise DamagedError(f"{file.path} is damaged: it has the wrong size")
         with interpreting(file.path):
@@ -255,6 +266,7 @@ def keep_blob(data: bytes, directory: str) -> Any:
             f"{show_size(LARGEST_SIDE_FILE)}; store it as an array"
         )
     name = _digest(data)
-    files.create(f"{directory}/.blob-{name}", data).sync()
-    files.sync_paths([directory])
+    path = f"{directory}/.blob-{name}"
+    # A file that is there already may be a link into a cache, so it is not written into.
+    files.replace(path, [data], lambda: None, system.host_id(), neighbour=f"{directory}/zarr.json")
     return {"file": name, "size": len(data)}

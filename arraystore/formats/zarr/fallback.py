@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from arraystore.engines.codecs import imported
 from arraystore.errors import (
     ArrayStoreError,
     DamagedError,
@@ -17,6 +18,7 @@ from arraystore.errors import (
 )
 from arraystore.formats.zarr import layout
 from arraystore.formats.zarr.documents import Document
+from arraystore.formats.zarr.shards import make_directories
 from arraystore.indexing.selection import (
     Box,
     Selection,
@@ -27,7 +29,7 @@ from arraystore.indexing.selection import (
     pieces,
 )
 from arraystore.model import dtypes, items
-from arraystore.storage import files, locks
+from arraystore.storage import paths, permissions
 
 # These build Python objects from stored bytes, by unpickling them or otherwise.
 _UNSAFE_CODECS = {"pickle", "json2", "msgpack2"}
@@ -46,8 +48,7 @@ class Fallback:
     """One version of an array's metadata, opened by zarr-python."""
 
     def __init__(self, document: Document) -> None:
-        import zarr
-
+        zarr = imported("zarr")
         self.document, metadata = document, document.current()
         settings = [metadata.get(key) for key in ("codecs", "filters", "compressor")]
         with interpreting(document.path):
@@ -57,12 +58,9 @@ class Fallback:
                 f"{document.path} uses the {unsafe.pop()} codec, and arraystore never loads "
                 "serialised Python objects"
             )
-        for folder, folders, names in os.walk(document.directory):
-            for path in (f"{folder}/{name}" for name in folders + names):
-                if os.path.islink(path):
-                    files.confined(path, document.store.root)
-                if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
-                    raise DamagedError(f"{path} is not a regular file")
+        for entry in paths.walk(document.directory, document.store.boundary):
+            if not entry.is_file() and paths.exists(entry.path):
+                raise DamagedError(f"{entry.path} is not a regular file")
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -89,6 +87,8 @@ class Fallback:
         with interpreting(document.path):
             self.chunks, self.shards = self._grid()
             layout.check_extents(self.shape, self.chunks, self.shards, self.dtype.itemsize)
+            self.chunks = tuple(n or 1 for n in self.chunks)
+            self.shards = tuple(n or 1 for n in self.shards)
             value = self.array.fill_value
             usable = value is not None and not (self.dtype.hasobject and value == 0)
             self.fill = items.as_array(value, self.dtype) if usable else items.default(self.dtype)
@@ -126,11 +126,23 @@ class Fallback:
 
     def write(self, selection: Selection, block: np.ndarray) -> None:
         """zarr-python rewrites whole files without a lock, so its writers take turns."""
-        with locks.locked(f"{self.document.directory}/.lock"):
+        with self.document.lock(".lock"):
             self.document.confirm()
             for shard, inner, outer in pieces(selection, self.shards):
                 box = chunk_box(shard, self.shards, self.shape)
                 values = self._read_box(box)
                 inner.put(values, block[outer])
-                with self._reporting():
+                with self._reporting(), self._replacing(shard):
                     self.array[box] = values
+
+    @contextmanager
+    def _replacing(self, shard: Shape) -> Iterator[None]:
+        """Hold the file that zarr-python is about to replace to our rules on links and permissions."""
+        document = self.document
+        path = f"{document.directory}/{self.array.metadata.encode_chunk_key(shard)}"
+        paths.check_unshared(path, document.store.root)
+        make_directories(os.path.dirname(path))
+        like = permissions.of_first(path, document.path)
+        yield
+        if like and paths.exists(path):
+            permissions.copy(like, path)

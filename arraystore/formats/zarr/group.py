@@ -5,10 +5,11 @@ groups' metadata. If that directory's name is deleted, the object moves to anoth
 and the root group records the move for the links and references that still give the old path.
 """
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from arraystore.errors import (
@@ -21,10 +22,16 @@ from arraystore.errors import (
     interpreting,
     naming,
 )
-from arraystore.formats.zarr import documents, names
+from arraystore.formats.zarr import consolidated, documents, names
 from arraystore.formats.zarr.array import ZarrArray
 from arraystore.formats.zarr.blueprint import Blueprint
 from arraystore.formats.zarr.documents import Document, Json, Store
+from arraystore.formats.zarr.metadata import (
+    GROUP_ATTRIBUTE,
+    ensure_private,
+    is_transient,
+    new_private,
+)
 from arraystore.formats.zarr.node import StoredNode
 from arraystore.model import dtypes
 from arraystore.model.nodes import (
@@ -38,11 +45,11 @@ from arraystore.model.nodes import (
     split_path,
 )
 from arraystore.model.references import UNNAMED
-from arraystore.storage import files, system
+from arraystore.storage import files, paths, permissions, system
 
 
 def group_document(own: Json) -> Json:
-    attributes = {documents.GROUP_ATTRIBUTE: documents.new_private() | own}
+    attributes = {GROUP_ATTRIBUTE: new_private() | own}
     return {"zarr_format": 3, "node_type": "group", "attributes": attributes}
 
 
@@ -69,7 +76,7 @@ def open_directory(store: Store) -> Node:
     node = open_node(store, store.root, "/", None)
     assert isinstance(node, StoredNode)
     own, parent = documents.private(node.document.current()), os.path.dirname(store.root)
-    if "id" not in own or own.get("top") or not os.path.exists(f"{parent}/zarr.json"):
+    if "id" not in own or own.get("top") or not paths.exists(f"{parent}/zarr.json"):
         return node
     group = open_directory(store._replace(root=parent))
     if not isinstance(group, ZarrGroup):
@@ -129,15 +136,22 @@ class ZarrGroup(StoredNode, GroupNode):
         inner = tables.directories.get(name)
         if inner is None:
             impossible = name in ("", ".", "..") or "/" in name or "\0" in name
-            if impossible or name in tables.renamed or _is_transient(name):
+            if impossible or name in tables.renamed or is_transient(name):
                 return None
             inner = name
         path = f"{self.location}/{inner}"
         if documents.metadata_file(path) is None:
             return None
         if "/" in inner or os.path.islink(path):
-            return files.confined(path, self.document.store.root)
+            return paths.confined(path, self.document.store.boundary)
         return path
+
+    def _is_member(self, name: str) -> bool:
+        """A directory that may not be searched is listed, so that opening it gives the reason."""
+        try:
+            return self._directory(name) is not None
+        except PermissionError:
+            return name != "lost+found"
 
     def names(self) -> list[str]:
         with self.document.unreplaced(), naming(self.location):
@@ -145,7 +159,7 @@ class ZarrGroup(StoredNode, GroupNode):
             # Recorded members are listed even if their directory is gone, so that loss shows.
             known = {*tables.members, *tables.links}
             known.update(
-                n for n in [*listed, *tables.directories] if n not in known and self._directory(n)
+                n for n in [*listed, *tables.directories] if n not in known and self._is_member(n)
             )
         first = tables.members if tables.ordered else {}
         return [n for n in [*first, *sorted(known.difference(first))] if not n.startswith(UNNAMED)]
@@ -202,7 +216,7 @@ class ZarrGroup(StoredNode, GroupNode):
         moves = root._now().moved
         for number, (old, new) in enumerate(moves, 1):
             # A move is recorded before it is made, so the last one may not have happened.
-            if files.is_within(path, old) and (number < len(moves) or self._stored_at(new)):
+            if paths.is_within(path, old) and (number < len(moves) or self._stored_at(new)):
                 path = new + path[len(old) :]
         return path
 
@@ -213,6 +227,10 @@ class ZarrGroup(StoredNode, GroupNode):
         self._taken = 0, taken
         return names.directory_for(name, taken)
 
+    def _changing_members(self) -> AbstractContextManager[None]:
+        self.document.confirm()
+        return consolidated.changing(self.location)
+
     def add(self, name: str, array: Blueprint | None = None) -> Node:
         if not self.writable:
             raise self.read_only()
@@ -220,14 +238,14 @@ class ZarrGroup(StoredNode, GroupNode):
             raise UsageError(f"the name {name!r} has a NUL character, which HDF5 cannot hold")
         if len(split_path(self.name)) >= DEEPEST_NESTING:
             raise UnsupportedError(f"groups may be nested at most {DEEPEST_NESTING} deep")
-        with naming(self.location), self.document.locked():
+        with naming(self.location), self._changing_members(), self.document.locked():
             tables = self._now()
             if name in tables.links or name in tables.members or self._directory(name):
                 raise ExistsError(f"{self.location} has a member {name!r} already")
             inner = tables.directories.get(name) or self._directory_for(name)
             if inner != name and name not in tables.directories:
                 with self.document.edit() as edited:
-                    documents.ensure_private(edited).setdefault("directories", {})[name] = inner
+                    ensure_private(edited).setdefault("directories", {})[name] = inner
                 retry = True  # saving ended the lock
             else:
                 retry = False
@@ -237,11 +255,12 @@ class ZarrGroup(StoredNode, GroupNode):
     def _build(self, name: str, inner: str, array: Blueprint | None) -> None:
         staging = f"{self.location}/.arraystore-new"
         shutil.rmtree(staging, ignore_errors=True)
-        os.mkdir(staging)
+        permissions.make_directory(staging)
         try:
             built = (
                 array.create(staging, name) if array else write_group(staging, group_document({}))
             )
+            permissions.copy_to_files(os.stat(self.document.path), staging)
             files.sync_paths(built)
             self.document.confirm()
             system.rename_new(staging, f"{self.location}/{inner}")
@@ -259,7 +278,7 @@ class ZarrGroup(StoredNode, GroupNode):
             raise self.read_only()
         if name not in self.names():
             raise NoSuchMemberError(f"{self.location} has no member {name!r}")
-        with naming(self.location):
+        with naming(self.location), self._changing_members():
             if self._directory(name):
                 self._rescue_linked(join_path(self.name, name))
             directory = self._directory(name)
@@ -267,10 +286,21 @@ class ZarrGroup(StoredNode, GroupNode):
             if directory and os.path.islink(link := f"{self.location}/{name}"):
                 os.unlink(link)
             elif directory:
-                doomed = f"{self.location}/.arraystore-old-{os.urandom(6).hex()}"
-                os.rename(directory, doomed)
-                files.sync_paths([self.location])
-                shutil.rmtree(doomed)
+                self._remove_directory(directory)
+
+    def _remove_directory(self, directory: str) -> None:
+        """Make a directory stop being a member in one step, and then delete it."""
+        doomed = f"{self.location}/.arraystore-old-{os.urandom(6).hex()}"
+        try:
+            os.rename(directory, doomed)
+            files.sync_paths([self.location])
+        except OSError as error:
+            if error.errno != errno.EXDEV:  # An overlay cannot rename a lower layer's directory.
+                raise
+            while path := documents.metadata_file(directory):
+                os.unlink(path)
+            files.sync_paths([doomed := directory])
+        shutil.rmtree(doomed)
 
     def _unlist(self, name: str) -> None:
         """Drop a name from the tables. A directory of that name stays a member until it goes."""
@@ -295,7 +325,7 @@ class ZarrGroup(StoredNode, GroupNode):
         root = self.root()
         assert isinstance(root, ZarrGroup)
         while documents.private(root.document.current()).get("hard_links"):
-            inside = [link for link in root._hard_links(doomed) if files.is_within(link[2], doomed)]
+            inside = [link for link in root._hard_links(doomed) if paths.is_within(link[2], doomed)]
             if not inside:
                 return
             group, name, target = min(inside, key=lambda link: len(link[2]))
@@ -316,7 +346,3 @@ class ZarrGroup(StoredNode, GroupNode):
                 documents.private(edited).setdefault("links", {})[own_name] = {"hard": target}
             system.rename_new(node.location, f"{group.location}/{inner}")
             files.sync_paths([group.location, parent.location])
-
-
-def _is_transient(name: str) -> bool:
-    return name.startswith(".") and ".arraystore-" in name

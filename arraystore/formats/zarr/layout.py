@@ -35,6 +35,7 @@ class Layout:
     index: str | None = None  # "start", "end", or None without sharding
     index_checksum: bool = False
     own: Json = field(default_factory=dict)  # our field of the metadata, if we made the array
+    chunks_unset: bool = False  # whether the metadata gives an empty axis chunks of length 0
 
     def __post_init__(self) -> None:
         self.per_shard = grid_shape(self.shards, self.coder.shape)
@@ -78,6 +79,12 @@ def _lengths(values: Any, least: int, rank: int | None = None) -> Shape:
     return tuple(values)
 
 
+def _chunk_shape(values: Any, shape: Shape) -> Shape:
+    """zarr-python may give an empty axis chunks of length 0. There are none, so 1 does as well."""
+    lengths = _lengths(values, 0, len(shape))
+    return _lengths([c or int(not n) for c, n in zip(lengths, shape, strict=True)], 1)
+
+
 def _named(entry: Any) -> tuple[str, Json]:
     return (
         (entry, {}) if isinstance(entry, str) else (entry["name"], entry.get("configuration", {}))
@@ -114,7 +121,7 @@ def parse(document: Json) -> Layout | None:
 def check_extents(shape: Any, chunks: Any, shards: Any, itemsize: int) -> None:
     """Hold an array that zarr-python reads to the same limits."""
     _lengths(list(shape), 0)
-    inner, outer = (_lengths(list(extents), 1, len(shape)) for extents in (chunks, shards))
+    inner, outer = (_chunk_shape(list(extents), shape) for extents in (chunks, shards))
     _check_sizes(shape, math.prod(inner) * itemsize, math.prod(grid_shape(outer, inner)), itemsize)
 
 
@@ -130,7 +137,7 @@ def _check_sizes(shape: Shape, chunk_bytes: int, slots: int, itemsize: int) -> N
 
 def _parse_v2(document: Json) -> Layout | None:
     shape = _lengths(document["shape"], 0)
-    chunks = _lengths(document["chunks"], 1, len(shape))
+    chunks = _chunk_shape(document["chunks"], shape)
     name, filters = document["dtype"], [entry["id"] for entry in document.get("filters") or ()]
     if name == "|O" and filters in (["vlen-utf8"], ["vlen-bytes"]):
         dtype = dtypes.TEXT if filters == ["vlen-utf8"] else dtypes.BLOB
@@ -148,7 +155,9 @@ def _parse_v2(document: Json) -> Layout | None:
     ):
         return None
     coder = ChunkCoder(chunks, datatypes.fill_from_json(document["fill_value"], dtype), chain)
-    return Layout(shape, dtype, coder, chunks, ("", separator, ""))
+    return Layout(
+        shape, dtype, coder, chunks, ("", separator, ""), chunks_unset=0 in document["chunks"]
+    )
 
 
 _KNOWN_FIELDS = {
@@ -168,12 +177,12 @@ def _parse_v3(document: Json) -> Layout | None:
         raise ValueError(f"{separator!r} cannot separate the parts of a chunk's key")
     if not optional or grid != "regular" or encoding not in ("default", "v2"):
         return None
-    shards = chunks = _lengths(grid_settings["chunk_shape"], 1, len(shape))
+    shards = chunks = _chunk_shape(grid_settings["chunk_shape"], shape)
     steps = [_named(entry) for entry in document["codecs"]]
     index, checksum = None, False
     if [name for name, _ in steps] == ["sharding_indexed"]:
         settings = steps[0][1]
-        chunks = _lengths(settings["chunk_shape"], 1, len(shape))
+        chunks = _chunk_shape(settings["chunk_shape"], shape)
         index_steps = [_named(entry) for entry in settings["index_codecs"]]
         index, checksum = settings.get("index_location", "end"), len(index_steps) == 2
         usual = [("bytes", {"endian": "little"}), ("crc32c", {})]
@@ -202,9 +211,8 @@ def _parse_v3(document: Json) -> Layout | None:
         dtype = exact
         fill = _exact_fill(own, dtype, fill)
     key_parts = ("c" if encoding == "default" else "", separator, suffix)
-    return Layout(
-        shape, dtype, ChunkCoder(chunks, fill, chain), shards, key_parts, index, checksum, own
-    )
+    coder, unset = ChunkCoder(chunks, fill, chain), 0 in grid_settings["chunk_shape"]
+    return Layout(shape, dtype, coder, shards, key_parts, index, checksum, own, unset)
 
 
 def _exact_fill(own: Json, dtype: np.dtype, declared: np.ndarray) -> np.ndarray:

@@ -90,7 +90,7 @@ def is_tidy(region: Region, layout: Layout) -> bool:
 def check(region: Region, layout: Layout) -> None:
     """Check what other readers rely on, unless an unfinished change of length explains it."""
     file = region.file
-    file.status = os.fstat(file.fd)
+    file.refresh()
     if file.status.st_size < layout.own["size"]:
         raise file.cut_short(layout.own["size"])
     if npy.read_header(file).shape[1:] != layout.shape[1:]:
@@ -103,8 +103,26 @@ def check(region: Region, layout: Layout) -> None:
                 raise
 
 
+def check_shape(file: File, layout: Layout, path: str) -> None:
+    """Compare the shape in the metadata at `path` with the one that the data file was left with."""
+    if file.status.st_size < len(npy.MAGIC) or file.read(0, len(npy.MAGIC)) != npy.MAGIC:
+        return  # Another writer has rewritten the file.
+    header = npy.read_header(file).shape
+    # The header's length is not compared, since it lags behind while the length changes.
+    recorded = (layout.own["rows"], *header[1:])
+    if recorded != layout.shape:
+        raise DamagedError(
+            f"the records of {path} disagree: its shape is {layout.shape}, but arraystore last "
+            f"wrote {recorded}, and {file.path} declares {header}. If another Zarr writer resized "
+            "the array on purpose, convert it again; otherwise restore the shape"
+        )
+
+
 def check_rewritten(shard: Shard, layout: Layout) -> None:
-    """A file without our header is another writer's work, unless its rows are where we put them."""
+    """Check an array that was made in the memmap layout and cannot be mapped.
+
+    A file without our header is another writer's work, unless its rows are where we put them.
+    """
     if shard.entries[0, 0] == layout.own["offset"] and shard.file.size() == layout.own["size"]:
         raise DamagedError(
             f"{shard.file.path} has a damaged .npy header; its rows can still be read"

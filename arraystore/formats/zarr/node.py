@@ -1,7 +1,6 @@
 """What arrays and groups of a Zarr hierarchy have in common."""
 
 import base64
-import os
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ from arraystore.formats.zarr import attributes, documents
 from arraystore.formats.zarr.documents import Document
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import GroupNode, Node
+from arraystore.storage import paths
 
 
 def _numbers(values: Any, least: int = 0) -> bool:
@@ -70,4 +70,4 @@ class StoredNode(Node):
         return found
 
     def files(self) -> list[str]:
-        return [self.document.path, *filter(os.path.exists, [f"{self.location}/.zattrs"])]
+        return [self.document.path, *filter(paths.exists, [f"{self.location}/.zattrs"])]

@@ -76,7 +76,7 @@ class Shard:
             entries = _decode_index(file.read(file.status.st_size - size, size), layout)
         else:
             entries = self._read_first_index(layout)
-            file.status = os.fstat(file.fd)
+            file.refresh()
         if entries is None:
             raise DamagedError(f"{file.path} is damaged or cut short: its index fails its checksum")
         return entries

@@ -6,17 +6,18 @@ killed append, so a resize clears them before it uncovers them.
 """
 
 import math
-import os
 from collections.abc import Callable
 
 import numpy as np
 
 from arraystore.engines.chunked import Chunked
+from arraystore.errors import DamagedError
 from arraystore.formats.zarr import documents
 from arraystore.formats.zarr.documents import Document
 from arraystore.formats.zarr.layout import Layout
 from arraystore.formats.zarr.shards import Shards
 from arraystore.indexing import spans
+from arraystore.storage import paths
 
 
 def commit(document: Document, now: Layout, length: int, touched: set[int] | None = None) -> None:
@@ -40,8 +41,21 @@ def record_written(shards: Shards, current: Callable[[], Layout]) -> None:
         with document.locked():
             now = current()
             # A shrink may have removed some of them since.
-            kept = {n for n in shards.touched if os.path.exists(shards.path(n))}
+            kept = {n for n in shards.touched if paths.exists(shards.path(n))}
             commit(document, now, now.shape[0] if now.shape else 0, kept)
+
+
+def check_shape(shards: Shards) -> None:
+    """Look for a shard that is listed and present, but past the end. No writer's shrink leaves one."""
+    plan, document = shards.layout, shards.document
+    count = math.prod(plan.grid)
+    if not plan.shape or plan.written == spans.below(plan.written, count):
+        return
+    if any(n >= count and spans.contains(plan.written, n) for n in shards.ordinals()):
+        raise DamagedError(
+            f"the records of {document.path} disagree: its shape is {plan.shape}, but shards were "
+            "written past that end; restore the shape"
+        )
 
 
 def clear_past_end(shards: Shards) -> None:

@@ -11,7 +11,8 @@ To patch, which needs an index at the start and costs only the chunks that chang
 Chunk bytes are never overwritten. A reader that finds the first index torn, by a race or a crash
 in step 2, uses the copy. When dead chunks outweigh live ones the shard is rewritten.
 
-Readers take no lock, and cache an index for as long as its file has not changed.
+Readers take no lock. They cache an index for as long as its file has not changed, once the file's
+times are old enough for any change to move them.
 """
 
 import os
@@ -28,7 +29,7 @@ from arraystore.formats.zarr.layout import Layout
 from arraystore.formats.zarr.shard_index import ABSENT, Shard, encode_index, shard_parts, slots_of
 from arraystore.indexing import spans
 from arraystore.indexing.selection import Shape, strides
-from arraystore.storage import files, locks
+from arraystore.storage import files, paths, permissions
 from arraystore.storage.cache import Cache
 from arraystore.storage.files import Buffer, File
 
@@ -48,27 +49,27 @@ class Shards:
     def path(self, ordinal: int) -> str:
         path = f"{self.document.directory}/{self.layout.key(ordinal)}"
         if self.layout.key_parts[1] == "/":
-            files.confined(os.path.dirname(path), self.document.store.root)
+            paths.confined(os.path.dirname(path), self.document.store.boundary)
         return path
 
     def open(self, ordinal: int) -> Shard | None:
         """The shard as it is now, or None if it has no file and needs none."""
         shard = self._cache.get(ordinal)
-        if shard is not None and shard.settled and not shard.file.changed():
+        if shard is not None and shard.settled and shard.file.settled and not shard.file.changed():
             return shard
-        file = self._open_file(ordinal, os.O_RDONLY)
+        file = self._open_file(ordinal)
         if file is None:
             return None
         # Other writers may rewrite a file in place, which would be a bus error under a mapping.
         shard = Shard(file, self.layout, self.document.store.use_map and bool(self.layout.own))
         return self._cache.keep(ordinal, shard, 16 * self.layout.slots)
 
-    def _open_file(self, ordinal: int, flags: int) -> File | None:
+    def _open_file(self, ordinal: int, writing: bool = False) -> File | None:
         store, before = self.document.store, None
         while True:
             file = None
             with suppress(NoSuchFileError):
-                file = File(self.path(ordinal), flags, within=store.root)
+                file = store.open(self.path(ordinal), writing)
             metadata = self.document.confirm()
             if file is not None or store.fill_missing or not self._is_expected(ordinal, metadata):
                 return file
@@ -138,9 +139,9 @@ class Shards:
         """The shards that have a file, inside the array's bounds or past its last row."""
         directory, found = self.document.directory, []
         rank = len(self.layout.shape)
-        for folder, _, names in os.walk(directory):
-            for name in names:
-                key = os.path.relpath(f"{folder}/{name}", directory)
+        with self.document.unreplaced():
+            for entry in paths.walk(directory, self.document.store.boundary):
+                key = os.path.relpath(entry.path, directory)
                 numbers = tuple(map(int, re.findall(r"\d{1,18}", key)))[:rank]
                 if len(numbers) == rank and self.layout.key(self.layout.ordinal(numbers)) == key:
                     found.append(self.layout.ordinal(numbers))
@@ -149,7 +150,8 @@ class Shards:
     @contextmanager
     def exclusive(self, shard: Shape) -> Iterator[None]:
         ordinal = self.layout.ordinal(shard)
-        with locks.locked(f"{self.document.directory}/.lock-{ordinal % LOCK_FILES}"):
+        paths.check_unshared(self.path(ordinal), self.document.store.root)
+        with self.document.lock(f".lock-{ordinal % LOCK_FILES}"):
             self.document.confirm()
             # NFS keeps a replaced file that is still open under another name, seemingly unchanged.
             if (known := self._cache.get(ordinal)) is not None and not known.file.still_named():
@@ -170,8 +172,10 @@ class Shards:
         self._rewrite(ordinal, old, changes)
 
     def _patch(self, ordinal: int, old: Shard, changes: dict[int, Buffer]) -> None:
-        file = self._open_file(ordinal, os.O_RDWR)
-        if file is None or not os.path.samestat(file.status, old.file.status):
+        file = self._open_file(ordinal, writing=True)
+        # An overlay may have given the file another number in copying it up for this write.
+        same = file and (old.file.layered or os.path.samestat(file.status, old.file.status))
+        if file is None or not same or file.status.st_size != old.file.status.st_size:
             raise DamagedError(f"{old.file.path} was replaced by another writer during this write")
         if old.torn or not old.settled:  # a killed writer's copy is about to be buried
             file.write(0, encode_index(old.entries))
@@ -205,7 +209,7 @@ class Shards:
             return
         with naming(path):
             if self.layout.key_parts[1] == "/":
-                _make_directory(os.path.dirname(path))
+                make_directories(os.path.dirname(path))
             parts = shard_parts(self.layout, slots, [contents[slot] for slot in slots])
             self.document.replace_file(path, parts)
         self._cache.pop(ordinal, None)
@@ -216,10 +220,10 @@ class Shards:
             files.sync_paths([os.path.dirname(self.path(ordinal))])
 
 
-def _make_directory(path: str) -> None:
+def make_directories(path: str) -> None:
     """Make a directory and those above it, durably."""
     if not os.path.isdir(path):
-        _make_directory(os.path.dirname(path))
+        make_directories(os.path.dirname(path))
         with suppress(FileExistsError):
-            os.mkdir(path)
+            permissions.make_directory(path)
         files.sync_paths([os.path.dirname(path)])

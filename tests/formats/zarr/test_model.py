@@ -1,8 +1,10 @@
 """Any sequence of changes leaves an array equal to a NumPy model, for every reader."""
 
+import os
 import pickle
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +26,7 @@ from hypothesis.stateful import (
 import arraystore as ars
 from arraystore.errors import StaleError
 from arraystore.storage import system
+from sharing import contents, move_into_cache, not_shared, share, umask
 
 LENGTHS = st.integers(0, 9) | st.sampled_from([64, 130, 200])  # some cross into a new shard
 HANDLES = st.integers(0, 1)
@@ -58,6 +61,8 @@ class Machine(RuleBasedStateMachine):
         store = ars.open(self.path.parent, "a")
         store.create_array("x", self.model.shape, "i4", fill_value=fill, **self.options)
         self.handles = [store["x"], ars.open(self.path, "r+", mmap=False)]
+        self.attrs, self.members, self.consolidated = {}, {"x"}, False
+        share(self.path.parent)
 
     @rule(handle=HANDLES, data=st.data())
     def write(self, handle, data):
@@ -96,7 +101,71 @@ class Machine(RuleBasedStateMachine):
         for handle in self.handles:
             with pytest.raises(StaleError):
                 handle[...]
+        self.handles, self.attrs = [ars.open(self.path, "r+") for _ in self.handles], {}
+        share(self.path.parent)
+
+    @rule(handle=HANDLES, name=st.sampled_from("ab"), value=st.integers(0, 9))
+    def set_attribute(self, handle, name, value):
+        self.handles[handle].attrs[name] = self.attrs[name] = value
+
+    @rule(name=st.sampled_from("yz"))
+    def add_or_delete_member(self, name):
+        store = ars.open(self.path.parent, "r+")
+        if name in self.members:
+            del store[name]
+        else:
+            store.create_array(name, (2,), "i4", format=self.layout)
+        self.members ^= {name}
+
+    @rule(mask=st.sampled_from([0o000, 0o022, 0o077]))
+    def change_umask(self, mask):
+        os.umask(mask)
+
+    @rule()
+    def consolidate(self):
+        zarr.consolidate_metadata(self.path.parent)
+        self.consolidated = True
+        share(self.path.parent)
+
+    @rule(handle=HANDLES)
+    def restore_backup(self, handle):
+        """An open handle keeps to the store that it was opened on, or fails."""
+        store, backup = self.path.parent, self.root / "backup"
+        shutil.copytree(store, backup)
+        self.handles[handle][...] = later = self.fresh(self.model.shape)
+        store.rename(self.root / f"aside{self.counter}")
+        backup.rename(store)
+        for stale in self.handles:
+            with suppress(StaleError):
+                assert any(np.array_equal(stale[...], version) for version in (later, self.model))
         self.handles = [ars.open(self.path, "r+") for _ in self.handles]
+        share(store)
+
+    @rule()
+    def check_out_as_links(self):
+        """A copy whose files are links into a cache reads the same, and cannot change the cache."""
+        linked, cache = self.root / "linked", self.root / "cache"
+        before = move_into_cache(shutil.copytree(self.path.parent, linked), cache)
+        array = ars.open(linked, "r+", follow_external=True)["x"]
+        np.testing.assert_array_equal(array[...], self.model, strict=True)
+        with pytest.raises(PermissionError):
+            array.resize(len(self.model) + 1)
+        with suppress(PermissionError):
+            array[...] = -1
+        assert contents(cache) == before
+        shutil.rmtree(linked)
+        shutil.rmtree(cache)
+
+    @invariant()
+    def the_group_can_still_write_everything(self):
+        assert not_shared(self.path.parent) == {}
+
+    @precondition(lambda self: self.consolidated)
+    @invariant()
+    def consolidated_metadata_is_true(self):
+        group = zarr.open_group(self.path.parent, mode="r", use_consolidated=True)
+        assert set(group) == self.members
+        assert (group["x"].shape, dict(group["x"].attrs)) == (self.model.shape, self.attrs)
 
     @invariant()
     def every_reader_agrees(self):
@@ -113,7 +182,9 @@ class Machine(RuleBasedStateMachine):
         np.testing.assert_array_equal(zarr.open_array(self.path)[...], self.model, strict=True)
 
 
+@pytest.mark.filterwarnings("ignore:Consolidated metadata", "ignore:Object at")
 def test_array_equals_its_model_after_any_changes(layout, monkeypatch):
     monkeypatch.setattr(system, "sync", lambda fd, directory=False: None)
-    brief = settings(max_examples=settings().max_examples // 2, stateful_step_count=15)
-    run_state_machine_as_test(lambda: Machine(layout), settings=brief)
+    brief = settings(max_examples=settings().max_examples // 2, stateful_step_count=20)
+    with umask(0o077):
+        run_state_machine_as_test(lambda: Machine(layout), settings=brief)

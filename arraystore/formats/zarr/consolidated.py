@@ -1,0 +1,124 @@
+"""Keep consolidated metadata true: the copy of all its descendants' metadata that a group may hold.
+
+Other readers trust that copy, and their writers save what it says, so a stale one loses data.
+No single step can change both a node and the copies, so a writer:
+  1. locks the directory of the outermost group that has a copy, before it takes any other lock;
+  2. removes each copy, and marks its group with `consolidate` in our own field;
+  3. makes the change;
+  4. rebuilds each copy from the tree, and removes the mark.
+After a crash a copy is therefore true or absent. Readers do without an absent one, and the next
+change under a marked group brings it back.
+"""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+
+from arraystore.errors import ArrayStoreError, DamagedError, UnsupportedError, naming
+from arraystore.formats.zarr import metadata
+from arraystore.formats.zarr.metadata import Json
+from arraystore.storage import files, locks, paths, system
+from arraystore.storage.files import File
+
+_FIELD, _MARK = "consolidated_metadata", "consolidate"
+_INLINE = {"kind": "inline", "must_understand": False}
+_changing: set[tuple[int, int, str]] = set()  # The process, the thread and the outermost group.
+
+
+def _read(directory: str) -> Json:
+    file = File(f"{directory}/zarr.json")
+    return metadata.parse(metadata.read_raw(file), file.path)
+
+
+def _save(directory: str, document: Json) -> None:
+    path = f"{directory}/zarr.json"
+    paths.check_unshared(path, directory)
+    files.replace(path, [metadata.serialise(document, path)], lambda: None, f"{system.host_id()}c")
+
+
+def _has_copy(directory: str) -> bool:
+    """Whether a group has a copy, or is marked as being owed one."""
+    with suppress(DamagedError, UnsupportedError):  # No reader can use such a file.
+        file = File(f"{directory}/zarr.json")
+        if _MARK.encode() in (raw := metadata.read_raw(file)):  # The field's name starts so too.
+            document = metadata.parse(raw, file.path)
+            own = metadata.private(document) if document.get("attributes") else {}
+            return bool(document.get(_FIELD) or own.get(_MARK))
+    return False
+
+
+def holders(directory: str) -> list[str]:
+    """The groups that keep a copy, from `directory` itself upwards."""
+    found = []
+    while directory != "/" and paths.exists(f"{directory}/zarr.json"):
+        if _has_copy(directory):
+            found.append(directory)
+        directory = os.path.dirname(directory)
+    return found
+
+
+def locked(groups: list[str]) -> AbstractContextManager[None]:
+    """Take turns with every other change of metadata under these `holders`."""
+    return locks.locked(groups[-1], create=False, directory=True) if groups else nullcontext()
+
+
+@contextmanager
+def changing(group: str) -> Iterator[None]:
+    """Surround a change to the members of a group, or to their metadata."""
+    groups = holders(group)
+    key = os.getpid(), threading.get_ident(), "".join(groups[-1:])
+    with locked(groups):
+        outermost = key not in _changing
+        try:
+            _changing.add(key)
+            for directory in groups:
+                _withdraw(directory)
+            yield
+        finally:
+            if outermost:
+                _changing.discard(key)
+                for directory in groups:
+                    with suppress(ArrayStoreError):  # The mark stays, which is safe.
+                        _rebuild(directory)
+
+
+def _withdraw(directory: str) -> None:
+    document = _read(directory)
+    if document.pop(_FIELD, None):
+        document["attributes"] = document.get("attributes") or {}
+        metadata.ensure_private(document)[_MARK] = True
+        _save(directory, document)
+
+
+def _rebuild(directory: str) -> None:
+    document = _read(directory)
+    if document.get(_FIELD) or not metadata.private(document).pop(_MARK, None):
+        return
+    if metadata.private(document) == metadata.EXTENSION:
+        del document["attributes"][metadata.GROUP_ATTRIBUTE]
+    with naming(directory):
+        _save(directory, document | {_FIELD: _INLINE | {"metadata": _descendants(directory)}})
+
+
+def _descendants(top: str) -> dict[str, Json]:
+    """The metadata of every node under a group. zarr-python needs siblings to be listed together."""
+    found: dict[str, Json] = {}
+    waiting, seen = deque([""]), {os.path.realpath(top)}
+    while waiting:
+        prefix = waiting.popleft()
+        for name in sorted(os.listdir(f"{top}/{prefix}")):
+            directory = f"{top}/{prefix}{name}"
+            if metadata.is_transient(name) or not paths.exists(f"{directory}/zarr.json"):
+                continue
+            # A link must not get another tree's metadata copied into this one.
+            paths.confined(f"{directory}/zarr.json", top)
+            document = found[prefix + name] = _read(directory)
+            if document.get("node_type") == "group":
+                if (real := os.path.realpath(directory)) in seen:
+                    raise DamagedError(f"{directory} is a second name for the group {real}")
+                seen.add(real)
+                document[_FIELD] = _INLINE | {"metadata": {}}
+                waiting.append(f"{prefix}{name}/")
+    return found

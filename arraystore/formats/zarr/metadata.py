@@ -1,0 +1,80 @@
+"""Zarr's metadata as JSON: finding it, parsing it within limits, and our own field in it."""
+
+import json
+import os
+from typing import Any
+
+from arraystore.errors import UnsupportedError, interpreting
+from arraystore.storage import paths
+from arraystore.storage.files import File
+from arraystore.units import MIB, show_size
+
+FORMAT_VERSION = 1
+ARRAY_FIELD, GROUP_ATTRIBUTE = "arraystore", "_nc_arraystore"
+EXTENSION = {"name": "arraystore", "must_understand": False, "version": FORMAT_VERSION}
+METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
+LARGEST_DOCUMENT = 64 * MIB
+MOST_CONTAINERS = 2_000_000  # lists and objects in one document, at about 100 bytes of memory each
+
+Json = dict[str, Any]
+
+
+def metadata_file(directory: str) -> str | None:
+    return next(filter(paths.exists, (f"{directory}/{name}" for name in METADATA_FILES)), None)
+
+
+def is_transient(name: str) -> bool:
+    """Whether a name in a group's directory is that of unfinished work, and not of a member."""
+    return name.startswith(".") and ".arraystore-" in name
+
+
+def new_private() -> Json:
+    return {**EXTENSION, "id": os.urandom(8).hex()}
+
+
+def _holder(document: Json) -> tuple[Json, str]:
+    if document.get("node_type") == "array":
+        return document, ARRAY_FIELD
+    return document.setdefault("attributes", {}), GROUP_ATTRIBUTE
+
+
+def private(document: Json) -> Json:
+    """Our own field of a document; empty if someone else wrote it."""
+    holder, key = _holder(document)
+    return holder.get(key, {})
+
+
+def ensure_private(document: Json) -> Json:
+    holder, key = _holder(document)
+    return holder.setdefault(key, dict(EXTENSION))
+
+
+def _too_large(path: str, size: int) -> UnsupportedError:
+    return UnsupportedError(
+        f"{path} is too large, at {show_size(size)}: the metadata of one array or group is limited "
+        f"to {show_size(LARGEST_DOCUMENT)} and {MOST_CONTAINERS} JSON lists and objects"
+    )
+
+
+def _checked(raw: bytes, path: str) -> bytes:
+    if len(raw) > LARGEST_DOCUMENT or raw.count(b"[") + raw.count(b"{") > MOST_CONTAINERS:
+        raise _too_large(path, len(raw))
+    return raw
+
+
+def read_raw(file: File) -> bytes:
+    if file.status.st_size > LARGEST_DOCUMENT:
+        raise _too_large(file.path, file.status.st_size)
+    return file.read(0, file.status.st_size)
+
+
+def parse(raw: bytes, path: str) -> Json:
+    with interpreting(path):
+        document = json.loads(_checked(raw, path))
+        if not isinstance(document, dict):
+            raise ValueError("it is not a JSON object")
+    return document
+
+
+def serialise(document: Json, path: str) -> bytes:
+    return _checked(json.dumps(document, separators=(",", ":")).encode() + b"\n", path)
