@@ -160,7 +160,7 @@ class NpyArray(ArrayNode):
         region: Region | None = self._open.get(writing)
         if region is not None and region.file.settled and not region.file.changed():
             return region
-        held, moment = region and region.file, time.time_ns()
+        held, moment = region.file if region else None, time.time_ns()
         if held is not None and not held.detached() and held.still_named():
             file = held
             file.refresh()

@@ -270,12 +270,13 @@ def _opened(path: str) -> Iterator[int]:
             os.close(fd)
 
 
-def is_settled(status: os.stat_result, now: int) -> bool:
-    """Whether any change to a file after the moment `now` must give it other times than these.
+def is_settled(status: os.stat_result, since: int | None = None) -> bool:
+    """Whether any change to a file from now on, or `since` a moment, must give it other times than these.
 
     File times advance in ticks, so two writes in one tick can leave the same time.
     """
     written, changed = status.st_mtime_ns, status.st_ctime_ns
     tick = _TICK_NS if changed % 10**9 else 2 * 10**9
     # A time that is well ahead is of another host's clock, which says nothing about ours.
-    return all(not now - tick <= at <= time.time_ns() + tick for at in (written, changed))
+    now = time.time_ns()
+    return all(not (since or now) - tick <= at <= now + tick for at in (written, changed))
