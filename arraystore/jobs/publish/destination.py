@@ -62,7 +62,7 @@ def check_replaceable(dest: str, overwrite: bool, note: str = "") -> None:
         protected = access.find_read_only(dest)
     if protected:
         raise ReadOnlyError(
-            errno.EACCES,
+            errno.EROFS if os.statvfs(dest).f_flag & os.ST_RDONLY else errno.EACCES,
             f"overwrite will not replace {dest}, since this is read-only; write elsewhere, or make "
             "it writable first (in DVC or git-annex, unprotect or unlock it)",
             protected,
