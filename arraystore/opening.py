@@ -38,7 +38,7 @@ def open(
             "fill_missing": missing == "fill",
             "follow_external": follow_external,
         }
-        return wrap(detect.open_path(full, writable=mode != "r", **options))
+        return wrap(detect.open_given(path, writable=mode != "r", **options))
 
 
 def _handle_absent(path: str, mode: str) -> None:

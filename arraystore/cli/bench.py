@@ -44,7 +44,7 @@ def run(
     if plot:
         _check_plot(detect.path_of(plot), path)
     choice = Choice(include)
-    tree = Tree(detect.open_path(path, follow_external=follow_external), choice)
+    tree = Tree(detect.open_given(file, follow_external=follow_external), choice)
     choice.check_used(path)
     items, is_hdf5 = _largest(tree, path, bool(include)), detect.kind_of(path) == "hdf5"
     with _scratch(directory, path) as scratch, _processes(workers) as pool:

@@ -81,9 +81,7 @@ def _rows(label: str, found: dict[str, Any], indent: str) -> Iterator[list[str]]
 
 
 def report(path: str, as_json: bool, follow_external: bool) -> str:
-    found = _describe(
-        detect.open_path(detect.path_of(path), follow_external=follow_external), "/", {}
-    )
+    found = _describe(detect.open_given(path, follow_external=follow_external), "/", {})
     if as_json:
         return json.dumps(found, indent=2)
     rows = list(_rows(path, found, ""))

@@ -53,8 +53,14 @@ def kind_of(path: str) -> str | None:
     return "parquet" if start.startswith(b"PAR1") else None
 
 
+def open_given(given: str | os.PathLike[str], **options: bool) -> Node:
+    """Open a user's path. If that is a link, the files that an HDF5 file names lie beside it."""
+    return open_path(path_of(given), os.path.expanduser(os.fsdecode(given)), **options)
+
+
 def open_path(
     path: str,
+    named: str | None = None,
     *,
     writable: bool = False,
     use_map: bool = True,
@@ -66,7 +72,9 @@ def open_path(
         raise DamagedError(f"{path} belongs to a job that has not finished; run that job again")
     before = _version(path)
     try:
-        return _open(documents.Store(path, writable, use_map, fill_missing, follow_external))
+        return _open(
+            documents.Store(path, writable, use_map, fill_missing, follow_external), named or path
+        )
     except (DamagedError, UnknownFormatError):
         if before is None or _version(path) != before:
             raise StaleError(
@@ -84,7 +92,7 @@ def _version(path: str) -> tuple[int, int] | None:
     return status.st_ino, status.st_ctime_ns if stat.S_ISDIR(status.st_mode) else 0
 
 
-def _open(store: documents.Store) -> Node:
+def _open(store: documents.Store, named: str) -> Node:
     path, writable, use_map, _, follow_external = store
     kind = kind_of(path)
     if kind == "zarr":
@@ -106,4 +114,4 @@ def _open(store: documents.Store) -> Node:
         )
     from arraystore.formats.hdf5.group import open_file
 
-    return open_file(path, None if follow_external else os.path.dirname(path), use_map)
+    return open_file(named, follow_external, use_map)

@@ -39,7 +39,7 @@ def as_node(value: Any, follow_external: bool = False) -> Node:
     if isinstance(value, Array | Group):
         return value._node
     if is_path(value):
-        return detect.open_path(detect.path_of(value), follow_external=follow_external)
+        return detect.open_given(value, follow_external=follow_external)
     if _is_h5py(value):
         from arraystore.formats.hdf5.group import borrow
 

@@ -103,9 +103,9 @@ def _node(file: Hdf5File, path: str, info: Any) -> Hdf5Node:
     return node
 
 
-def open_file(path: str, tree: str | None, use_map: bool) -> Hdf5Group:
+def open_file(path: str, follow_external: bool, use_map: bool) -> Hdf5Group:
     """`path` is as the user named it, since the files that it names lie beside a link to it."""
-    file = Hdf5File(Place.of(path, tree is not None), use_map)
+    file = Hdf5File(Place.of(path, not follow_external), use_map)
     file.handle()
     return Hdf5Group(file, "/")
 

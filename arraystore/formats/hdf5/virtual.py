@@ -134,7 +134,8 @@ class Virtual:
     """The sources of a virtual dataset, and the part of it that each supplies."""
 
     def __init__(self, file: Hdf5File, dataset: Any, find: Callable[[Hdf5File, str], Node]) -> None:
-        creation, kind = dataset.get_create_plist(), dataset.get_type()
+        creation, kind = dataset.get_create_plist(), dataset.get_type().copy()
+        rank = dataset.rank  # opening a source in the same file under another name closes `dataset`
         self._file, self._find, self._files = file, find, {".": file}
         self._mappings: list[Mapping] = []
         self.absent: list[str] = []  # where the next file of a numbered series would appear
@@ -152,12 +153,11 @@ class Virtual:
                 self._mappings.append(mapping := _mapping(source, name, taken, filled))
                 self.plain &= mapping.taken is not None and source.open().get_type() == kind
                 unlimited += endless
-                rank = len(filled.shape)
                 bounds.append(
                     ((0,) * rank, (1 << 62,) * rank) if whole else filled.get_select_bounds()
                 )
         self.sources = [mapping.source for mapping in self._mappings]
-        self._index(np.array(bounds, np.int64).reshape(len(bounds), 2, dataset.rank))
+        self._index(np.array(bounds, np.int64).reshape(len(bounds), 2, rank))
         self._most_open = max(4, system.descriptor_limit() // 4)
         if unlimited > self._most_open:
             raise self._too_many(unlimited)

@@ -240,6 +240,53 @@ def write_converting_virtual(path, other):
         file.create_virtual_dataset("x", mapping)
 
 
+def move_to_blobs(home):
+    """Leave links in place of the files, as git-annex and the Hugging Face cache do."""
+    (blobs := home.parent / "blobs").mkdir()
+    for number, name in enumerate(("main.h5", "part.h5")):
+        (home / name).rename(blobs / str(number))
+        (home / name).symlink_to(f"../blobs/{number}")
+
+
+@pytest.mark.parametrize(
+    "write", [write_link, write_virtual, write_converting_virtual, write_external]
+)
+def test_tree_of_symbolic_links_is_read_like_the_files_themselves(home, write):
+    write(main := home / "main.h5", "part.h5")
+    move_to_blobs(home)
+    np.testing.assert_array_equal(ars.open(main)["x"], VALUES)
+    with h5py.File(main) as file:
+        for number, source in enumerate((main, file, [main])):
+            np.testing.assert_array_equal(ars.convert(source, home / f"{number}")["x"], VALUES)
+    assert ars.verify(main, home / "0").problems == []
+    (home.parent / "blobs/1").unlink()
+    with pytest.raises(ars.ArrayStoreError, match=r"part\.h5, a symbolic link whose target is"):
+        ars.convert(main, home / "store")
+
+
+@pytest.mark.parametrize("write", [write_link, write_virtual, write_converting_virtual])
+def test_snapshots_that_share_their_main_file_each_read_their_own_part(home, write):
+    write(home / "main.h5", "part.h5")
+    move_to_blobs(home)
+    (later := home.parent / "later").mkdir()
+    (later / "main.h5").symlink_to("../blobs/0")
+    (later / "part.h5").write_bytes((home / "part.h5").read_bytes())
+    with h5py.File(later / "part.h5", "r+") as file:
+        file["g/x" if write is write_link else "part"][0, 0] = 50
+    arrays = [ars.open(directory / "main.h5")["x"] for directory in (home, later)]
+    assert [array[0, 0] for array in arrays * 2] == [0, 50, 0, 50]
+
+
+def test_link_beside_a_linked_file_may_not_lead_further_out_than_that_does(home):
+    write_link(home / "parts/real.h5", "../../outside")
+    with h5py.File(home / "parts/real.h5", "w") as file:
+        file["x"] = h5py.ExternalLink("part.h5", "/g/x")
+    (home / "main.h5").symlink_to("parts/real.h5")
+    (home / "part.h5").symlink_to("../outside")
+    with pytest.raises(ars.ArrayStoreError, match="follow_external=True"):
+        ars.convert(home / "main.h5", home / "store")
+
+
 def test_link_that_h5py_would_resolve_from_the_working_directory_is_warned_of(home, monkeypatch):
     write_link(home / "main.h5", "other")
     (home / "other").rename(home / "parts/other")
