@@ -43,6 +43,13 @@ class Dialect:
             strict=strict,
         )
 
+    def absorb_padding(self, line: str) -> str:
+        """Move spaces that follow a closing quote into its cell, where a strict reader takes them."""
+        if self.options.quote == "none" or self.separator == " ":
+            return line
+        start = f"(?:^|(?<={re.escape(self.separator)})){' *' * self.spaced}"
+        return re.sub(f'({start}"(?:[^"]|"")*+)(?:(")( *)|$)', r"\1\3\2", line)
+
 
 def rows(path: str, dialect: Dialect, report: bool = False) -> Iterator[list[str]]:
     """All rows but the empty ones. With `report`, warn of those that may have been missing values.
@@ -53,7 +60,12 @@ def rows(path: str, dialect: Dialect, report: bool = False) -> Iterator[list[str
     width, separator, line = -1, dialect.separator, dialect.start + 1
     empty, first_empty = Counter[int](), dict[int, int]()  # by their width
     with open_text(path, dialect.options.encoding, dialect.start, newline="") as text:
-        reader = dialect.reader(text, strict=True)
+        # Only on a row's first line is it known which quotes open a cell.
+        lines = (
+            dialect.absorb_padding(raw) if number == line and '" ' in raw else raw
+            for number, raw in enumerate(text, line)
+        )
+        reader = dialect.reader(lines, strict=True)
         try:
             for row in reader:
                 filled = row and (row[0].strip() or "".join(row).strip())

@@ -591,3 +591,11 @@ def test_data_frames_and_sparse_matrices_in_memory_are_refused_and_not_cast(tmp_
     with pytest.raises(TypeError, match="toarray"):
         ars.convert(scipy.sparse.eye(3, format="csr"), tmp_path / "d")
     assert ars.convert(dict(pandas.DataFrame(columns)), tmp_path / "d")["id"][1] == 2**53 + 3
+
+
+def test_spaces_may_follow_a_closing_quote(tmp_path):
+    rows = ['"x" ,"a,"" ,b"  ', '5" ,"two\n,"" ,lines"', '"a,"," ,b"']
+    (tmp_path / "t.csv").write_text("\n".join(["left,right", *rows]))
+    store = ars.convert(tmp_path / "t.csv", tmp_path / "s")
+    assert store["left"][...].tolist() == ["x ", '5" ', "a,"]
+    assert store["right"][...].tolist() == ['a," ,b  ', 'two\n," ,lines', " ,b"]
