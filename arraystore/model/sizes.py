@@ -5,14 +5,18 @@ import math
 import numpy as np
 
 from arraystore.indexing.selection import chunk_box, grid_shape, run_shape
-from arraystore.model import items
+from arraystore.model import dtypes, items
 from arraystore.model.nodes import ArrayNode
 
-_OBJECT_OVERHEAD = 120
+OBJECT_OVERHEAD = 120  # the memory of a variable-length element, beyond its contents
+_LENGTH_BYTES = 4
 
 
 def item_bytes(node: ArrayNode) -> float:
-    """The stored size of an element: for variable lengths, the mean of samples across the array."""
+    """The stored size of an element: for variable lengths, the mean of samples across the array.
+
+    The estimate may be far too low, so nothing but speed should depend on it.
+    """
     if node.item_bytes is not None:
         return node.item_bytes
     if not node.dtype.hasobject or 0 in node.shape:
@@ -26,5 +30,18 @@ def item_bytes(node: ArrayNode) -> float:
     return float(np.mean([items.mean_size(values, node.dtype) for values in found]))
 
 
+def of_each(values: np.ndarray, dtype: np.dtype) -> list[int]:
+    """The stored size of each variable-length element, found without a copy where possible."""
+    flat, kind = values.reshape(-1), dtypes.holds(dtype)
+    if kind == "ragged" and not (base := dtypes.base_of(dtype)).hasobject:
+        return [_LENGTH_BYTES + len(row) * base.itemsize for row in flat.tolist()]
+    if kind in ("text", "string", "blob"):
+        found = flat.tolist()
+        if all(type(item) is bytes or (type(item) is str and item.isascii()) for item in found):
+            return [_LENGTH_BYTES + len(item) for item in found]
+    some = (items.pack(flat[start : start + 64], dtype) for start in range(0, len(flat), 64))
+    return [_LENGTH_BYTES + len(item) for packed in some for item in packed.tolist()]
+
+
 def item_memory(dtype: np.dtype, stored: float) -> int:
-    return math.ceil(stored) + _OBJECT_OVERHEAD if dtype.hasobject else dtype.itemsize
+    return math.ceil(stored) + OBJECT_OVERHEAD if dtype.hasobject else dtype.itemsize

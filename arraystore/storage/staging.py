@@ -296,6 +296,8 @@ def claim(dest: str) -> Iterator[Staging]:
             raise
         finally:
             stop.set()
-            heart.join()
+            # The wait is bounded, since the garbage collector may have made that thread free an
+            # h5py object, for which it needs a lock that this one may hold.
+            heart.join(ABANDONED_SECONDS)
             with suppress(OSError):
                 staging.leave(keep)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from arraystore.indexing import blocks
 from arraystore.indexing.selection import Box, Shape, box_shape, grid_shape
+from arraystore.jobs.planning import ragged
 from arraystore.jobs.planning.tiles import Tiles
 from arraystore.jobs.runtime.budget import COPIES, Budget
 from arraystore.jobs.sinks.base import Hints, Sink, Target
@@ -74,10 +75,18 @@ def plan_array(
     item: Item, sink: Sink, budget: Budget, largest: int, block_rows: int | None
 ) -> ArrayPlan:
     node = item.array
-    shape, stored, item_bytes = node.shape, node.stored(), sizes.item_bytes(node)
-    growing = _is_streamed(node)
-    target = sink.target(item, Hints(item_bytes, largest, growing, stored is not None, block_rows))
-    itemsize, unit = sizes.item_memory(node.dtype, item_bytes), target.unit
+    shape, stored, growing = node.shape, node.stored(), _is_streamed(node)
+    runs = ragged.measure(node) if node.dtype.hasobject else None
+    item_bytes = runs.mean if runs else sizes.item_bytes(node)
+    itemsize, largest_stored = sizes.item_memory(node.dtype, item_bytes), largest
+    if runs:  # Blocks are chosen by the mean size, so allow as many elements as fit at the worst.
+        count = runs.longest_within(largest)
+        # A sink takes half of what it is told for a shard of variable-length elements.
+        largest_stored = min(largest, math.ceil(2 * count * item_bytes))
+        largest = min(largest, count * itemsize)
+    hints = Hints(item_bytes, largest_stored, growing, stored is not None, block_rows)
+    target = sink.target(item, hints)
+    unit = target.unit
     bounds = (_ENDLESS, *shape[1:]) if growing else shape
     block, tiles = blocks.block_for(bounds, itemsize, node.chunks, unit, largest), None
     if block is None or growing:
@@ -90,10 +99,8 @@ def plan_array(
         block = blocks.grown(least, bounds, itemsize, min(blocks.USUAL_BLOCK, largest))
         if stored is None and not (growing or node.dtype.hasobject or dask_array(node) is not None):
             tiles = Tiles(node, block, largest)
-    needed = [
-        math.prod(blocks.clipped(extents, bounds)) * itemsize
-        for extents in (block, node.chunks or block)
-    ]
+    counts = [math.prod(blocks.clipped(each, bounds)) for each in (block, node.chunks or block)]
+    needed = [runs.memory(count) if runs else count * itemsize for count in counts]
     cost = max(COPIES * max(needed), tiles.cost if tiles else 0)
     if 0 not in bounds:
         what = "one chunk of the source" if needed[1] > needed[0] else "one block"
