@@ -12,8 +12,8 @@ import arraystore as ars
 PACKAGE = Path(ars.__file__).parent
 LAYERS = [
     {"__main__"}, {"cli"}, {"bench"}, {"training", "opening"}, {"jobs"}, {"sources"}, {"group"},
-    {"array"}, {"attrs"}, {"formats"}, {"virtual"}, {"model"}, {"engines"}, {"storage"},
-    {"indexing"}, {"units", "caching"}, {"errors"},
+    {"array"}, {"attrs"}, {"formats"}, {"virtual"}, {"conventions"}, {"model"}, {"engines"},
+    {"storage"}, {"indexing"}, {"units", "caching"}, {"errors"},
 ]  # fmt: skip
 HEAVY = {
     "h5py",

@@ -1,27 +1,56 @@
-"""Name a dataset's axes after their dimension scales, as netCDF does."""
+"""netCDF and CF: dimensions, variables, and the attributes that give numbers their meaning."""
 
+import base64
+import struct
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
+from arraystore.conventions import scales
 from arraystore.errors import ArrayStoreError
-from arraystore.model.attributes import Attribute, is_bare_dimension
+from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode, Node
 from arraystore.model.references import Reference
 
+# In lower case. Arrays that disagree on one of these cannot be joined.
+MEANING = {"scale_factor", "add_offset", "units", "unit", "calendar", "timezone"}
+MEANING |= {"_fillvalue", "missing_value", "_unsigned"}
+BOOKKEEPING = {*scales.LINKS, "_Netcdf4Dimid", "_Netcdf4Coordinates"}  # of dimensions
+NON_COORDINATE = "_nc4_non_coord_"  # begins the name of a variable that is named like a dimension
+NUMBERS = {"_FillValue", "missing_value", "scale_factor", "add_offset"}  # stored as arrays of one
+
+
+def is_bare_dimension(attributes: Mapping[str, Attribute]) -> bool:
+    """Whether a dataset only stands for a dimension, and is no variable."""
+    name = attributes["NAME"].plain() if "NAME" in attributes else ""
+    return str(name).startswith("This is a netCDF dimension but not a netCDF variable")
+
+
+def number_for_xarray(name: str, attribute: Attribute, zarr_type: str, hidden: object) -> Any:
+    """One of the `NUMBERS` as the scalar that xarray wants in Zarr, or `hidden` if there is none."""
+    values = attribute.values
+    if values is None or values.size != 1 or values.dtype.kind not in "biuf":
+        return hidden if name == "_FillValue" else attribute.plain()
+    if name == "_FillValue" and zarr_type.startswith("float"):
+        return base64.b64encode(struct.pack("<d", values.item())).decode()
+    if name == "_FillValue" and not zarr_type.startswith(("int", "uint", "bool")):
+        return hidden
+    return Attribute(values.reshape(()), values.dtype).plain() if np.isfinite(values) else hidden
+
 
 def axis_names(node: ArrayNode) -> list[str | None]:
-    attributes, shape = node.attributes(), node.shape
-    scales: dict[int, Node | None] = {}
-    for axis, attached in enumerate(_listed(attributes, "DIMENSION_LIST")):
+    """Name a dataset's axes after their dimension scales."""
+    attributes, found = node.attributes(), dict[int, Node | None]()
+    for axis, attached in enumerate(_listed(attributes, scales.ATTACHED)):
         if isinstance(attached, np.ndarray) and attached.size:
-            scales[axis] = node.referent(attached[0]) if type(attached[0]) is Reference else None
-    if "CLASS" in attributes and attributes["CLASS"].plain() == "DIMENSION_SCALE":
-        scales[0] = node
+            found[axis] = node.referent(attached[0]) if type(attached[0]) is Reference else None
+    if scales.is_scale(attributes):
+        found[0] = node
         # A scale cannot have scales, so netCDF numbers the further axes of such a variable.
         for axis, number in enumerate(_listed(attributes, "_Netcdf4Coordinates")[1:], 1):
-            scales[axis] = _numbered_dimension(node, number)
-    return [_name_for(scales.get(axis), length) for axis, length in enumerate(shape)]
+            found[axis] = _numbered_dimension(node, number)
+    return [_name_for(found.get(axis), length) for axis, length in enumerate(node.shape)]
 
 
 def _listed(attributes: Mapping[str, Attribute], name: str) -> list[object]:

@@ -62,6 +62,10 @@ class Attribute:
             values = items.unpack(items.pack(values, self.dtype), dtypes.TEXT).view(self.dtype)
         return values[()] if values.ndim == 0 else values.copy()
 
+    @property
+    def has_references(self) -> bool:
+        return self.dtype is not None and dtypes.has_references(self.dtype)
+
     def plain(self) -> Any:
         """The nearest strict JSON, for other tools."""
         return _plain(self.values)
@@ -106,12 +110,6 @@ class LazyAttributes(Mapping[str, Attribute]):
 
     def __len__(self) -> int:
         return len(self._names)
-
-
-def is_bare_dimension(attributes: Mapping[str, Attribute]) -> bool:
-    """Whether a dataset only stands for a netCDF dimension, and is no variable."""
-    name = attributes["NAME"].plain() if "NAME" in attributes else None
-    return str(name).startswith("This is a netCDF dimension but not a netCDF variable")
 
 
 def _is_json(value: Any) -> bool:

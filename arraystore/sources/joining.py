@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from arraystore.conventions import netcdf, scales
 from arraystore.errors import UsageError, listing
 from arraystore.indexing.maps import IndexMap
 from arraystore.model import dtypes, parts
@@ -18,11 +19,6 @@ from arraystore.virtual.joined import Joined
 from arraystore.virtual.memory import MemoryGroup
 from arraystore.virtual.views import View
 
-# Attributes that say what the numbers mean. Parts that disagree on one cannot share an array.
-_MEANING = {
-    *("scale_factor", "add_offset", "units", "unit", "calendar", "timezone"),
-    *("_fillvalue", "missing_value", "_unsigned"),
-}
 _NOT_JOINED = {parts.NAMES, parts.OFFSETS, parts.ATTRS}
 
 
@@ -102,11 +98,11 @@ class _Joiner:
             n for item in found for n in item.attributes if n not in _NOT_JOINED
         ):
             each = [item.attributes.get(name) for item in found]
-            if any(a and a.dtype is not None and dtypes.has_references(a.dtype) for a in each):
-                if name in ("DIMENSION_LIST", "REFERENCE_LIST"):
+            if any(a and a.has_references for a in each):
+                if name in scales.LINKS:
                     continue  # dimension names stand in for these
             elif _all_same(each) or (
-                name.lower() in _MEANING
+                name.lower() in netcdf.MEANING
                 and self._agree(path, f"the attribute {name!r}", list(map(_spelled, each)))
             ):
                 shared[name] = each[0]  # type: ignore[assignment]

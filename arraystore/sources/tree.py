@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from arraystore.conventions import scales
 from arraystore.errors import ArrayStoreError, UnsupportedError, listing, warn
 from arraystore.indexing import blocks
 from arraystore.model import dtypes, items, sizes
@@ -267,8 +268,8 @@ class Tree:
         for name, attribute in list(item.attributes.items()):
             values, dtype = attribute.values, attribute.dtype
             if dtype is not None and values is not None and dtypes.has_references(dtype):
-                values = self.relocated(item.node, values, dtype, note=name != "REFERENCE_LIST")
-                values = _without_dead_scales(name, values, dtype)
+                values = self.relocated(item.node, values, dtype, note=name != scales.USERS)
+                values = scales.without_null_links(name, values, dtype)
                 if values is None:
                     del item.attributes[name]
                     continue
@@ -292,12 +293,7 @@ def _paths_named_by(item: Item) -> Iterator[str]:
     yield item.origin.get("named_type", "")
     for name, attribute in sorted(item.attributes.items()):
         yield attribute.origin.get("named_type", "")
-        # A dimension scale goes on listing a dataset that was deleted without being detached.
-        if (
-            attribute.dtype is not None
-            and attribute.values is not None
-            and name != "REFERENCE_LIST"
-        ):
+        if attribute.dtype is not None and attribute.values is not None and name != scales.USERS:
             yield from items.reference_paths(attribute.values, attribute.dtype)
     node = item.node
     if not isinstance(node, ArrayNode) or not dtypes.has_references(node.dtype) or not node.root():
@@ -326,14 +322,3 @@ def _is_readable(node: Node) -> bool:
     except ArrayStoreError:
         return False
     return True
-
-
-def _without_dead_scales(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
-    """Detach dimension scales from datasets that are gone. libhdf5 fails on a null one."""
-    if name == "REFERENCE_LIST" and dtype.names and values.ndim == 1:
-        alive = values[[bool(target) for target in values[dtype.names[0]]]]
-        return alive if len(alive) else None
-    if name == "DIMENSION_LIST" and dtypes.holds(dtype) == "ragged" and values.ndim == 1:
-        axes = [scales[[bool(scale) for scale in scales]] for scales in values]
-        return items.objects(axes, values.shape, dtype) if any(map(len, axes)) else None
-    return values

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from arraystore.conventions import scales
 from arraystore.errors import StaleError, UnsupportedError
 from arraystore.indexing.maps import IndexMap, Stride, Transfer
 from arraystore.indexing.selection import Selection, Shape
@@ -117,9 +118,7 @@ class View(ArrayNode):
         return np.flatnonzero(np.diff(np.searchsorted(edges, rows.ravel(), "right"), prepend=-1))
 
     def attributes(self) -> Mapping[str, Attribute]:
-        found = dict(self.base.attributes())
-        for name in ("DIMENSION_LIST", "REFERENCE_LIST", "DIMENSION_LABELS"):  # of the base's axes
-            found.pop(name, None)
+        found = {n: a for n, a in self.base.attributes().items() if n not in scales.ABOUT_AXES}
         return parts.selected(found, self._rows())
 
     def change_attributes(self, changes: Mapping[str, Attribute | None]) -> None:

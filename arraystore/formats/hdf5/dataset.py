@@ -11,13 +11,14 @@ import numpy as np
 from h5py import h5d, h5s
 
 from arraystore.caching import cached_property
+from arraystore.conventions import netcdf
 from arraystore.engines.chunked import Chunked
 from arraystore.engines.chunks import ChunkCoder
 from arraystore.engines.mapped import Region
 from arraystore.errors import ArrayStoreError, StaleError, UnsupportedError
 from arraystore.formats import npy
 from arraystore.formats.hdf5 import chunks as chunk_index
-from arraystore.formats.hdf5 import external, filters, library, scales, types, values, virtual
+from arraystore.formats.hdf5 import external, filters, library, types, values, virtual
 from arraystore.formats.hdf5.chunks import ChunkTable, TableSource
 from arraystore.formats.hdf5.file import Hdf5File
 from arraystore.formats.hdf5.node import Hdf5Node, type_origin
@@ -424,4 +425,4 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
         return origin
 
     def dimension_names(self) -> list[str | None] | None:
-        return scales.axis_names(self)
+        return netcdf.axis_names(self)

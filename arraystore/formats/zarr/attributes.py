@@ -3,17 +3,14 @@
 If another tool changes or deletes the plain value, that is what counts, and the record is ignored.
 """
 
-import base64
 import hashlib
 import json
 import os
-import struct
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
+from arraystore.conventions import netcdf, scales
 from arraystore.errors import interpreting
 from arraystore.formats.zarr import documents
 from arraystore.formats.zarr.documents import Document
@@ -22,11 +19,6 @@ from arraystore.model import dtypes, items
 from arraystore.model.attributes import Attribute, LazyAttributes
 from arraystore.storage import paths
 
-# HDF5's and netCDF's bookkeeping for dimensions, which `dimension_names` replaces.
-_BOOKKEEPING = {"DIMENSION_LIST", "REFERENCE_LIST", "_Netcdf4Dimid", "_Netcdf4Coordinates"}
-_SCALE_MARKS = {"CLASS", "NAME"}
-# netCDF stores these as arrays of one, and xarray wants scalars.
-_CF_NUMBERS = {"_FillValue", "missing_value", "scale_factor", "add_offset"}
 _HIDDEN = object()
 
 
@@ -78,19 +70,11 @@ def _shown(name: str, attribute: Attribute, document: Json, is_scale: bool) -> A
         return _HIDDEN
     if attribute.dtype is None:
         return attribute.values
-    if name in _BOOKKEEPING or (is_scale and name in _SCALE_MARKS):
-        return _HIDDEN
-    values = attribute.values
-    if name not in _CF_NUMBERS or document["node_type"] != "array":
-        return attribute.plain()
-    if values is None or values.size != 1 or values.dtype.kind not in "biuf":
-        return _HIDDEN if name == "_FillValue" else attribute.plain()
-    number, kind = values.item(), str(document["data_type"])
-    if name == "_FillValue" and kind.startswith("float"):
-        return base64.b64encode(struct.pack("<d", number)).decode()  # as xarray spells it
-    if name == "_FillValue" and not kind.startswith(("int", "uint", "bool")):
-        return _HIDDEN
-    return Attribute(values.reshape(()), values.dtype).plain() if np.isfinite(number) else _HIDDEN
+    if name in netcdf.BOOKKEEPING or (is_scale and name in scales.MARKS):
+        return _HIDDEN  # `dimension_names` replaces these
+    if name in netcdf.NUMBERS and document["node_type"] == "array":
+        return netcdf.number_for_xarray(name, attribute, str(document["data_type"]), _HIDDEN)
+    return attribute.plain()
 
 
 def apply(document: Json, changes: Mapping[str, Attribute | None], directory: str) -> None:
@@ -98,8 +82,7 @@ def apply(document: Json, changes: Mapping[str, Attribute | None], directory: st
     plain = document["attributes"]
     records = dict(documents.private(document).get("attributes", {}))
     records |= {name: {} for name in plain if name not in records and name != GROUP_ATTRIBUTE}
-    scale = changes.get("CLASS")
-    is_scale = scale is not None and scale.plain() == "DIMENSION_SCALE"
+    is_scale = scales.is_scale(changes)
     for name, attribute in changes.items():
         shown = _HIDDEN
         if attribute is None:

@@ -105,9 +105,8 @@ def made_from(dest: str) -> str | None:
     try:
         kind = detect.kind_of(dest)
         if kind == "zarr":
-            return documents.private(documents.Document(documents.Store(dest), dest).current()).get(
-                "source"
-            )
+            document = documents.Document(documents.Store(dest), dest)
+            return documents.private(document.current()).get("source")
     except ArrayStoreError:
         return None
     return system.file_mark(dest) if kind == "npy" else None

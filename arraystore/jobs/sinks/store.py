@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from arraystore.conventions import netcdf
 from arraystore.formats import chunking
 from arraystore.formats.chunking import Chunks
 from arraystore.formats.zarr import attributes, documents, names
@@ -18,7 +19,6 @@ from arraystore.indexing.selection import Box, Shape, chunk_box, grid_shape, run
 from arraystore.jobs.runtime.tasks import Done
 from arraystore.jobs.sinks.base import Hints, Sink, Target, chunks_by_item
 from arraystore.model import dtypes
-from arraystore.model.attributes import is_bare_dimension
 from arraystore.model.nodes import ArrayNode, ExternalLink, SoftLink, TypeNode
 from arraystore.sources.tree import Item, Tree
 from arraystore.storage.files import as_bytes
@@ -176,11 +176,8 @@ class StoreSink(Sink):
     def _finish_group(self, item: Item, own: dict[str, Any]) -> list[str]:
         directory, paths = self._directories[item], []
         links = {name: _link(m) for name, m in item.members.items() if not item.owns(name)}
-        tables = {
-            "members": list(item.members),
-            "links": links,
-            "directories": self._renamed.get(item),
-        }
+        renamed = self._renamed.get(item)
+        tables = {"members": list(item.members), "links": links, "directories": renamed}
         own |= {key: table for key, table in tables.items() if table}
         if isinstance(item.node, TypeNode):
             own["dtype"] = dtypes.describe(item.node.dtype)
@@ -199,15 +196,11 @@ def _link(member: Item | SoftLink | ExternalLink) -> dict[str, str]:
 
 def _directories(members: dict[str, Item]) -> dict[str, str]:
     """Where each member of a group goes, so that xarray lists the variables that netCDF would."""
-    bare = {
-        name
-        for name, member in members.items()
-        if isinstance(member.node, ArrayNode) and is_bare_dimension(member.attributes)
-    }
+    arrays = {name: m.attributes for name, m in members.items() if isinstance(m.node, ArrayNode)}
+    bare = {name for name, found in arrays.items() if netcdf.is_bare_dimension(found)}
     found, taken, taken_below = {}, set[str](), set[str]()
     for name in members:
-        # This is netCDF's spelling for a variable that is named like a dimension.
-        short = name.removeprefix("_nc4_non_coord_")
+        short = name.removeprefix(netcdf.NON_COORDINATE)
         if name in bare:
             found[name] = f"{names.DIMENSIONS}/{names.directory_for(name, taken_below)}"
         else:

@@ -17,8 +17,8 @@ from arraystore.jobs.publish import destination
 from arraystore.jobs.publish.job import Job
 from arraystore.jobs.runtime.budget import Budget, default_memory
 from arraystore.jobs.transform.output import Output, path_of
-from arraystore.jobs.transform.splitting import Cuts, as_ratio
-from arraystore.jobs.transform.stages import Stages
+from arraystore.jobs.transform.splitting import Grid, as_ratio
+from arraystore.jobs.transform.stages import Transform
 from arraystore.sources.source import Source, fields_of
 from arraystore.sources.tree import Tree
 from arraystore.storage import staging
@@ -70,9 +70,9 @@ def transform(
     overlap = whole(overlap, "overlap", 0)
     factor = as_ratio(1 if ratio is None else ratio) if overlap or ratio is not None else None
     block_memory = default_memory() if memory is None else job.budget.memory
-    cuts = Cuts.plan(arrays, _checked_axis(tree, split_axis), overlap, factor, block, block_memory)
-    run = Stages(func, fields_of(tree), cuts, job.budget, output)
-    options = given.recipe, key, cuts, format, chunks, compression, job.budget.largest_block
+    grid = Grid.plan(arrays, _checked_axis(tree, split_axis), overlap, factor, block, block_memory)
+    run = Transform(func, fields_of(tree), grid, job.budget, output)
+    options = given.recipe, key, grid, format, chunks, compression, job.budget.largest_block
     with staging.claim(path) as claimed:
         destination.check_replaceable(path, overwrite)
         fingerprint = None if key is None else inputs.fingerprint(*options)

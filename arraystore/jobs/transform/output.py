@@ -21,7 +21,6 @@ from arraystore.jobs.publish.losses import warn_of_lost_members
 from arraystore.jobs.sinks.base import Sink
 from arraystore.jobs.sinks.store import Layout, StoreSink
 from arraystore.model import dtypes, parts
-from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode, Node, SoftLink, join_path
 from arraystore.sources.streams import as_root
 from arraystore.sources.tree import Item, Tree
@@ -96,10 +95,7 @@ class Output:
     def take_source(self, source: Tree, inputs: Inputs) -> None:
         """Refuse a destination that holds the source and other arrays as well."""
         self._source = source
-        locations = [
-            *(inputs.paths or ()),
-            *filter(None, (item.node.location for item in source.items)),
-        ]
+        locations = filter(None, [*(inputs.paths or ()), *(i.node.location for i in source.items)])
         if not any(files.is_within(location, self.dest) for location in locations):
             destination.check_apart(self.dest, (item.node.location for item in source.arrays))
             return
@@ -116,7 +112,9 @@ class Output:
     def inherits_references(self) -> bool:
         """Whether it replaces objects whose attributes hold only while no array changes shape."""
         old = self._old.items if self._old else []
-        return any(_refers(attribute) for item in old for attribute in item.attributes.values())
+        return any(
+            attribute.has_references for item in old for attribute in item.attributes.values()
+        )
 
     def prepare(self, results: Mapping[str, ArrayNode], same_rows: bool) -> tuple[Tree, Sink]:
         """`same_rows` says that each row of the results stands where its source's row did."""
@@ -175,10 +173,6 @@ def _carry_members(old: Item, group: MemoryGroup, results: Mapping[str, Node]) -
             group.members.setdefault(name, member.node)
 
 
-def _refers(attribute: Attribute) -> bool:
-    return attribute.dtype is not None and dtypes.has_references(attribute.dtype)
-
-
 def _inherit(old: Tree, new: Tree) -> None:
     """Give each object the attributes of the one that it replaces, and its storage where that fits."""
     before = {item.path: item for item in old.items}
@@ -188,7 +182,7 @@ def _inherit(old: Tree, new: Tree) -> None:
         if (was := before.get(item.path)) is None:
             continue
         for name, attribute in was.attributes.items():
-            if intact or not _refers(attribute):
+            if intact or not attribute.has_references:
                 item.attributes[name] = attribute
             else:
                 warn(

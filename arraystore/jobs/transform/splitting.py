@@ -41,7 +41,7 @@ def as_ratio(ratio: Any) -> Fraction:
 
 
 @dataclass(frozen=True)
-class Cuts:
+class Grid:
     """Blocks along one axis. They depend on the arrays and the memory, never on the workers."""
 
     axis: int
@@ -60,7 +60,7 @@ class Cuts:
         ratio: Fraction | None,
         block: int | None,
         memory: int,
-    ) -> "Cuts":
+    ) -> "Grid":
         length, step = arrays[0].shape[axis], ratio.denominator if ratio else 1
         overlap = -(-overlap // step) * step
         if block is not None:
@@ -154,7 +154,7 @@ def slice_bytes(arrays: list[ArrayNode], axis: int) -> int:
 
 
 @dataclass
-class Work:
+class BlockTask:
     """Calls the function on a block, and writes the result.
 
     A result that is as `expected` goes straight to its place in the output. Any other is saved in
@@ -162,7 +162,7 @@ class Work:
     """
 
     func: Callable[[Any], Any]
-    cuts: Cuts
+    grid: Grid
     directory: str
     expected: Mapping[str, tuple[Target, Any]] | None = None  # each field's target and description
 
@@ -170,7 +170,7 @@ class Work:
         return f"{self.directory}/parts/{number // 1000}/{number}.{field}"
 
     def __call__(self, number: int, inputs: Mapping[str | None, tuple[ArrayNode, Box]]) -> Done:
-        cuts, padded = self.cuts, self.cuts.padded(number)
+        grid, padded = self.grid, self.grid.padded(number)
         # A NumPy source's `read_box` gives a view, and the function is free to change its block.
         given = {
             name: node.read(Selection.of_box(box))
@@ -181,27 +181,27 @@ class Work:
         try:
             result = self.func(given.get(None, given))
             del given
-            result = cuts.trimmed(number, as_batch(result, cuts.axis))
+            result = grid.trimmed(number, as_batch(result, grid.axis))
             types = {path: dtypes.inferred(values) for path, values in result.items()}
         except Exception as error:
-            error.add_note(f"in the block {padded.start}:{padded.stop} along axis {cuts.axis}")
+            error.add_note(f"in the block {padded.start}:{padded.stop} along axis {grid.axis}")
             raise
-        length = next(iter(result.values())).shape[cuts.axis]
+        length = next(iter(result.values())).shape[grid.axis]
         fields = {
             path: [
                 dtypes.describe(types[path]),
-                [n for a, n in enumerate(values.shape) if a != cuts.axis],
+                [n for a, n in enumerate(values.shape) if a != grid.axis],
             ]
             for path, values in result.items()
         }
         note = {"length": length, "fields": fields}
-        fits = length == cuts.rows_out or number == cuts.count - 1
+        fits = length == grid.rows_out or number == grid.count - 1
         if (
             self.expected
             and fits
             and fields == {path: spec for path, (_, spec) in self.expected.items()}
         ):
-            span = range(number * cuts.rows_out, number * cuts.rows_out + length)
+            span = range(number * grid.rows_out, number * grid.rows_out + length)
             done = [
                 self.expected[p][0].put(along(0, span, v.shape), v)
                 for p, v in result.items()

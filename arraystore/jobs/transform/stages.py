@@ -18,7 +18,7 @@ from arraystore.jobs.runtime.runner import Runner
 from arraystore.jobs.runtime.tasks import Done, Task
 from arraystore.jobs.sinks import scratch
 from arraystore.jobs.transform.output import Output
-from arraystore.jobs.transform.splitting import COPIES_IN_FUNC, Cuts, Work, along, slice_bytes
+from arraystore.jobs.transform.splitting import COPIES_IN_FUNC, BlockTask, Grid, along, slice_bytes
 from arraystore.model import dtypes, parts
 from arraystore.model.nodes import ArrayNode
 from arraystore.virtual.joined import Joined
@@ -26,45 +26,45 @@ from arraystore.virtual.memory import Growing
 from arraystore.virtual.views import View
 
 
-class Stages:
+class Transform:
     """One transform."""
 
     def __init__(
         self,
         func: Callable[[Any], Any],
         sources: Mapping[str, ArrayNode],
-        cuts: Cuts,
+        grid: Grid,
         budget: Budget,
         output: Output,
     ) -> None:
-        self.func, self.cuts, self.budget, self.output = func, cuts, budget, output
+        self.func, self.grid, self.budget, self.output = func, grid, budget, output
         self.sources = {name or None: node for name, node in sources.items()}
-        self.step_bytes = slice_bytes(list(self.sources.values()), cuts.axis)
-        longest = max(len(cuts.padded(number)) for number in {0, cuts.count // 2, cuts.count - 1})
+        self.step_bytes = slice_bytes(list(self.sources.values()), grid.axis)
+        longest = max(len(grid.padded(number)) for number in {0, grid.count // 2, grid.count - 1})
         self.cost = min(
             COPIES_IN_FUNC * longest * self.step_bytes,
             max(budget.memory, 2 * longest * self.step_bytes),
         )
-        budget.require(self.cost, f"a block of {longest} along axis {cuts.axis}")
+        budget.require(self.cost, f"a block of {longest} along axis {grid.axis}")
         self.tiles: dict[str | None, Tiles] = {}
         for name, node in self.sources.items():
-            if cuts.crosses(node):
+            if grid.crosses(node):
                 needed = tuple(
-                    cuts.block if a == cuts.axis else max(1, n) for a, n in enumerate(node.shape)
+                    grid.block if a == grid.axis else max(1, n) for a, n in enumerate(node.shape)
                 )
                 self.tiles[name] = Tiles(node, needed, budget.largest_block)
                 budget.require(self.tiles[name].cost, f"cannot read {node.label}: one chunk")
         self.notes: dict[int, dict[str, Any]] = {}
 
     def build(self, runner: Runner, work: str) -> tuple[str, list[str]]:
-        self.work = Work(self.func, self.cuts, f"{work}/scratch")
+        self.task = BlockTask(self.func, self.grid, f"{work}/scratch")
         self._stage_sources(runner)
         # The first few results suggest what the output will be like. That is only a guess: each
         # later result is compared with it, and if one differs, all are joined into a new output.
-        first = min(self.cuts.count, self.budget.workers, 8)
+        first = min(self.grid.count, self.budget.workers, 8)
         self._run_blocks(runner, range(first), "first blocks")
         direct = self._plan_direct(f"{work}/out")
-        self._run_blocks(runner, range(first, self.cuts.count), "transforming")
+        self._run_blocks(runner, range(first, self.grid.count), "transforming")
         fields = self._fields()
         placed: dict[str, ArrayNode] = {}
         if direct is not None:
@@ -77,28 +77,23 @@ class Stages:
                 return f"{work}/out", unsynced
             opened: Any = detect.open_path(f"{work}/out", staged=True)
             for path, array in zip(self._direct_fields, direct.arrays, strict=True):
-                placed[path] = (
-                    opened if isinstance(opened, ArrayNode) else opened.find(array.item.path)
-                )
+                placed[path] = opened if array.item.path == "/" else opened.find(array.item.path)
         nodes = {path: self._joined(path, fields, placed.get(path)) for path in fields}
         out = f"{work}/joined"
         return out, transfer.run_copy(self._plan(nodes), runner, out, f"{work}/scratch", None)
 
     def _stage_sources(self, runner: Runner) -> None:
-        lazy = [name for name, node in self.sources.items() if dask_array(node) is not None]
+        lazy = {name: node for name, node in self.sources.items() if dask_array(node) is not None}
         if lazy:
-            nodes = from_dask.materialise(
-                [self.sources[name] for name in lazy], self.work.directory, self.budget
-            )
+            nodes = from_dask.materialise(list(lazy.values()), self.task.directory, self.budget)
             self.sources.update(zip(lazy, nodes, strict=True))
         tasks = []
         for number, (name, tiles) in enumerate(self.tiles.items()):
-            tiles.path = f"{self.work.directory}/source-{number}.tiles"
+            tiles.path = f"{self.task.directory}/source-{number}.tiles"
             tasks.append(tiles.tasks(f"source-{number}", self.sources[name]))
         if tasks:
-            runner.run(
-                "rechunking", itertools.chain(*tasks), sum(t.nbytes for t in self.tiles.values())
-            )
+            total = sum(tiles.nbytes for tiles in self.tiles.values())
+            runner.run("rechunking", itertools.chain(*tasks), total)
         self.sources.update(self.tiles)
 
     def _run_blocks(self, runner: Runner, numbers: range, title: str) -> None:
@@ -106,11 +101,11 @@ class Stages:
             local = any(node.local for node in self.sources.values())
             for n in numbers:
                 inputs = {
-                    name: node.narrowed(self.cuts.box(n, node.shape))
+                    name: node.narrowed(self.grid.box(n, node.shape))
                     for name, node in self.sources.items()
                 }
-                size = len(self.cuts.own(n)) * self.step_bytes
-                yield Task(f"block {n}", self.work, (n, inputs), size, self.cost, local)
+                size = len(self.grid.own(n)) * self.step_bytes
+                yield Task(f"block {n}", self.task, (n, inputs), size, self.cost, local)
 
         def accept(task: Task, done: Done) -> None:
             number, before = int(task.key.split()[1]), next(iter(self.notes.values()), done.note)
@@ -118,25 +113,25 @@ class Stages:
             self.notes[number] = before if before == done.note else done.note
 
         if numbers:
-            rows = self.cuts.own(numbers[-1]).stop - self.cuts.own(numbers[0]).start
+            rows = self.grid.own(numbers[-1]).stop - self.grid.own(numbers[0]).start
             runner.run(title, tasks(), rows * self.step_bytes, accept)
 
     def _plan(self, nodes: Mapping[str, ArrayNode], block_rows: int | None = None) -> Plan:
-        cuts, first = self.cuts, next(iter(self.sources.values()))
+        grid, first = self.grid, next(iter(self.sources.values()))
         same_rows = all(node.shape[0] == first.shape[0] for node in nodes.values())
-        if not cuts.axis:
-            same_rows &= all(note["length"] == len(cuts.own(n)) for n, note in self.notes.items())
+        if not grid.axis:
+            same_rows &= all(note["length"] == len(grid.own(n)) for n, note in self.notes.items())
         return Plan(*self.output.prepare(nodes, same_rows), self.budget, block_rows)
 
     def _shape(self, others: list[int], length: int) -> Shape:
-        return (*others[: self.cuts.axis], length, *others[self.cuts.axis :])
+        return (*others[: self.grid.axis], length, *others[self.grid.axis :])
 
     def _plan_direct(self, path: str) -> Plan | None:
         """Let workers write straight to the output, if the first result fills its place exactly."""
-        cuts, note = self.cuts, self.notes[0]
-        if cuts.axis or cuts.count == 1 or note["length"] != cuts.rows_out or self.output.is_hdf5:
+        grid, note = self.grid, self.notes[0]
+        if grid.axis or grid.count == 1 or note["length"] != grid.rows_out or self.output.is_hdf5:
             return None
-        length = int(cuts.length * (cuts.ratio or 1))
+        length = int(grid.length * (grid.ratio or 1))
         nodes = {
             field: Growing(
                 self._shape(others, length), dtypes.described(dtype), note["item_bytes"][field]
@@ -145,34 +140,32 @@ class Stages:
         }
         if any(node.dtype.hasobject for node in nodes.values()):
             return None
-        plan = self._plan(nodes, cuts.rows_out)
-        if any(array.target.unit and cuts.rows_out % array.target.unit[0] for array in plan.arrays):
+        plan = self._plan(nodes, grid.rows_out)
+        if any(array.target.unit and grid.rows_out % array.target.unit[0] for array in plan.arrays):
             return None
         destination.check_room(path, plan.needs().disk_certain if not os.path.exists(path) else 0)
         plan.sink.start(plan.tree, path)
         fields = {id(node): field for field, node in nodes.items()}
         self._direct_fields = [fields[id(array.source)] for array in plan.arrays]
-        self.work.expected = {
+        self.task.expected = {
             f: (a.target, note["fields"][f])
             for f, a in zip(self._direct_fields, plan.arrays, strict=True)
         }
-        self.cost = min(
-            self.budget.memory,
-            max(self.cost, 3 * cuts.rows_out * sum(n.nbytes for n in nodes.values()) // length),
-        )
+        result_bytes = grid.rows_out * sum(node.nbytes for node in nodes.values()) // length
+        self.cost = min(self.budget.memory, max(self.cost, 3 * result_bytes))
         return plan
 
     def _is_in_step(self, number: int, fields: dict[str, Any]) -> bool:
         note = self.notes[number]
-        if number == self.cuts.count - 1 and not note["length"]:
+        if number == self.grid.count - 1 and not note["length"]:
             return True
-        fits = note["length"] == self.cuts.rows_out or number == self.cuts.count - 1
+        fits = note["length"] == self.grid.rows_out or number == self.grid.count - 1
         return fits and note["fields"] == fields == self.notes[0]["fields"]
 
     def _finish_direct(
         self, runner: Runner, plan: Plan, fields: dict[str, Any], complete: bool
     ) -> list[str]:
-        rows, last = self.cuts.rows_out, self.cuts.count - 1
+        rows, last = self.grid.rows_out, self.grid.count - 1
 
         def placing(number: int) -> Task:
             copies = []
@@ -189,7 +182,7 @@ class Stages:
             ]
             runner.run("first blocks", map(placing, waiting), None)
         length = last * rows + self.notes[last]["length"]
-        if length != self.cuts.length:  # so the source's parts no longer describe the rows
+        if length != self.grid.length:  # so the source's parts no longer describe the rows
             for array in plan.arrays:
                 array.item.attributes = parts.selected(array.item.attributes, None)
         filled = {array.item: ((length, *array.shape[1:]), None) for array in plan.arrays}
@@ -206,7 +199,7 @@ class Stages:
         for number in filled:
             found = self.notes[number]["fields"]
             if found.keys() != fields.keys() or not all(_holds(fields[p], found[p]) for p in found):
-                here, there = self.cuts.own(number), self.cuts.own(filled[0])
+                here, there = self.grid.own(number), self.grid.own(filled[0])
                 raise UsageError(
                     f"func gave {_shown(found)} for the block {here.start}:{here.stop}, but "
                     f"{_shown(fields)} for {there.start}:{there.stop}; only lengths may differ"
@@ -216,16 +209,15 @@ class Stages:
     def _saved(self, number: int, path: str) -> ArrayNode:
         note = self.notes[number]
         dtype, others = note["fields"][path]
-        directory = self.work.part_directory(number, sorted(note["fields"]).index(path))
-        return scratch.Saved(
-            directory, self._shape(others, note["length"]), dtypes.described(dtype)
-        )
+        directory = self.task.part_directory(number, sorted(note["fields"]).index(path))
+        shape = self._shape(others, note["length"])
+        return scratch.Saved(directory, shape, dtypes.described(dtype))
 
     def _joined(self, path: str, fields: dict[str, Any], placed: ArrayNode | None) -> ArrayNode:
         dtype, pieces = dtypes.described(fields[path][0]), list[ArrayNode]()
         for number, note in sorted(self.notes.items()):
             if placed is not None and note.get("placed") and note["length"]:
-                start = number * self.cuts.rows_out
+                start = number * self.grid.rows_out
                 box = along(0, range(start, start + note["length"]), placed.shape)
                 pieces.append(View(placed, IndexMap.of_selection(Selection.of_box(box))))
             elif note["length"]:
@@ -236,7 +228,7 @@ class Stages:
                 p if len(p.shape) == rank else scratch.AsRagged(p, rank, dtype) for p in pieces
             ]
         joined = Joined(
-            pieces or [scratch.Saved("", self._shape(fields[path][1], 0), dtype)], self.cuts.axis
+            pieces or [scratch.Saved("", self._shape(fields[path][1], 0), dtype)], self.grid.axis
         )
         joined.dtype, joined.name = dtype, "/"
         joined.chunks = None
@@ -262,10 +254,8 @@ def _holds(wide: list[Any], narrow: list[Any]) -> bool:
 
 
 def _shown(fields: dict[str, Any]) -> str:
-    shown = []
-    for path, (dtype, others) in fields.items():
-        name = "" if path == "/" else f"{path[1:]}: "
-        shown.append(
-            f"{name}{dtypes.show(dtypes.described(dtype))} with other axes {tuple(others)}"
-        )
-    return ", ".join(shown)
+    return ", ".join(
+        ("" if path == "/" else f"{path[1:]}: ")
+        + f"{dtypes.show(dtypes.described(dtype))} with other axes {tuple(others)}"
+        for path, (dtype, others) in fields.items()
+    )

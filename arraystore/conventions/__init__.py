@@ -1,0 +1,1 @@
+"""Rules that give certain attributes a meaning, in whatever format they are stored."""
