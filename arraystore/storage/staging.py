@@ -45,6 +45,7 @@ class Staging:
         self._host = system.host_id() if has_lock else "unlocked"
         self.work = f"{self._top}/{self._host}-{os.urandom(6).hex()}"
         self.resumable = False
+        self.worth_keeping = False  # whether a job that failed has finished work to resume from
         self._abandoned: list[str] = []
 
     @property
@@ -270,7 +271,7 @@ def _lock(stack: ExitStack, top: str) -> bool:
 
 @contextmanager
 def claim(dest: str) -> Iterator[Staging]:
-    """Wait for the turn to build `dest`. Work is kept only if it is interrupted and can resume."""
+    """Wait for the turn to build `dest`. Work is kept only if the job can resume from it."""
     with ExitStack() as stack:
         with naming(dest):
             staging = Staging(dest, _lock(stack, directory_for(dest)))
@@ -292,6 +293,13 @@ def claim(dest: str) -> Iterator[Staging]:
             if staging.resumable:
                 error.add_note(
                     f"Run the same call again to resume; its work is in {directory_for(dest)}"
+                )
+            raise
+        except Exception as error:
+            if keep := staging.worth_keeping:
+                error.add_note(
+                    f"The finished work is kept in {directory_for(dest)}. Run the same call again "
+                    "to resume from it, or delete it to start afresh and free the space"
                 )
             raise
         finally:

@@ -5,7 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from arraystore.errors import StaleError, StorageError, naming, storage_error
+from arraystore.errors import (
+    StaleError,
+    StorageError,
+    UsageError,
+    WrongTypeError,
+    naming,
+    storage_error,
+)
 from arraystore.formats.hdf5 import sharing
 from arraystore.jobs.publish import destination
 from arraystore.jobs.runtime.budget import Budget
@@ -73,6 +80,17 @@ class Job:
                 staging.empty()
                 destination.check_room(self.dest, disk)
         try:
+            built = self._built(staging, journal, inputs, build)
+        except Exception as error:
+            # A refusal would only come again from the same blocks, and stale ones are of no use.
+            refused = isinstance(error, UsageError | WrongTypeError | StaleError)
+            staging.worth_keeping = journal.has_records and not refused
+            raise
+        destination.publish(staging, built, self.overwrite)
+
+    def _built(self, staging: Staging, journal: Journal, inputs: Inputs, build: Build) -> str:
+        """The path of the output, once it is complete and synced."""
+        try:
             with Runner(self.budget, journal, self.progress) as runner:
                 built, unsynced = build(runner, staging.work)
         except OSError as error:
@@ -83,4 +101,4 @@ class Job:
             staging.confirm()
             journal.sync(unsynced)
             inputs.check_unchanged()
-        destination.publish(staging, built, self.overwrite)
+        return built

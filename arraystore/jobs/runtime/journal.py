@@ -1,4 +1,4 @@
-"""The record of finished tasks, from which a killed job resumes.
+"""The record of finished tasks, from which a killed or failed job resumes.
 
 A task is recorded only after its files, and the directories above them, are synced. The journal
 itself is never synced: losing its end only means doing some tasks again. Syncs run on a thread of
@@ -36,10 +36,12 @@ class Journal:
         self._lines: list[_Line] = []
         self._syncing: Future[str] | None = None
         self._thread: ThreadPoolExecutor | None = None
+        self._sync_failed = False
         self._dirty: dict[str, None] = {}
         self._dirty_bytes, self._synced_at = 0, time.monotonic()
         if resumable and os.path.exists(self._path):
             self._read()
+        self.has_records = bool(self.finished)
 
     def _read(self) -> None:
         """Load the finished tasks.
@@ -101,14 +103,22 @@ class Journal:
                 self._thread.shutdown()
             self._thread = None
         syncing, self._syncing = self._syncing, None
-        if syncing is not None and (records := syncing.result()):
+        if syncing is not None:
+            self._record(syncing.result())
+
+    def _record(self, records: str) -> None:
+        if records:
             file = File(self._path, os.O_RDWR | os.O_CREAT)
             file.write(file.status.st_size, records.encode())
+            self.has_records = True
 
-    def abandon(self) -> None:
+    def abandon(self, patient: bool) -> None:
         """Record what can still be recorded of a job that is ending with an error of its own."""
         with suppress(OSError):  # its tasks then stay unrecorded, and are done again
             self.settle()
+            # A failed fsync is reported once, so a later one would vouch for data that was lost.
+            if patient and self._lines and not self._sync_failed:
+                self._record(self._synced(self._take_dirty(), self._lines))
 
     def sync(self, more: Iterable[str]) -> None:
         """Sync all that tasks have written, and `more`."""
@@ -127,6 +137,7 @@ class Journal:
 
     def _synced(self, paths: list[str], lines: list[_Line]) -> str:
         """Sync, and return the records of the tasks that this made durable."""
+        self._sync_failed = True  # until this one has succeeded
         start, records = len(self.directory) + 1, []
         with naming(self.directory):
             # Sizes are taken first, since other tasks go on extending the same files.
@@ -134,4 +145,5 @@ class Journal:
                 sizes = {p[start:]: os.path.getsize(p) for p in written if os.path.isfile(p)}
                 records.append(f"\n{json.dumps([key, note, sizes])}")
         files.sync_paths(paths)
+        self._sync_failed = False
         return "".join(records)

@@ -30,7 +30,10 @@ class Runner:
     ) -> None:
         self._pool.close(list(self._running), is_patient(error))
         if error is not None and self.journal is not None:
-            self.journal.abandon()
+            for future, task in self._running.items():
+                if future.done() and not future.cancelled() and future.exception() is None:
+                    self.journal.add(task, future.result())
+            self.journal.abandon(is_patient(error))
 
     def run(
         self, title: str, tasks: Iterable[Task], total: int | None, accept: Accept | None = None

@@ -192,7 +192,61 @@ def test_failed_job_leaves_no_sync_running(source, dest, monkeypatch):
     stop_after(3, monkeypatch, lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         ars.convert(source, dest, **SMALL)
-    assert syncs[-1] == "ended" and not os.listdir(dest.parent)
+    assert syncs[-1] == "ended" and not dest.exists()
+
+
+@pytest.mark.parametrize("key", ["same", "other", None])
+def test_failed_transform_keeps_its_finished_blocks_for_the_same_key(
+    source, dest, layout, key, monkeypatch
+):
+    monkeypatch.undo()  # so that no checkpoint is due before the failure
+    seen, faulty = [], [640]
+
+    def negate(block):
+        if block[0, 0] // 256 in faulty:
+            raise ZeroDivisionError
+        seen.append(block[0, 0] // 256)
+        return -block
+
+    def job(key):
+        array = ars.open(source)["x"]
+        return ars.transform(negate, array, dest, block=64, key=key, format=layout, workers=1)
+
+    with pytest.raises(ZeroDivisionError) as caught:
+        job(key and "same")
+    assert ("to resume" in caught.value.__notes__[-1]) == bool(os.listdir(dest.parent)) == bool(key)
+    finished = set(seen) if key == "same" else set()
+    seen.clear()
+    faulty.clear()
+    np.testing.assert_array_equal(job(key), -DATA)
+    assert seen == sorted(set(range(0, 1024, 64)) - finished)
+    assert os.listdir(dest.parent) == [dest.name]
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_conversion_resumes_after_a_full_disk_unless_its_source_changed(
+    source, dest, copied, layout, changed
+):
+    def full():
+        raise StorageError(errno.ENOSPC, "injected")
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="injected"):
+        stop_after(5, patch, full)
+        ars.convert(source, dest, format=layout, **SMALL)
+    copied.clear()
+    expected = change(source) if changed else DATA
+    np.testing.assert_array_equal(ars.convert(source, dest, format=layout, **SMALL)["x"], expected)
+    assert copied and (0 in copied) == changed
+    assert os.listdir(dest.parent) == [dest.name]
+
+
+@pytest.mark.parametrize(
+    "func", [lambda b: 1 // 0, lambda b: b / 2 if b[0, 0] else b], ids=["fails at once", "refused"]
+)
+def test_job_with_nothing_to_resume_from_leaves_nothing(source, dest, func):
+    with pytest.raises((ZeroDivisionError, ars.ArrayStoreError)):
+        ars.transform(func, ars.open(source)["x"], dest, block=64, key="a")
+    assert not os.listdir(dest.parent)
 
 
 def test_changed_source_starts_afresh(source, dest, layout):
