@@ -5,6 +5,7 @@ from typing import Any
 
 from arraystore.errors import NoSuchFileError, UsageError, naming
 from arraystore.formats import detect, suffixes
+from arraystore.formats.zarr import consolidated
 from arraystore.formats.zarr.group import group_document, write_group
 from arraystore.group import wrap
 from arraystore.storage import files, staging
@@ -71,7 +72,8 @@ def _handle_absent(path: str, mode: str) -> None:
         os.mkdir(built)
         files.sync_paths(write_group(built, group_document({"top": True})))
         try:
-            os.rename(built, path)  # which replaces an empty directory, and nothing else
+            with consolidated.changing(os.path.dirname(path)):
+                os.rename(built, path)  # which replaces an empty directory, and nothing else
         except OSError:
             if staging.is_vacant(path):
                 raise

@@ -22,7 +22,7 @@ from arraystore.errors import (
 )
 from arraystore.formats import detect
 from arraystore.formats.hdf5.sharing import refuse_if_open_for_writing
-from arraystore.formats.zarr import documents
+from arraystore.formats.zarr import consolidated, documents
 from arraystore.storage import access, files, system
 from arraystore.storage.staging import Staging, clear, set_aside
 from arraystore.units import show_size
@@ -67,7 +67,8 @@ def check_replaceable(dest: str, overwrite: bool, note: str = "") -> None:
             "it writable first (in DVC or git-annex, unprotect or unlock it)",
             protected,
         )
-    if os.path.ismount(dest):
+    # On an overlay any file may seem to be on another device than its directory.
+    if os.path.isdir(dest) and os.path.ismount(dest):
         raise UsageError(f"{dest} is a mount point, which cannot be replaced; write inside it")
 
 
@@ -117,9 +118,10 @@ def publish(staging: Staging, built: str, overwrite: bool) -> None:
     dest = staging.dest
     with naming(dest):
         check_replaceable(dest, overwrite)
-        if os.path.lexists(dest):
-            access.hand_on(dest, built)
-            staging.replace(built)
-        else:
-            system.rename_new(built, dest)
-        files.sync_paths([os.path.dirname(dest)])
+        with consolidated.changing(os.path.dirname(dest)):  # it may be a member of a group
+            if os.path.lexists(dest) and overwrite:
+                access.hand_on(dest, built)
+                staging.replace(built)
+            else:
+                system.rename_new(built, dest)
+            files.sync_paths([os.path.dirname(dest)])

@@ -205,3 +205,16 @@ def test_a_store_that_cannot_be_renamed_is_whole_again_after_a_failure_at_any_st
         assert not os.path.exists(staging.directory_for(str(dest)))
     assert step > 4
     assert_array_equal(ars.open(dest)["x"], -X)
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_a_job_that_writes_a_member_updates_consolidated_metadata(tmp_path):
+    path = tmp_path / "a.zarr"
+    ars.convert({"x": X}, path)
+    zarr.consolidate_metadata(path)
+    ars.transform(lambda block: block[:, :2], path / "x", path / "x", overwrite=True)
+    ars.convert(X, path / "y")
+    ars.open(path / "z", "a")
+    group = zarr.open_consolidated(path)
+    assert sorted(group) == ["x", "y", "z"]
+    assert_array_equal(group["x"][:], X[:, :2])
