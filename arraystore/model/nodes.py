@@ -194,6 +194,10 @@ class ArrayNode(Node):
     def stored_bytes(self) -> int | None:
         return None
 
+    def element_sizes(self) -> Iterator[np.ndarray] | None:
+        """The bytes of every variable-length element, a run at a time, if known without reading."""
+        return None
+
     def dimension_names(self) -> list[str | None] | None:
         return None
 

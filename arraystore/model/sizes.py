@@ -9,7 +9,7 @@ from arraystore.model import dtypes, items
 from arraystore.model.nodes import ArrayNode
 
 OBJECT_OVERHEAD = 120  # the memory of a variable-length element, beyond its contents
-_LENGTH_BYTES = 4
+LENGTH_BYTES = 4
 
 
 def item_bytes(node: ArrayNode) -> float:
@@ -34,13 +34,13 @@ def of_each(values: np.ndarray, dtype: np.dtype) -> list[int]:
     """The stored size of each variable-length element, found without a copy where possible."""
     flat, kind = values.reshape(-1), dtypes.holds(dtype)
     if kind == "ragged" and not (base := dtypes.base_of(dtype)).hasobject:
-        return [_LENGTH_BYTES + len(row) * base.itemsize for row in flat.tolist()]
+        return [LENGTH_BYTES + len(row) * base.itemsize for row in flat.tolist()]
     if kind in ("text", "string", "blob"):
         found = flat.tolist()
         if all(type(item) is bytes or (type(item) is str and item.isascii()) for item in found):
-            return [_LENGTH_BYTES + len(item) for item in found]
+            return [LENGTH_BYTES + len(item) for item in found]
     some = (items.pack(flat[start : start + 64], dtype) for start in range(0, len(flat), 64))
-    return [_LENGTH_BYTES + len(item) for packed in some for item in packed.tolist()]
+    return [LENGTH_BYTES + len(item) for packed in some for item in packed.tolist()]
 
 
 def item_memory(dtype: np.dtype, stored: float) -> int:

@@ -138,8 +138,8 @@ def test_a_terminal_gets_a_bar_with_rate_and_time_left(cli, tmp_path):
 SLOW = """
 import signal, time
 signal.signal(signal.SIGINT, signal.default_int_handler)
-from arraystore.jobs import copying
-copying.copy_blocks = lambda copies: open("started", "w") and time.sleep(600)
+from arraystore.jobs.copy import transfer
+transfer.copy_blocks = lambda copies: open("started", "w") and time.sleep(600)
 from arraystore.cli.main import main
 main()
 """

@@ -4,7 +4,7 @@ import base64
 import itertools
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from arraystore.engines.mapped import Region
 from arraystore.errors import ArrayStoreError, StaleError, UnsupportedError
 from arraystore.formats import npy
 from arraystore.formats.hdf5 import chunks as chunk_index
-from arraystore.formats.hdf5 import external, filters, library, types, values, virtual
+from arraystore.formats.hdf5 import external, filters, lengths, library, types, values, virtual
 from arraystore.formats.hdf5.chunks import ChunkTable, TableSource
 from arraystore.formats.hdf5.file import Hdf5File
 from arraystore.formats.hdf5.node import Hdf5Node, type_origin
@@ -197,6 +197,12 @@ class Hdf5Dataset(Hdf5Node, ArrayNode):
     def _coder(self) -> ChunkCoder | None:
         facts = self._facts
         return ChunkCoder(self.chunks or (), facts.fill, facts.chain) if facts.chain else None
+
+    def element_sizes(self) -> Iterator[np.ndarray] | None:
+        if self._facts.declared_fill is not None:
+            return None  # an element that was never written may then have no entry of its own
+        with library.reading(self.label):
+            return lengths.element_sizes(self.open(), self._facts.element, self.file)
 
     def read(self, selection: Selection) -> np.ndarray:
         if 0 in selection.shape:

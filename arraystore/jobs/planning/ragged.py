@@ -38,15 +38,19 @@ class RunSizes:
 
 
 def measure(node: ArrayNode) -> RunSizes:
-    """Read an array through. One that is yet to be computed or to arrive can only be estimated."""
+    """Read an array through if need be. One that is yet to be computed or to arrive can only be estimated."""
     data = node.data if isinstance(node, MemoryArray) else None
     if node.item_bytes is not None or is_dask(data) or 0 in node.shape:
         mean = sizes.item_bytes(node)
         return RunSizes(mean, [(math.ceil(mean), 0)])
+    meter = _Meter()
+    if (known := node.element_sizes()) is not None:
+        for run in known:
+            meter.add((run + sizes.LENGTH_BYTES).tolist())
+        return meter.result(0)
     count = _ELEMENTS_A_LOOK if isinstance(data, np.ndarray) else _ELEMENTS_A_READ
     step = blocks.grown(node.chunks or (1,) * len(node.shape), node.shape, 1, count)
     places = blocks.occupied(node.shape, step, node.stored())
-    meter = _Meter()
     for box in blocks.each_box(node.shape, step, places):
         meter.add(sizes.of_each(node.read_box(box), node.dtype))
     # What was never written reads as the fill value, which may lie anywhere in a run.

@@ -65,3 +65,28 @@ def test_what_was_never_written_is_not_measured(tmp_path):
         file.create_dataset("x", (10**9,), h5py.string_dtype(), chunks=(100,))[12345] = "word"
     made = ars.convert(tmp_path / "in.h5", tmp_path / "out")["x"]
     assert made[12344:12346].tolist() == [b"", b"word"]
+
+
+@pytest.mark.parametrize("options", [{}, {"userblock_size": 512}, {"libver": "latest"}])
+def test_lengths_from_an_hdf5_file_are_those_of_the_elements_h5py_reads(options, tmp_path):
+    with h5py.File(tmp_path / "in.h5", "w", **options) as file:
+        words = [["", "\N{SNOWMAN}" * (n % 7)] for n in range(5000)]
+        file.create_dataset("words", data=words, dtype=h5py.string_dtype())
+        file.create_dataset("rows", (9,), h5py.vlen_dtype("f8"))[4] = np.ones(70_000)
+        file.create_dataset("chunked", data=["a"], dtype=h5py.string_dtype(), chunks=(1,))
+        file.create_dataset("unwritten", (3,), h5py.string_dtype())
+        wanted = {n: [memoryview(x).nbytes for x in file[n][...].flat] for n in ("words", "rows")}
+    opened = ars.open(tmp_path / "in.h5")
+    for name, sizes in wanted.items():
+        assert np.concatenate(list(opened[name]._node.element_sizes())).tolist() == sizes
+    assert all(opened[name]._node.element_sizes() is None for name in ("chunked", "unwritten"))
+
+
+def test_long_rows_of_an_hdf5_file_stay_within_the_budget(tmp_path):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        rows = file.create_dataset("x", (1000,), h5py.vlen_dtype("u1"))
+        for number in range(300, 460):
+            rows[number] = np.full(MIB // 4, number % 256, "u1")
+    options = {"memory": "24MiB", "workers": 1}
+    assert peak_of(lambda: ars.convert(tmp_path / "in.h5", tmp_path / "out", **options)) < 24 * MIB
+    assert ars.verify(tmp_path / "in.h5", tmp_path / "out").ok
