@@ -14,46 +14,50 @@ import ctypes
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
-import h5py
 import numpy as np
+from h5py import h5d, h5s, version
 
 from arraystore.engines import readahead
 from arraystore.engines.codecs import Skipping
 from arraystore.errors import DamagedError
 from arraystore.formats.hdf5 import library
-from arraystore.indexing.selection import Shape, grid_shape, strides
+from arraystore.formats.hdf5.node import Hdf5Node
+from arraystore.indexing.selection import Selection, Shape, grid_shape, pieces, strides
+from arraystore.storage.cache import Cache
 from arraystore.storage.files import File
 
+_tables = Cache()  # by file and dataset, so that a task's own copy of a node finds its table built
+_SMALL_TABLE = 4096  # chunks
+_READ_COST = 16  # libhdf5 reads a chunk in about the time that it takes to list this many
 _EXTENSIBLE_ARRAY = 4  # H5D_CHUNK_IDX_EARRAY
 _KNOWN_INDEXES = range(6)
 _STEPS_PER_LOOKUP = 100  # a call from Python costs as much as walking past this many chunks
 
 
-def _lists_true_places(dataset: Any) -> bool:
+def _lists_true_places(dataset: h5d.DatasetID) -> bool:
     index = ctypes.c_int()
     library.call("H5Dget_chunk_index_type", dataset, ctypes.byref(index))
     if index.value == _EXTENSIBLE_ARRAY:
-        return h5py.h5s.UNLIMITED not in dataset.get_space().get_simple_extent_dims(True)[1:]
+        return h5s.UNLIMITED not in dataset.get_space().get_simple_extent_dims(True)[1:]
     return index.value in _KNOWN_INDEXES
 
 
-def _can_iterate(dataset: Any) -> bool:
+def _can_iterate(dataset: h5d.DatasetID) -> bool:
     return hasattr(dataset, "chunk_iter")  # libhdf5 has it from 1.10.10, 1.12.3 and 1.14
 
 
-def can_tabulate(dataset: Any, user_block: int) -> bool:
+def can_tabulate(dataset: h5d.DatasetID, user_block: int) -> bool:
     """Whether libhdf5 lists this dataset's chunks with their true places and addresses."""
-    true_addresses = not user_block or h5py.version.hdf5_version_tuple >= (1, 14, 4)
+    true_addresses = not user_block or version.hdf5_version_tuple >= (1, 14, 4)
     return true_addresses and _can_iterate(dataset) and _lists_true_places(dataset)
 
 
-def _listed(dataset: Any, chunks: Shape) -> tuple[np.ndarray, np.ndarray]:
+def _listed(dataset: h5d.DatasetID, chunks: Shape) -> tuple[np.ndarray, np.ndarray]:
     """The allocated chunks' numbers in the grid, sorted, and the address, size and mask of each."""
     flat, grid = array.array("Q"), grid_shape(dataset.shape, chunks)
 
-    def note(chunk: Any) -> None:
+    def note(chunk: h5d.StoreInfo) -> None:
         flat.extend((*chunk.chunk_offset, chunk.byte_offset, chunk.size, chunk.filter_mask))
 
     if _can_iterate(dataset):
@@ -73,7 +77,7 @@ def _listed(dataset: Any, chunks: Shape) -> tuple[np.ndarray, np.ndarray]:
     return ordinals, found[inside[order], -3:]
 
 
-def allocated(dataset: Any, chunks: Shape) -> np.ndarray | None:
+def allocated(dataset: h5d.DatasetID, chunks: Shape) -> np.ndarray | None:
     """The sorted numbers of the allocated chunks, or None if they cannot be told for certain."""
     count, grid = dataset.get_num_chunks(), grid_shape(dataset.shape, chunks)
     # Without `chunk_iter`, libhdf5 walks the index from its start for each chunk.
@@ -86,7 +90,7 @@ def allocated(dataset: Any, chunks: Shape) -> np.ndarray | None:
     return ordinals if len(ordinals) == count else None
 
 
-def _is_allocated(dataset: Any, ordinal: int, grid: Shape, chunks: Shape) -> bool:
+def _is_allocated(dataset: h5d.DatasetID, ordinal: int, grid: Shape, chunks: Shape) -> bool:
     """Ask by the lookup that libhdf5's own reads use."""
     corner, size = np.array(np.unravel_index(ordinal, grid), np.int64) * chunks, ctypes.c_uint64()
     try:
@@ -99,10 +103,33 @@ def _is_allocated(dataset: Any, ordinal: int, grid: Shape, chunks: Shape) -> boo
 class ChunkTable:
     """Where each allocated chunk lies, sorted by its place in the grid. See `can_tabulate`."""
 
-    def __init__(self, dataset: Any, chunks: Shape) -> None:
+    def __init__(self, dataset: h5d.DatasetID, chunks: Shape) -> None:
         self.grid = grid_shape(dataset.shape, chunks)
         self.ordinals, self.entries = _listed(dataset, chunks)
         self.nbytes = 32 * len(self.ordinals)
+
+
+def table_for(
+    node: Hdf5Node, shape: Shape, chunks: Shape, selection: Selection
+) -> ChunkTable | None:
+    """A dataset's table, unless libhdf5 has so far read fewer of its chunks than would pay for it."""
+    key = node.location, node.file.version, node.name
+    table = _tables.get(key, 0)  # Until it is built, this counts the chunks read without it.
+    if isinstance(table, ChunkTable):
+        return table
+    # A chunk takes at least 8 bytes of the file, which bounds the table of a sparse dataset.
+    entries = min(math.prod(grid_shape(shape, chunks)), node.file.stamp[1] // 8)
+    worth = entries // _READ_COST
+    if entries > _SMALL_TABLE and math.prod(selection.shape) // math.prod(chunks) < worth:
+        count = table + sum(1 for _ in itertools.islice(pieces(selection, chunks), worth))
+        if count < worth:
+            _tables.keep(key, count)
+            return None
+    with library.reading(node.label):
+        if not isinstance(table := _tables.get(key), ChunkTable):
+            table = ChunkTable(node.open(), node.open().get_create_plist().get_chunk())
+            _tables.keep(key, table, table.nbytes)
+    return table
 
 
 class TableSource:

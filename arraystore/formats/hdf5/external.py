@@ -5,10 +5,9 @@ libhdf5 would look for them in the working directory, and give zeros past the en
 
 import math
 import os
-from typing import Any
 
 import numpy as np
-from h5py import h5t
+from h5py import h5d, h5t
 
 from arraystore.errors import NoSuchFileError, UnsupportedError
 from arraystore.formats.hdf5 import types
@@ -29,7 +28,7 @@ from arraystore.units import MIB
 class External:
     """The raw files that hold a dataset."""
 
-    def __init__(self, place: Place, dataset: Any, element: np.dtype) -> None:
+    def __init__(self, place: Place, dataset: h5d.DatasetID, element: np.dtype) -> None:
         if element.hasobject:
             raise UnsupportedError("it keeps variable-length data in external files")
         creation, self._kind = dataset.get_create_plist(), dataset.get_type().copy()

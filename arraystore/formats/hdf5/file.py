@@ -5,7 +5,7 @@ import os
 import time
 import weakref
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import h5py
@@ -19,6 +19,7 @@ from arraystore.formats.hdf5 import library, sharing, values
 from arraystore.formats.hdf5.places import Place
 from arraystore.formats.hdf5.sharing import refuse_if_open_for_writing as refuse_if_open_for_writing
 from arraystore.indexing.selection import Shape
+from arraystore.model.nodes import GroupNode
 from arraystore.model.references import LOST, UNNAMED, Reference, is_unnamed
 from arraystore.storage.cache import Cache
 from arraystore.storage.files import File, is_settled
@@ -26,6 +27,7 @@ from arraystore.storage.files import File, is_settled
 # Handles are shared, so that a task which brings its own copy of a file finds it open.
 _recent = Cache()
 _handles: "weakref.WeakValueDictionary[tuple[int, int], Handle]" = weakref.WeakValueDictionary()
+GroupClass = Callable[["Hdf5File", str], GroupNode]  # passed in, since groups depend on files
 _TICK = 0.02  # seconds; file times advance in steps of up to half of this
 _OBJECT, _REGION = 0, 1  # H5R_OBJECT1 and H5R_DATASET_REGION1
 
@@ -33,11 +35,11 @@ _OBJECT, _REGION = 0, 1  # H5R_OBJECT1 and H5R_DATASET_REGION1
 class Handle:
     """A file that libhdf5 has open in this process, with what was learnt about it."""
 
-    def __init__(self, identifier: Any, contents: Hashable = None) -> None:
+    def __init__(self, identifier: h5f.FileID, contents: Hashable = None) -> None:
         self.id, self.contents = identifier, contents
         self.versions: set[Hashable] = set()  # those that were known before it was opened
         self.datasets = Cache()
-        self.last: tuple[str | None, Any] = None, None
+        self.last: tuple[str | None, library.ObjectID] = None, None
 
     @cached_property
     def user_block_size(self) -> int:
@@ -61,13 +63,13 @@ class Handle:
     def path_of(self, address: int) -> str:
         return self.paths.get(address) or f"/{UNNAMED}{address}"
 
-    def _dereference(self, form: int, raw: np.ndarray) -> Any:
+    def _dereference(self, form: int, raw: np.ndarray) -> library.ObjectID:
         found = library.call(
             "H5Rdereference2", self.id, library.DEFAULT, form, raw, returns=ctypes.c_int64
         )
         return h5i.wrap_identifier(found)
 
-    def open(self, path: str) -> Any:
+    def open(self, path: str) -> library.ObjectID:
         start = self.id
         if is_unnamed(path):
             address, _, path = path[2:].partition("/")
@@ -88,11 +90,11 @@ class Handle:
         return Reference(path, values.describe_region(h5py.h5s.SpaceID(space)))
 
 
-def _hard_links(group: Any) -> list[tuple[bytes, int]]:
+def _hard_links(group: h5g.GroupID) -> list[tuple[bytes, int]]:
     """Names and addresses, in one pass. Iterating over an h5py group starts anew for each name."""
     found = []
 
-    def note(name: bytes, link: Any) -> None:
+    def note(name: bytes, link: h5l.LinkInfo) -> None:
         if link.type == h5l.TYPE_HARD:
             found.append((name, link.u))
 
@@ -133,9 +135,10 @@ class Hdf5File:
     flusher: int | None = None  # the process in which `borrowed` is open for writing
     on_disk, live = True, False
 
-    def __init__(self, place: Place, use_map: bool = True, watching: bool = True) -> None:
+    def __init__(self, place: Place, group: GroupClass, use_map: bool, watching: bool) -> None:
         """Only a process that is `watching` looks for writers: to a worker, its parent would be one."""
         self.place, self.path, self.use_map, self.watching = place, place.real, use_map, watching
+        self._group = group
         self.refuse_writer()
         file = _settled(self.path)
         self.stamp, self.live = _stamp(file.status), sharing.in_swmr_mode(file)
@@ -146,19 +149,20 @@ class Hdf5File:
         self.version: Hashable = (self.stamp, file.status.st_ctime_ns) if proved else os.urandom(12)
 
     @classmethod
-    def borrow(cls, file: h5py.File, confined: bool) -> "Hdf5File":
+    def borrow(cls, file: h5py.File, group: GroupClass, confined: bool) -> "Hdf5File":
         """Read through the caller's own open file, which may be in memory or open for writing."""
         place, writing = Place.of(str(file.filename), confined), file.mode != "r"
         if writing:
             file.flush()
         if _is_plain_file(file, place.real):
-            self = cls(place)
+            self = cls(place, group, True, True)
             if writing:
                 self.borrowed, self.flusher = Handle(file.id), os.getpid()
             return self
         self = cls.__new__(cls)
         self.place, self.path, self.use_map, self.watching = place, str(file.filename), False, True
-        self.version, self.borrowed, self.on_disk = os.urandom(12), Handle(file.id), False
+        self._group, self.version = group, os.urandom(12)
+        self.borrowed, self.on_disk = Handle(file.id), False
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -172,6 +176,13 @@ class Hdf5File:
     def direct(self) -> bool:
         """Whether its bytes may be read without libhdf5."""
         return self.on_disk and not self.live
+
+    def root(self) -> GroupNode:
+        return self._group(self, "/")
+
+    def check_unchanged(self) -> None:
+        if self.on_disk:
+            self.raw()
 
     def refuse_writer(self) -> None:
         if self.watching and self.on_disk:
@@ -228,7 +239,7 @@ class Hdf5File:
         handle.versions.add(self.version)
         return handle
 
-    def _open(self) -> Any:
+    def _open(self) -> h5f.FileID:
         # libhdf5 looks for virtual sources beside the name by which it opened the file.
         name = self.place.named if self.place.is_current() else self.path
         flags = h5f.ACC_RDONLY | (h5f.ACC_SWMR_READ if self.live else 0)
@@ -247,7 +258,7 @@ class Hdf5File:
             raise StaleError(f"{self.path} was replaced while it was being opened; open it again")
         return identifier
 
-    def open_object(self, path: str) -> Any:
+    def open_object(self, path: str) -> library.ObjectID:
         """Surveying an object asks for it many times in a row, so the last one stays open."""
         handle = self.handle()
         last_path, found = handle.last
@@ -258,7 +269,7 @@ class Hdf5File:
 
     def sibling(self, place: Place) -> "Hdf5File":
         same = (place.real, place.home) == (self.path, self.place.home)
-        return self if same else Hdf5File(place, self.use_map, self.watching)
+        return self if same else Hdf5File(place, self._group, self.use_map, self.watching)
 
     def user_block(self) -> bytes:
         size = self.handle().user_block_size

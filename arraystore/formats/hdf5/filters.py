@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from h5py import h5z
+from h5py import h5p, h5z
 
 from arraystore.engines.codecs import Blosc, Chain, Codec, Deflate, Fletcher32, Shuffle, Zstd
 
@@ -28,7 +28,7 @@ _OTHERS = {
 _BLOSC_CODES = {0: "blosclz", 1: "lz4", 2: "lz4hc", 4: "zlib", 5: "zstd"}
 
 
-def pipeline(creation: Any) -> list[Filter]:
+def pipeline(creation: h5p.PropDCID) -> list[Filter]:
     found = (creation.get_filter(i) for i in range(creation.get_nfilters()))
     return [[number, flags, list(parameters)] for number, flags, parameters, _ in found]
 
@@ -118,7 +118,7 @@ def why_dropped(step: Filter) -> str | None:
     return None if encodes else "cannot be written here"
 
 
-def add(creation: Any, step: Filter) -> None:
+def add(creation: h5p.PropDCID, step: Filter) -> None:
     """Add a recorded filter, leaving out the parameters that it works out for each dataset."""
     number, flags, parameters = step
     available(number)

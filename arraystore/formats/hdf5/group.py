@@ -26,7 +26,7 @@ from arraystore.model.references import UNNAMED
 _following = threading.local()
 
 
-def _tracks_links(group: Any) -> bool:
+def _tracks_links(group: h5g.GroupID) -> bool:
     return bool(group.get_create_plist().get_link_creation_order() & h5p.CRT_ORDER_TRACKED)
 
 
@@ -76,7 +76,7 @@ class Hdf5Group(Hdf5Node, GroupNode):
             return link
         _following.depth = depth + 1
         try:
-            return Hdf5Group(self.file.sibling(located), "/").find(link.path)
+            return self.file.sibling(located).root().find(link.path)
         except NoSuchMemberError:
             return link
         finally:
@@ -95,7 +95,7 @@ class Hdf5Group(Hdf5Node, GroupNode):
         return origin
 
 
-def _node(file: Hdf5File, path: str, info: Any) -> Hdf5Node:
+def _node(file: Hdf5File, path: str, info: h5g.GroupStat) -> Hdf5Node:
     node = {h5g.GROUP: Hdf5Group, h5g.DATASET: Hdf5Dataset, h5g.TYPE: Hdf5Type}[info.type](
         file, path
     )
@@ -105,7 +105,7 @@ def _node(file: Hdf5File, path: str, info: Any) -> Hdf5Node:
 
 def open_file(path: str, follow_external: bool, use_map: bool) -> Hdf5Group:
     """`path` is as the user named it, since the files that it names lie beside a link to it."""
-    file = Hdf5File(Place.of(path, not follow_external), use_map)
+    file = Hdf5File(Place.of(path, not follow_external), Hdf5Group, use_map, watching=True)
     file.handle()
     return Hdf5Group(file, "/")
 
@@ -114,6 +114,6 @@ def borrow(source: h5py.Group | h5py.Dataset, follow_external: bool) -> Hdf5Node
     """A node for an object that the caller opened with h5py."""
     if not source.id.valid or source.name is None:
         raise UsageError("the h5py object is closed, or has no name in its file")
-    file = Hdf5File.borrow(source.file, not follow_external)
+    file = Hdf5File.borrow(source.file, Hdf5Group, not follow_external)
     name = source.name if isinstance(source.name, str) else library.decoded(source.name)
     return _node(file, name, h5g.get_objinfo(source.id))

@@ -6,15 +6,16 @@ They reach the very library that h5py loaded, and hold h5py's lock, as its own c
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
-import h5py
 import numpy as np
+from h5py import h5g, h5p, h5s, h5t
 from h5py._objects import phil
 
 from arraystore.errors import ArrayStoreError, DamagedError
 
-_library = ctypes.PyDLL(h5py.h5p.__file__)  # symbol lookup goes on into its dependencies
+_library = ctypes.PyDLL(h5p.__file__)  # symbol lookup goes on into its dependencies
+ObjectID: TypeAlias = Any  # h5py's identifier of a group, a dataset or a named type
 DEFAULT = ctypes.c_int64(0)  # H5P_DEFAULT, and H5S_ALL too
 
 
@@ -39,36 +40,36 @@ def has(name: str) -> bool:
     return hasattr(_library, name)
 
 
-def reclaim(memory: Any, space: Any, image: np.ndarray) -> None:
+def reclaim(memory: h5t.TypeID, space: h5s.SpaceID, image: np.ndarray) -> None:
     """Free what libhdf5 allocated for variable-length values. Release 1.12 renamed the call."""
     call("H5Treclaim" if has("H5Treclaim") else "H5Dvlen_reclaim", memory, space, DEFAULT, image)
 
 
-def private_access() -> Any:
+def private_access() -> h5p.PropFAID:
     """File access that takes no lock and shares nothing with the program's own use of h5py.
 
     libhdf5 merges all opens of one file through one driver, and refuses those whose locking or
     mode differ. With logging off, the log driver is the default driver under another name.
     """
-    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    access = h5p.create(h5p.FILE_ACCESS)
     call("H5Pset_fapl_log", access, None, ctypes.c_ulonglong(0), ctypes.c_size_t(0))
     call("H5Pset_file_locking", access, False, True)
     return access
 
 
-def filters_partial_chunks(creation: Any) -> bool:
+def filters_partial_chunks(creation: h5p.PropDCID) -> bool:
     options = ctypes.c_uint()
     call("H5Pget_chunk_opts", creation, ctypes.byref(options))
     return not options.value & 2  # H5D_CHUNK_DONT_FILTER_PARTIAL_CHUNKS
 
 
-def address(identifier: Any) -> int:
+def address(identifier: ObjectID) -> int:
     """Where an object's header lies: its identity in a file, and the value of a reference to it."""
-    low, high = h5py.h5g.get_objinfo(identifier).objno
+    low, high = h5g.get_objinfo(identifier).objno
     return int(low + (high << 32))
 
 
-def comment(identifier: Any) -> str:
+def comment(identifier: ObjectID) -> str:
     size = call("H5Oget_comment", identifier, None, ctypes.c_size_t(0), returns=ctypes.c_ssize_t)
     if not size:
         return ""

@@ -3,7 +3,8 @@
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from h5py import h5, h5a, h5p, h5s
+import numpy as np
+from h5py import h5, h5a, h5p, h5s, h5t
 
 from arraystore.caching import cached_property
 from arraystore.errors import ArrayStoreError
@@ -15,7 +16,7 @@ from arraystore.model.nodes import GroupNode, Node, TypeNode
 from arraystore.model.references import readable
 
 
-def type_origin(kind: Any, file: Hdf5File) -> dict[str, Any]:
+def type_origin(kind: h5t.TypeID, file: Hdf5File) -> dict[str, Any]:
     """A type's exact form, and its path if it is an object of the file."""
     origin = {"type": types.encode(kind)}
     if kind.committed():
@@ -53,7 +54,7 @@ class Hdf5Node(Node):
     def __getstate__(self) -> dict[str, Any]:
         return {"file": self.file, "name": self.name, "location": self.location}
 
-    def open(self) -> Any:
+    def open(self) -> library.ObjectID:
         return self.file.open_object(self.name)
 
     @property
@@ -92,9 +93,7 @@ class Hdf5Node(Node):
             return origin
 
     def root(self) -> GroupNode:
-        from arraystore.formats.hdf5.group import Hdf5Group  # a group is itself a node
-
-        return Hdf5Group(self.file, "/")
+        return self.file.root()
 
     def files(self) -> list[str] | None:
         # A live file changes all the time, so a job can neither resume from it nor recognise it.
@@ -103,7 +102,7 @@ class Hdf5Node(Node):
 
 class Hdf5Type(Hdf5Node, TypeNode):
     @cached_property
-    def dtype(self) -> Any:  # type: ignore[override]
+    def dtype(self) -> np.dtype:  # type: ignore[override]
         with library.reading(self.label):
             return types.dtype_of(self.open())
 

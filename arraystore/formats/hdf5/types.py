@@ -4,7 +4,6 @@ import base64
 import functools
 import itertools
 import zlib
-from typing import Any
 
 import numpy as np
 from h5py import h5t
@@ -16,14 +15,14 @@ _POINTER, _SEQUENCE = np.dtype(np.uintp), np.dtype([("length", np.uintp), ("poin
 _COPIED = (h5t.OPAQUE, h5t.BITFIELD, h5t.ENUM, h5t.TIME)
 
 
-def encode(kind: Any) -> str:
+def encode(kind: h5t.TypeID) -> str:
     """A type as text. libhdf5 trusts what it decodes, so a checksum goes with it."""
     raw = kind.copy().encode()
     return base64.b64encode(raw + zlib.crc32(raw).to_bytes(4, "little")).decode()
 
 
 @functools.lru_cache(maxsize=256)
-def decode(text: str) -> Any:
+def decode(text: str) -> h5t.TypeID:
     raw = base64.b64decode(text, validate=True)
     if len(raw) < 14 or zlib.crc32(raw[:-4]).to_bytes(4, "little") != raw[-4:]:
         raise ValueError("a recorded HDF5 type fails its checksum")
@@ -44,13 +43,13 @@ def alike(a: str, b: str) -> bool:
     return marks[0] == marks[1] and bool(decode(a) == decode(b))
 
 
-def _members(kind: Any) -> list[Any]:
+def _members(kind: h5t.TypeID) -> list[h5t.TypeID]:
     if kind.get_class() == h5t.COMPOUND:
         return [kind.get_member_type(i) for i in range(kind.get_nmembers())]
     return [kind.get_super()] if kind.get_class() in (h5t.ARRAY, h5t.VLEN) else []
 
 
-def _reference_form(kind: Any) -> int:
+def _reference_form(kind: h5t.TypeID) -> int:
     """0 for objects, 1 for regions, more for later forms.
 
     `==` cannot tell, since it also compares whether a type was last in a file or in memory.
@@ -58,7 +57,7 @@ def _reference_form(kind: Any) -> int:
     return int(kind.encode()[3]) & 0xF
 
 
-def _is_indirect(kind: Any, depth: int = 0) -> bool:
+def _is_indirect(kind: h5t.TypeID, depth: int = 0) -> bool:
     """Whether values of this type point elsewhere. Refuses a type that cannot be carried."""
     if depth > dtypes.DEEPEST_TYPE:
         raise UnsupportedError(f"its type is nested more than {dtypes.DEEPEST_TYPE} levels deep")
@@ -72,7 +71,7 @@ def _is_indirect(kind: Any, depth: int = 0) -> bool:
     return variable or family in (h5t.VLEN, h5t.REFERENCE) or any(inside)
 
 
-def dtype_of(kind: Any) -> np.dtype:
+def dtype_of(kind: h5t.TypeID) -> np.dtype:
     """What h5py reads a type as, or raw bytes where NumPy has nothing for it."""
     indirect = _is_indirect(kind)
     if kind.get_class() == h5t.REFERENCE:
@@ -122,7 +121,7 @@ def image_of(dtype: np.dtype) -> np.dtype:
     return dtypes.map_leaves(dtype, leaf) if dtype.hasobject else dtype
 
 
-def memory_type(kind: Any, dtype: np.dtype, *, writing: bool) -> Any:
+def memory_type(kind: h5t.TypeID, dtype: np.dtype, *, writing: bool) -> h5t.TypeID:
     """The HDF5 type of `image_of(dtype)`, chosen so that libhdf5 converts as little as it can."""
     family = kind.get_class()
     raw = dtype.kind == "V" and not dtype.names and not dtype.subdtype
@@ -164,6 +163,6 @@ def storable(dtype: np.dtype) -> np.dtype:
     return dtypes.map_leaves(dtype, leaf)
 
 
-def type_for(dtype: np.dtype) -> Any:
+def type_for(dtype: np.dtype) -> h5t.TypeID:
     """The HDF5 type of a storable dtype that did not come from HDF5."""
     return h5t.py_create(dtype, logical=True)

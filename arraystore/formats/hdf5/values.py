@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
-from h5py import h5s
+from h5py import h5s, h5t
 
 from arraystore.errors import UnsupportedError
 from arraystore.formats.hdf5 import library, types
@@ -18,7 +18,7 @@ from arraystore.indexing.selection import Shape
 from arraystore.model import dtypes, items
 from arraystore.model.references import Reference
 
-Transfer = Callable[[Any, np.ndarray], object]  # reads or writes a buffer, given its memory type
+Transfer = Callable[[h5t.TypeID, np.ndarray], object]  # reads or writes a buffer of a memory type
 
 
 class References(Protocol):
@@ -28,7 +28,7 @@ class References(Protocol):
 
 
 def read(
-    transfer: Transfer, kind: Any, dtype: np.dtype, shape: Shape, file: References
+    transfer: Transfer, kind: h5t.TypeID, dtype: np.dtype, shape: Shape, file: References
 ) -> np.ndarray:
     """Read elements of `dtype`. An array type adds its axes to `shape`."""
     memory = types.memory_type(kind, dtype, writing=False)
@@ -71,7 +71,7 @@ def _from_image(image: np.ndarray, dtype: np.dtype, file: References) -> np.ndar
 
 def write(
     transfer: Transfer,
-    kind: Any,
+    kind: h5t.TypeID,
     dtype: np.dtype,
     values: np.ndarray,
     raw_reference: Callable[[Reference, bool], int | bytes],
@@ -126,7 +126,7 @@ def _to_image(
     return image
 
 
-def describe_region(space: Any) -> dict[str, Any]:
+def describe_region(space: h5s.SpaceID) -> dict[str, Any]:
     """A dataspace's selection as JSON."""
     kind = space.get_select_type()
     if kind == h5s.SEL_ALL:
@@ -140,7 +140,7 @@ def describe_region(space: Any) -> dict[str, Any]:
     return {"blocks": space.get_select_hyper_blocklist().tolist()}
 
 
-def select_region(space: Any, region: dict[str, Any]) -> None:
+def select_region(space: h5s.SpaceID, region: dict[str, Any]) -> None:
     """The inverse of `describe_region`."""
     if "all" in region:
         return

@@ -9,49 +9,30 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
-from h5py import h5s
+from h5py import h5d, h5s
 
 from arraystore.errors import NoSuchFileError, NoSuchMemberError, StaleError, UnsupportedError
 from arraystore.formats.hdf5.file import Hdf5File
+from arraystore.formats.hdf5.metadata import DatasetNode
 from arraystore.indexing.selection import Box, Selection, Shape
-from arraystore.model.nodes import ArrayNode, Node
 from arraystore.storage import system
 
 DEEPEST = 16
 Ranges = tuple[range, ...]  # the indices that a strided box takes along each axis
 
 
-class Source(Protocol):
-    """What a mapping needs of the dataset that it reads from."""
-
-    file: Hdf5File
-
-    @property
-    def extent(self) -> Shape: ...
-    @property
-    def label(self) -> str: ...
-    @property
-    def chunks(self) -> Shape | None: ...
-    @property
-    def relative_storage(self) -> bool: ...
-    def open(self) -> Any: ...
-    def read_box(self, box: Box) -> np.ndarray: ...
-    def problem(self) -> str | None: ...
-    def files(self) -> list[str] | None: ...
-
-
 class Mapping(NamedTuple):
-    source: Source
+    source: DatasetNode
     name: str  # of the source's file, as the mapping spells it
     # Both are None unless it copies a strided box to one of the same shape, but for axes of one.
     taken: Ranges | None
     filled: Ranges | None
 
 
-def _slab(space: Any) -> list[tuple[int, int, int, int]] | None:
+def _slab(space: h5s.SpaceID) -> list[tuple[int, int, int, int]] | None:
     """The start, stride, count and block along each axis, if the selection has that form."""
     if space.get_select_type() == h5s.SEL_ALL:
         return [(0, 1, 1, length) for length in space.shape or ()]
@@ -60,11 +41,11 @@ def _slab(space: Any) -> list[tuple[int, int, int, int]] | None:
     return None
 
 
-def _is_unlimited(space: Any) -> bool:
+def _is_unlimited(space: h5s.SpaceID) -> bool:
     return any(h5s.UNLIMITED in axis[2:] for axis in _slab(space) or ())
 
 
-def _ranges(space: Any) -> Ranges | None:
+def _ranges(space: h5s.SpaceID) -> Ranges | None:
     slab, found = _slab(space), []
     for start, stride, count, block in slab or ():
         if count == 1 or stride == block:
@@ -78,7 +59,7 @@ def _long_axes(ranges: Ranges) -> list[int]:
     return [axis for axis, indices in enumerate(ranges) if len(indices) != 1]
 
 
-def _reaches_past(taken: Any, filled: Any, extent: Shape) -> bool:
+def _reaches_past(taken: h5s.SpaceID, filled: h5s.SpaceID, extent: Shape) -> bool:
     """Whether a mapping needs elements that its source lacks. An unlimited axis ends with it."""
     if taken.get_select_type() == h5s.SEL_ALL:  # the file does not record how large that was
         if not _is_unlimited(filled):
@@ -95,7 +76,7 @@ def _reaches_past(taken: Any, filled: Any, extent: Shape) -> bool:
     return len(ends) != len(extent) or any(map(int.__gt__, ends, extent))
 
 
-def _mapping(source: Source, name: str, taken: Any, filled: Any) -> Mapping:
+def _mapping(source: DatasetNode, name: str, taken: h5s.SpaceID, filled: h5s.SpaceID) -> Mapping:
     if _reaches_past(taken, filled, source.extent):
         raise UnsupportedError(
             f"it maps past the end of its virtual source {source.label}, "
@@ -133,10 +114,10 @@ def _spelled(pattern: str, block: int) -> str:
 class Virtual:
     """The sources of a virtual dataset, and the part of it that each supplies."""
 
-    def __init__(self, file: Hdf5File, dataset: Any, find: Callable[[Hdf5File, str], Node]) -> None:
+    def __init__(self, file: Hdf5File, dataset: h5d.DatasetID) -> None:
         creation, kind = dataset.get_create_plist(), dataset.get_type().copy()
         rank = dataset.rank  # opening a source in the same file under another name closes `dataset`
-        self._file, self._find, self._files = file, find, {".": file}
+        self._file, self._files = file, {".": file}
         self._mappings: list[Mapping] = []
         self.absent: list[str] = []  # where the next file of a numbered series would appear
         self.plain = True  # whether every mapping copies a box, with no conversion
@@ -177,7 +158,7 @@ class Virtual:
             f"raise the limit with 'ulimit -n {4 * count}'"
         )
 
-    def _resolve(self, patterns: tuple[str, str]) -> Iterator[tuple[str, Any]]:
+    def _resolve(self, patterns: tuple[str, str]) -> Iterator[tuple[str, DatasetNode]]:
         place = self._file.place
         numbered = any(_spelled(p, 0) != _spelled(p, 1) for p in patterns)
         for block in itertools.count() if numbered else [0]:
@@ -188,10 +169,10 @@ class Virtual:
             if file := self._files.get(name):
                 missing = f"{path!r} in {file.path} is missing"
                 try:
-                    source = self._find(file, path)
+                    source = file.root().find(path)
                 except NoSuchMemberError as error:
                     missing += f": {error}"  # which names the file of a dangling link
-            if isinstance(source, ArrayNode):
+            if isinstance(source, DatasetNode):
                 yield name, source
             elif numbered and block:
                 self.absent += place.candidates(name)
@@ -199,10 +180,15 @@ class Virtual:
             else:
                 raise NoSuchFileError(f"its virtual source {missing}")
 
+    def check_sources(self) -> None:
+        for source in self.sources:
+            if why := source.problem():
+                raise UnsupportedError(f"its virtual source {source.label} is unreadable: {why}")
+
     def check_library_agrees(self) -> None:
         """Refuse what libhdf5 would read from other files than ours, or silently not at all."""
         for source, name, _, _ in self._mappings:
-            if source.relative_storage:
+            if not all(map(os.path.isabs, source.metadata.external)):
                 why = "has external storage, which libhdf5 would seek in the working directory"
             elif source.file.live and not self._file.live:
                 why = "is being written in SWMR mode, and this file is not"
@@ -259,8 +245,7 @@ class Virtual:
         files = {self.sources[number].file for number in touched}
         if len(files) <= self._most_open:
             for file in files:
-                if file.on_disk:
-                    file.raw()
+                file.check_unchanged()
             return read_box(box)
         ranges = [range(s.start, s.stop, s.step) for s in box]
         splittable = [axis for axis, length in enumerate(Selection.of_box(box).shape) if length > 1]

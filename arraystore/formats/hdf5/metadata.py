@@ -1,0 +1,180 @@
+"""What is known of an HDF5 dataset without reading its elements: type, shape, fill and storage."""
+
+import base64
+import math
+from typing import Any
+
+import numpy as np
+from h5py import h5d, h5p, h5s, h5t
+
+from arraystore.caching import cached_property
+from arraystore.conventions import netcdf
+from arraystore.errors import UnsupportedError
+from arraystore.formats.hdf5 import chunks as chunk_index
+from arraystore.formats.hdf5 import filters, library, types, values
+from arraystore.formats.hdf5.file import Hdf5File
+from arraystore.formats.hdf5.node import Hdf5Node, type_origin
+from arraystore.indexing import spans
+from arraystore.indexing.selection import (
+    Shape,
+    grid_shape,
+)
+from arraystore.model import dtypes, items
+from arraystore.model.nodes import ArrayNode
+
+_MOST_SPANS = 10_000
+
+
+class Metadata:
+    """What is fixed about a dataset, gathered in one visit to libhdf5."""
+
+    def __init__(self, dataset: h5d.DatasetID, file: Hdf5File, name: str) -> None:
+        kind, space, creation = dataset.get_type(), dataset.get_space(), dataset.get_create_plist()
+        self.element = types.dtype_of(kind)
+        self.dtype, self.type_shape = dtypes.split_block(self.element)
+        self.null = space.get_simple_extent_type() == h5s.NULL
+        self.extent: Shape = (0,) if self.null else space.shape
+        if file.live:
+            self.extent = file.extents.setdefault(name, self.extent)
+        self.shape = self.extent + self.type_shape
+        self.limits = () if self.null else space.get_simple_extent_dims(True)
+        self.type_origin = type_origin(kind, file)
+        if math.prod(filter(None, self.shape)) * self.dtype.itemsize >= 1 << 62:
+            raise UnsupportedError(f"its shape {self.shape} is past the limit of 2**62 bytes")
+        self.layout, self.filters = creation.get_layout(), filters.pipeline(creation)
+        self.chunks: Shape | None = creation.get_chunk() if self.layout == h5d.CHUNKED else None
+        self.virtual = self.layout == h5d.VIRTUAL
+        self.external = [creation.get_external(n)[0] for n in range(creation.get_external_count())]
+        self.linked = self.virtual or bool(self.external)  # whether other files may hold its data
+        self.allocated = self.linked or dataset.get_space_status() != h5d.SPACE_STATUS_NOT_ALLOCATED
+        self._read_fill(kind, creation, file)
+        self._choose_route(dataset, kind, creation, file)
+
+    def _read_fill(self, kind: h5t.TypeID, creation: h5p.PropDCID, file: Hdf5File) -> None:
+        self.declared_fill = None
+        if creation.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED:
+            self.declared_fill = values.read(
+                lambda memory, image: library.call("H5Pget_fill_value", creation, memory, image),
+                kind, self.element, (), file.handle(),
+            )  # fmt: skip
+        self.fill_time = creation.get_fill_time()
+        self.fill, self.uniform_fill = items.default(self.dtype), True
+        if self.declared_fill is not None and self.fill_time != h5d.FILL_TIME_NEVER:
+            if not dtypes.has_references(self.dtype):  # they would not follow their targets
+                self.fill = self.declared_fill.reshape(-1)[:1].reshape(())
+            repeated = np.broadcast_to(self.fill, self.declared_fill.shape)
+            self.uniform_fill = items.to_bytes(repeated, self.dtype) == items.to_bytes(
+                self.declared_fill, self.dtype
+            )
+
+    def _choose_route(
+        self, dataset: h5d.DatasetID, kind: h5t.TypeID, creation: h5p.PropDCID, file: Hdf5File
+    ) -> None:
+        """Set `offset` for the mapped engine or `chain` for the chunked one, if either can read it."""
+        plain = file.direct and not self.linked and not self.dtype.hasobject and self.uniform_fill
+        plain = plain and kind == types.memory_type(kind, self.element, writing=False)
+        self.offset, self.chain = None, None
+        if plain and self.layout == h5d.CONTIGUOUS and self.allocated:
+            # The offset counts the user block. Storage of another size would be damage.
+            if dataset.get_storage_size() == math.prod(self.extent) * kind.get_size():
+                self.offset = dataset.get_offset()
+        elif plain and self.chunks and library.filters_partial_chunks(creation):
+            listed = chunk_index.can_tabulate(dataset, file.handle().user_block_size)
+            self.chain = filters.chain(self.filters, kind.get_size()) if listed else None
+
+
+class DatasetNode(Hdf5Node, ArrayNode):
+    """The part of a dataset that describes it. `Hdf5Dataset` adds reading."""
+
+    @cached_property
+    def metadata(self) -> Metadata:
+        with library.reading(self.label):
+            return Metadata(self.open(), self.file, self.name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.file.live:  # the copy must have the same rows
+            self.file.extents[self.name] = self.extent
+        return super().__getstate__()
+
+    @property
+    def extent(self) -> Shape:
+        """The shape of the dataspace, which lacks the axes of an array type."""
+        return self.metadata.extent
+
+    @property
+    def shape(self) -> Shape:
+        return self.metadata.shape
+
+    @cached_property
+    def dtype(self) -> np.dtype:  # type: ignore[override]
+        return self.metadata.dtype
+
+    @cached_property
+    def null(self) -> bool:  # type: ignore[override]
+        return self.metadata.null
+
+    @property
+    def local(self) -> bool:  # type: ignore[override]
+        return self.file.borrowed is not None
+
+    @property
+    def fill(self) -> np.ndarray:
+        return self.metadata.fill
+
+    @cached_property
+    def _allocated(self) -> np.ndarray | None:
+        """The sorted numbers of the allocated chunks, if they can be told."""
+        if self.file.live:
+            return None
+        with library.reading(self.label):
+            return chunk_index.allocated(self.open(), self.metadata.chunks or ())
+
+    @cached_property
+    def _has_every_chunk(self) -> bool:
+        grid = grid_shape(self.metadata.extent, self.metadata.chunks or ())
+        with library.reading(self.label):
+            return bool(self.open().get_num_chunks() == math.prod(grid))
+
+    def stored(self) -> tuple[Shape, np.ndarray] | None:
+        facts = self.metadata
+        if not facts.shape or 0 in facts.shape or not facts.uniform_fill or self.file.live:
+            return None
+        if not facts.allocated:
+            return self.chunks or facts.shape, np.zeros((0, len(facts.shape)), np.int64)
+        if facts.chunks is None or self._has_every_chunk:
+            return None
+        if self._allocated is None:  # so all of it is read, and holes are told by their values
+            return facts.shape, np.zeros((1, len(facts.shape)), np.int64)
+        grid = grid_shape(facts.extent, facts.chunks) + (1,) * len(facts.type_shape)
+        places = np.stack(np.unravel_index(self._allocated, grid), axis=1)
+        return facts.chunks + facts.type_shape, places
+
+    def stored_bytes(self) -> int | None:
+        if self.dtype.hasobject:
+            return None  # its elements lie in heaps that the whole file shares
+        with library.reading(self.label):
+            return int(self.open().get_storage_size())
+
+    def origin(self) -> dict[str, Any]:
+        facts = self.metadata
+        origin = super().origin() | facts.type_origin
+        if facts.type_shape:
+            origin["type_shape"] = list(facts.type_shape)
+        if facts.chunks:
+            origin |= {"chunks": list(facts.chunks), "filters": facts.filters}
+            origin["maxshape"] = [None if n == h5s.UNLIMITED else n for n in facts.limits]
+        if facts.layout == h5d.COMPACT:
+            origin["compact"] = True
+        if facts.declared_fill is not None:
+            origin["fill"] = base64.b64encode(
+                items.to_bytes(facts.declared_fill, facts.dtype)
+            ).decode()
+        origin["fill_time"] = facts.fill_time
+        if (stored := self.stored()) is not None:
+            ordinals = self._allocated if facts.chunks and len(stored[1]) else None
+            allocated = [] if ordinals is None else spans.of_numbers(ordinals)
+            origin["allocated"] = allocated if len(allocated) <= _MOST_SPANS else []
+        return origin
+
+    def dimension_names(self) -> list[str | None] | None:
+        return netcdf.axis_names(self)
