@@ -1,4 +1,7 @@
-"""Who may read and write a file or tree that is being replaced, and handing that on."""
+"""Who may read and write a file or tree, and handing that on to what replaces or joins it.
+
+The writer's umask and group would otherwise shut the other users of a shared store out.
+"""
 
 import errno
 import os
@@ -44,6 +47,20 @@ class Access(NamedTuple):
                 raise
 
 
+def of_first(*paths: str) -> Access | None:
+    """The access of the first of these paths that exists."""
+    for path in paths:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return Access.of(os.stat(path))
+    return None
+
+
+def make_directory(path: str) -> None:
+    """Make a directory with the access of its parent."""
+    os.mkdir(path)
+    Access.of(os.stat(os.path.dirname(path))).apply(path)
+
+
 def find_read_only(path: str) -> str | None:
     """A file or directory at or under `path` that is not to be changed, or a link to one.
 
@@ -76,6 +93,12 @@ def hand_on(old: str, new: str) -> None:
     """Give each part of `new` the access of its namesake in `old`, or else of its neighbours there."""
     top = Access.of(os.stat(old))
     _hand_on(old, new, top if os.path.isdir(old) else top.for_directory(), top.for_file())
+
+
+def adopt(new: str, neighbour: str) -> None:
+    """Give the files of `new` the access of a neighbouring file, and its directories its parent's."""
+    parent, file = (Access.of(os.stat(path)) for path in (os.path.dirname(neighbour), neighbour))
+    _hand_on(f"{neighbour}/no namesakes", new, parent, file)
 
 
 def _hand_on(old: str, new: str, for_directories: Access, for_files: Access) -> None:

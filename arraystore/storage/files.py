@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from arraystore.errors import DamagedError, naming, storage_error
-from arraystore.storage import permissions, system
+from arraystore.storage import access, system
 from arraystore.storage.paths import confined
 from arraystore.storage.paths import is_within as is_within
 
@@ -206,7 +206,7 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1).view(np.uint8)
 
 
-def create(path: str, *parts: Buffer, like: os.stat_result | None = None) -> File:
+def create(path: str, *parts: Buffer, like: access.Access | None = None) -> File:
     """Give a file exactly these contents, and the permissions of `like` if that is given.
 
     Repeating the call, even concurrently, does no harm.
@@ -214,7 +214,7 @@ def create(path: str, *parts: Buffer, like: os.stat_result | None = None) -> Fil
     file = File(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW)
     if like is not None:
         with naming(path):
-            permissions.copy(like, file.fd)
+            like.apply(path)
     end = file.write_all(0, parts)
     if file.status.st_size > end:
         file.truncate(end)
@@ -234,7 +234,7 @@ def replace(
     temporary = f"{directory}/.{name}.{tag}.tmp"
     try:
         with naming(path):
-            like = permissions.of_first(path, neighbour)
+            like = access.of_first(path, neighbour)
             if os.path.lexists(temporary):  # It may be read-only, or another user's.
                 os.unlink(temporary)
         create(temporary, *parts, like=like).sync()

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from arraystore.errors import StorageError, naming
-from arraystore.storage import permissions, system
+from arraystore.storage import access, system
 
 
 class LocksUnsupportedError(StorageError):
@@ -69,8 +69,8 @@ def _open(path: str, create: bool, neighbour: str) -> int:
             raise
         return os.open(path, flags)  # Another user made it, and a local disk asks for no more.
     try:
-        if is_new and (like := permissions.of_first(neighbour)):
-            permissions.copy(like, fd)
+        if is_new and (like := access.of_first(neighbour)):
+            like.apply(path)
     except OSError:
         os.close(fd)
         raise

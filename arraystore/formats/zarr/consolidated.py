@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
-from arraystore.errors import ArrayStoreError, DamagedError, UnsupportedError, naming
+from arraystore.errors import ArrayStoreError, DamagedError, UnsupportedError, interpreting, naming
 from arraystore.formats.zarr import metadata
 from arraystore.formats.zarr.metadata import Json
 from arraystore.storage import files, locks, paths, system
@@ -82,6 +82,25 @@ def changing(group: str) -> Iterator[None]:
                 for directory in groups:
                     with suppress(ArrayStoreError):  # The mark stays, which is safe.
                         _rebuild(directory)
+
+
+def forget_v2(member: str) -> None:
+    """Take a Zarr v2 node that is about to be replaced out of each `.zmetadata` above it.
+
+    That is the only change that we make to v2 metadata, and v2 readers cannot open what replaces it.
+    """
+    directory = member
+    while directory != "/" and paths.exists(f"{(directory := os.path.dirname(directory))}/.zgroup"):
+        if not paths.exists(path := f"{directory}/.zmetadata"):
+            continue
+        paths.check_unshared(path, directory)
+        with locked([directory]), interpreting(path):
+            document = metadata.parse(metadata.read_raw(File(path)), path)
+            prefix, entries = f"{os.path.relpath(member, directory)}/", document["metadata"]
+            document["metadata"] = {k: v for k, v in entries.items() if not k.startswith(prefix)}
+            files.replace(
+                path, [metadata.serialise(document, path)], lambda: None, system.host_id()
+            )
 
 
 def _withdraw(directory: str) -> None:

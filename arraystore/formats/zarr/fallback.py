@@ -29,7 +29,7 @@ from arraystore.indexing.selection import (
     pieces,
 )
 from arraystore.model import dtypes, items
-from arraystore.storage import paths, permissions
+from arraystore.storage import access, paths
 
 # These build Python objects from stored bytes, by unpickling them or otherwise.
 _UNSAFE_CODECS = {"pickle", "json2", "msgpack2"}
@@ -142,7 +142,7 @@ class Fallback:
         path = f"{document.directory}/{self.array.metadata.encode_chunk_key(shard)}"
         paths.check_unshared(path, document.store.root)
         make_directories(os.path.dirname(path))
-        like = permissions.of_first(path, document.path)
+        like = access.of_first(path, document.path)
         yield
         if like and paths.exists(path):
-            permissions.copy(like, path)
+            like.apply(path)

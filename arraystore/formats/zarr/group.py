@@ -45,7 +45,7 @@ from arraystore.model.nodes import (
     split_path,
 )
 from arraystore.model.references import UNNAMED
-from arraystore.storage import files, paths, permissions, system
+from arraystore.storage import access, files, paths, system
 
 
 def group_document(own: Json) -> Json:
@@ -255,12 +255,12 @@ class ZarrGroup(StoredNode, GroupNode):
     def _build(self, name: str, inner: str, array: Blueprint | None) -> None:
         staging = f"{self.location}/.arraystore-new"
         shutil.rmtree(staging, ignore_errors=True)
-        permissions.make_directory(staging)
+        access.make_directory(staging)
         try:
             built = (
                 array.create(staging, name) if array else write_group(staging, group_document({}))
             )
-            permissions.copy_to_files(os.stat(self.document.path), staging)
+            access.adopt(staging, self.document.path)
             files.sync_paths(built)
             self.document.confirm()
             system.rename_new(staging, f"{self.location}/{inner}")

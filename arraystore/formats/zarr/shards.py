@@ -29,7 +29,7 @@ from arraystore.formats.zarr.layout import Layout
 from arraystore.formats.zarr.shard_index import ABSENT, Shard, encode_index, shard_parts, slots_of
 from arraystore.indexing import spans
 from arraystore.indexing.selection import Shape, strides
-from arraystore.storage import files, paths, permissions
+from arraystore.storage import access, files, paths
 from arraystore.storage.cache import Cache
 from arraystore.storage.files import Buffer, File
 
@@ -225,5 +225,5 @@ def make_directories(path: str) -> None:
     if not os.path.isdir(path):
         make_directories(os.path.dirname(path))
         with suppress(FileExistsError):
-            permissions.make_directory(path)
+            access.make_directory(path)
         files.sync_paths([os.path.dirname(path)])

@@ -121,7 +121,10 @@ def publish(staging: Staging, built: str, overwrite: bool) -> None:
         with consolidated.changing(os.path.dirname(dest)):  # it may be a member of a group
             if os.path.lexists(dest) and overwrite:
                 access.hand_on(dest, built)
+                consolidated.forget_v2(dest)
                 staging.replace(built)
             else:
+                if neighbour := documents.metadata_file(os.path.dirname(dest)):
+                    access.adopt(built, neighbour)
                 system.rename_new(built, dest)
             files.sync_paths([os.path.dirname(dest)])

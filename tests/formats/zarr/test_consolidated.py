@@ -46,6 +46,8 @@ CHANGES = {
     "group attribute": lambda s: ars.open(s / "g", "r+").attrs.update(unit="m"),
     "new array": lambda s: ars.open(s, "r+")["g"].create_array("new", (2,), "f4"),
     "new group": lambda s: ars.open(s, "r+").create_group("g/h/new"),
+    "conversion": lambda s: ars.convert({"v": DATA}, s / "g/new"),
+    "replacement": lambda s: ars.convert(DATA[:1], s / "g/y", overwrite=True),
     "delete": lambda s: ars.open(s, "r+")["g"].__delitem__("h"),
 }
 
@@ -76,6 +78,13 @@ def test_changes_that_would_outdate_zarr_v2s_copy_are_refused(tmp_path):
         with pytest.raises(ars.ArrayStoreError, match="convert it"):
             change()
     assert contents(tmp_path) == before
+
+
+def test_replaced_member_of_a_zarr_v2_group_does_not_read_as_fill(tmp_path):
+    dataset = xr.Dataset(dict.fromkeys(("v", "vv"), (("t", "x"), DATA)))
+    dataset.to_zarr(tmp_path / "s", zarr_format=2, consolidated=True)
+    ars.convert(-DATA, tmp_path / "s/v", overwrite=True)
+    assert list(xr.open_zarr(tmp_path / "s", consolidated=True, chunks=None)) == ["vv"]
 
 
 @pytest.mark.parametrize("change", ["append", "new array", "delete"])

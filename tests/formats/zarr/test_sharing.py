@@ -52,6 +52,7 @@ def test_new_files_take_the_permissions_of_their_neighbours(tmp_path, kind, mask
     share(path := make(tmp_path / "s", kind))
     with umask(mask):
         change_everything(path, "new")
+        ars.convert({"g/v": DATA}, path / "converted")
     assert not_shared(path) == {}
 
 
