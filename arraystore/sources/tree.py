@@ -1,6 +1,7 @@
 """Survey a source: every object that a job will copy, where it goes, and what cannot be read."""
 
 import base64
+import errno
 import glob
 import itertools
 import os
@@ -118,6 +119,12 @@ class Tree:
             advice = f"To go on without them, {way}." if paths else ""
             raise UnsupportedError(self.unreadable_listing(label, advice))
 
+    def _note_problem(self, path: str, error: ArrayStoreError) -> None:
+        """Record why an object cannot be read, unless the fault is the system's and may pass."""
+        if getattr(error, "errno", None) in (errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+            raise error
+        self.problems.append((path, str(error)))
+
     def _visit(self, node: Node, path: str, included: bool) -> Item | None:
         if (known := self._placed.get(node.identity)) is not None:
             if included and known in self._partial:
@@ -133,7 +140,7 @@ class Tree:
             item = Item(node, path, dict(node.attributes()), node.origin())
             names = node.names() if isinstance(node, GroupNode) else []
         except ArrayStoreError as error:
-            self.problems.append((path, str(error)))
+            self._note_problem(path, error)
             return None
         self._placed[node.identity] = item
         self.items.append(item)
@@ -163,7 +170,7 @@ class Tree:
             entry = group.node.entry(name)
         except ArrayStoreError as error:
             if included:
-                self.problems.append((path, str(error)))
+                self._note_problem(path, error)
             return
         if isinstance(entry, Node):
             on_the_way = isinstance(entry, GroupNode) and entry.identity not in self._placed
@@ -213,7 +220,7 @@ class Tree:
             try:
                 target = item.node.referent(Reference(path))
             except ArrayStoreError as error:
-                self.problems.append((path, str(error)))
+                self._note_problem(path, error)
                 continue
             if target is None or target.identity in self._placed:
                 continue
