@@ -1,1 +1,1 @@
-"""`verify`."""
+"""`verify`: scan one source for damage, or compare two through readers that are not ours."""

@@ -6,6 +6,8 @@ import numpy as np
 
 from arraystore.model import dtypes, items
 
+Fault = tuple[list[int], str]  # Where in an array something is wrong, and what.
+
 
 def essence(dtype: np.dtype) -> str:
     """A type, without the differences that are only how each format spells it."""
@@ -33,23 +35,32 @@ def _differing(a: np.ndarray, b: np.ndarray, a_type: np.dtype, b_type: np.dtype)
         return found
     if a_type.kind not in "OU":
         return items.differing(a, b)
+    if "ragged" in (dtypes.holds(a_type), dtypes.holds(b_type)):
+        return _differing_rows(a, b, a_type, b_type)
     left, right = (
         items.pack(v, dtypes.TEXT if t.kind == "U" else t) for v, t in ((a, a_type), (b, b_type))
     )
-    found = np.array(left != right)
-    if dtypes.holds(a_type) == dtypes.holds(b_type) == "ragged":  # padding may differ
-        bases = [dtypes.split_block(dtypes.base_of(t))[0] for t in (a_type, b_type)]
-        for index in map(tuple, np.argwhere(found)):
-            rows = [np.asarray(side[index], base) for side, base in zip((a, b), bases, strict=True)]
-            found[index] = (
-                rows[0].shape != rows[1].shape or _differing(rows[0], rows[1], *bases).any()
-            )
-    return found
+    return np.array(left != right)
+
+
+def _differing_rows(a: np.ndarray, b: np.ndarray, a_type: np.dtype, b_type: np.dtype) -> np.ndarray:
+    """Compare ragged elements one by one, since packing them would rely on our own framing."""
+    left, right = (dtypes.split_block(dtypes.base_of(dtype)) for dtype in (a_type, b_type))
+
+    def differ(first: object, second: object) -> bool:
+        one, other = items.ragged_row(first, *left), items.ragged_row(second, *right)
+        if one.shape != other.shape:
+            return True
+        if not one.dtype.hasobject and one.tobytes() == other.tobytes():
+            return False
+        return bool(_differing(one, other, left[0], right[0]).any())  # Padding may differ.
+
+    return np.fromiter(map(differ, a.flat, b.flat), bool, a.size).reshape(a.shape)
 
 
 def first_difference(
     a: np.ndarray, b: np.ndarray, a_type: np.dtype, b_type: np.dtype, corner: list[int]
-) -> tuple[list[int], str] | None:
+) -> Fault | None:
     unequal = _differing(a, b, a_type, b_type)
     if not unequal.any():
         return None

@@ -1,0 +1,143 @@
+"""Read everything through our own reader, and name each chunk or file that it cannot read."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+
+from arraystore.errors import ArrayStoreError, DamagedError, NoSuchFileError
+from arraystore.formats.zarr.array import ZarrArray
+from arraystore.indexing.selection import Box, Shape, box_shape
+from arraystore.jobs.runtime.budget import COPIES, Budget
+from arraystore.jobs.runtime.runner import Runner
+from arraystore.jobs.runtime.tasks import Done, Task
+from arraystore.jobs.verify.differences import Fault
+from arraystore.jobs.verify.tiling import tile
+from arraystore.model.nodes import ArrayNode
+from arraystore.sources.tree import Tree
+from arraystore.virtual.joined import Joined
+
+SCREENFUL = 20  # The faults that are named for one array. The rest are counted.
+
+
+class Findings:
+    """What cannot be read in each array. A fault that several blocks meet is kept once."""
+
+    def __init__(self) -> None:
+        self._places: dict[str, dict[str, list[int]]] = {}
+
+    def add(self, path: str, faults: Iterable[Fault]) -> None:
+        for place, message in faults:
+            known = self._places.setdefault(path, {})
+            known[message] = min(known.get(message, place), place)
+
+    def lines(self, differences: dict[str, Fault] | None = None) -> list[str]:
+        """The report, by array: its first difference if it has one, and then its damage."""
+        lines, differences = [], differences or {}
+        for path in sorted({*self._places, *differences}):
+            known = self._places.get(path, {})
+            messages = [differences[path][1]] if path in differences else []
+            messages += sorted(known, key=lambda message: (known[message], message))[:SCREENFUL]
+            if len(known) > SCREENFUL:
+                messages.append(f"and {len(known) - SCREENFUL} more damaged chunks or files")
+            lines += [f"{path}: {message}" for message in messages]
+        return lines
+
+
+def scan(tree: Tree, budget: Budget, show: bool) -> list[str]:
+    """The damage in every array of a tree. Our engines release the GIL, so this runs on threads."""
+    findings = Findings()
+
+    def tasks() -> Iterator[Task]:
+        for item in tree.arrays:
+            for part in _parts(item.array):
+                try:
+                    yield from _tasks(item.path, part, budget)
+                except ArrayStoreError as error:
+                    findings.add(item.path, [([], str(error))])
+
+    with Runner(budget, show=show) as runner:
+        total = sum(item.array.nbytes for item in tree.arrays)
+        runner.run("verifying", tasks(), total, lambda t, done: findings.add(t.key, done.note))
+    return findings.lines()
+
+
+def _parts(node: ArrayNode) -> list[ArrayNode]:
+    """The parts of a join are scanned apart, each along its own chunks."""
+    if not isinstance(node, Joined):
+        return [node]
+    return [inner for part in node.parts for inner in _parts(part)]
+
+
+def _tasks(path: str, node: ArrayNode, budget: Budget) -> Iterator[Task]:
+    node.check()
+    tiling = tile([node], budget.largest_block)
+    for box in tiling.boxes():
+        count = math.prod(box_shape(box))
+        cost = COPIES * count * tiling.item_memory
+        yield Task(path, _scan_box, (node, box), count * node.dtype.itemsize, cost)
+
+
+def _scan_box(node: ArrayNode, box: Box) -> Done:
+    return Done(note=faults_in(node, box))
+
+
+def faults_in(node: ArrayNode, box: Box) -> list[Fault]:
+    """Every chunk or file of a box that our reader cannot read."""
+    error = _error_in(node, box)
+    return [] if error is None else list(_narrowed_down(node, box, error))
+
+
+def _error_in(node: ArrayNode, box: Box) -> ArrayStoreError | None:
+    try:
+        node.read_box(box)
+    except ArrayStoreError as error:
+        return error.with_traceback(None)  # The frames would keep the block in memory.
+    return None
+
+
+def _narrowed_down(node: ArrayNode, box: Box, error: ArrayStoreError) -> Iterator[Fault]:
+    """Halve a box that failed, first between files and then between chunks, down to each fault."""
+    corner, shards = [part.start for part in box], _shard_shape(node)
+    between_files = _halves(box, shards)
+    halves = between_files or _halves(box, node.chunks)
+    if not isinstance(error, DamagedError | NoSuchFileError):
+        yield corner, str(error)
+    elif not halves:
+        yield corner, _with_chunk(node, corner, error)
+    else:
+        failed = [(half, found) for half in halves if (found := _error_in(node, half))]
+        alike = [str(found) for _, found in failed] == [str(error)] * 2
+        if not failed or (shards and not between_files and alike):  # The whole shard is at fault.
+            yield corner, str(error)
+        else:
+            yield from itertools.chain(*(_narrowed_down(node, *each) for each in failed))
+
+
+def _shard_shape(node: ArrayNode) -> Shape | None:
+    """The elements in one file of a Zarr array that our engines read."""
+    if not isinstance(node, ZarrArray) or node.route == "zarr-python":
+        return None
+    try:
+        grid = node.document.current().get("chunk_grid")
+    except ArrayStoreError:
+        return None
+    return tuple(grid["configuration"]["chunk_shape"]) if grid else node.chunks
+
+
+def _halves(box: Box, grid: Shape | None) -> list[Box]:
+    """A box cut in two along a line of a grid, or nothing if it lies within one cell."""
+    for axis, (part, step) in enumerate(zip(box, grid or (), strict=False)):
+        first, last = part.start // step, (part.stop - 1) // step
+        if first < last:
+            middle = (first + last + 1) // 2 * step
+            parts = slice(part.start, middle, 1), slice(middle, part.stop, 1)
+            return [(*box[:axis], half, *box[axis + 1 :]) for half in parts]
+    return []
+
+
+def _with_chunk(node: ArrayNode, corner: list[int], error: ArrayStoreError) -> str:
+    """Our engines name the chunk at fault. libhdf5 and zarr-python, which they chain, do not."""
+    if error.__cause__ is None or not node.chunks:
+        return str(error)
+    chunk = tuple(at // length for at, length in zip(corner, node.chunks, strict=True))
+    return f"{error}, in chunk {chunk}"

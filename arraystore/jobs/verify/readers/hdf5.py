@@ -1,0 +1,190 @@
+"""An HDF5 dataset, as libhdf5 reads it.
+
+libhdf5 finds, unfilters and converts every element. It is called below h5py's `Dataset`, which
+misreads some types, and is steered round its own faults: it seeks external storage in the working
+directory, cannot fill a hole with a variable-length value, and lists some chunks in wrong places.
+"""
+
+import array
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5d, h5p, h5s
+
+from arraystore.caching import cached_property
+from arraystore.formats.hdf5 import filters, library, types, values, virtual
+from arraystore.formats.hdf5.dataset import Hdf5Dataset
+from arraystore.formats.hdf5.node import Hdf5Node
+from arraystore.indexing.selection import Box, Selection, Shape, grid_shape, pieces, strides
+from arraystore.jobs.verify.readers.base import Reader
+
+
+class Hdf5Reader(Reader[Hdf5Dataset]):
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_virtual"}
+
+    @contextmanager
+    def _opened(self) -> Iterator[h5d.DatasetID]:
+        """The dataset, opened anew each time, so that its other files are closed again."""
+        with library.reading(self.label):
+            self.node.file.catch_up()
+            yield self.node.file.handle().open(self.name)
+
+    @cached_property
+    def _virtual(self) -> virtual.Virtual:
+        """Checks the sources of a virtual dataset, for which libhdf5 would silently give fill."""
+        with self._opened() as dataset:
+            sources = virtual.Virtual(
+                self.node.file, dataset, lambda file, path: Hdf5Node(file, "/").root().find(path)
+            )
+        sources.check_library_agrees()
+        return sources
+
+    def _read(self, box: Box) -> np.ndarray:
+        with self._opened() as dataset:
+            creation, rank = dataset.get_create_plist(), dataset.rank
+            for number, _, _ in filters.pipeline(creation):
+                filters.available(number)  # This registers the plugins in a new process.
+            if creation.get_layout() == h5d.VIRTUAL:
+                del dataset
+                found = self._virtual.read_by_library(box[:rank], self._read_virtual)
+            elif creation.get_external_count():
+                found = self._read_external(dataset, box[:rank])
+            elif self.dtype.hasobject and _states_fill(creation) and _has_holes(dataset):
+                found = self._read_around_holes(dataset, box[:rank])
+            else:
+                found = self._read_slab(dataset, box[:rank])
+        # The axes of an array type follow those of the dataset.
+        return found[(slice(None),) * rank + box[rank:]].copy() if box[rank:] else found
+
+    def _read_slab(self, dataset: h5d.DatasetID, box: Box) -> np.ndarray:
+        shape, kind = Selection.of_box(box).shape, dataset.get_type()
+        space, block = dataset.get_space(), h5s.create_simple(shape)
+        if box:
+            space.select_hyperslab(tuple(s.start for s in box), shape, tuple(s.step for s in box))
+
+        def transfer(memory: Any, image: np.ndarray) -> None:
+            if self.dtype.hasobject:
+                library.call("H5Dread", dataset, memory, block, space, library.DEFAULT, image)
+            else:  # h5py's errors say more.
+                dataset.read(block, space, image, memory)
+
+        return values.read(transfer, kind, types.dtype_of(kind), shape, self.node.file.handle())
+
+    def _read_virtual(self, box: Box) -> np.ndarray:
+        with self._opened() as dataset:
+            return self._read_slab(dataset, box)
+
+    def _read_external(self, dataset: h5d.DatasetID, box: Box) -> np.ndarray:
+        """Read through a twin of the dataset, in memory, that names the same files by full paths."""
+        stated, twin = dataset.get_create_plist(), h5p.create(h5p.DATASET_CREATE)
+        twin.set_fill_time(h5d.FILL_TIME_NEVER)  # So creating the twin writes nothing.
+        for name, offset, size in map(stated.get_external, range(stated.get_external_count())):
+            place = self.node.file.place.locate(os.fsdecode(name))
+            twin.set_external(os.fsencode(place.real) if place else name, offset, size)
+        with h5py.File(os.urandom(8).hex(), "w", driver="core", backing_store=False) as file:
+            kind, space = dataset.get_type().copy(), dataset.get_space()
+            return self._read_slab(h5d.create(file.id, b"twin", kind, space, twin), box)
+
+    def _read_around_holes(self, dataset: h5d.DatasetID, box: Box) -> np.ndarray:
+        creation, kind, selection = (
+            dataset.get_create_plist(),
+            dataset.get_type(),
+            Selection.of_box(box),
+        )
+        fill = values.read(
+            lambda memory, image: library.call("H5Pget_fill_value", creation, memory, image),
+            kind, types.dtype_of(kind), (), self.node.file.handle(),
+        )  # fmt: skip
+        found, chunks = np.empty(selection.shape + fill.shape, self.dtype), creation.get_chunk()
+        found[...] = fill
+        for chunk, inner, outer in pieces(selection, chunks):
+            corner = np.multiply(chunk, chunks).tolist()
+            if _is_allocated(dataset, corner):
+                parts = zip(inner.key, corner, strict=True)
+                part = tuple(slice(at + s.start, at + s.stop, s.step) for s, at in parts)
+                found[outer] = self._read_slab(dataset, part)
+        return found
+
+    def stored(self) -> tuple[Shape, np.ndarray] | None:
+        if not self.shape or 0 in self.shape:
+            return None
+        with self._opened() as dataset:
+            creation, rank = dataset.get_create_plist(), dataset.rank
+            if creation.get_layout() == h5d.VIRTUAL or creation.get_external_count():
+                return None
+            if dataset.get_space_status() == h5d.SPACE_STATUS_NOT_ALLOCATED:
+                return self.shape, np.zeros((0, len(self.shape)), np.int64)
+            places = _allocated_chunks(dataset) if _has_holes(dataset) else None
+        if places is None:
+            return None
+        cell = creation.get_chunk() + self.shape[rank:]
+        return cell, np.pad(places, ((0, 0), (0, len(cell) - rank)))
+
+
+def _states_fill(creation: h5p.PropDCID) -> bool:
+    stated = creation.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
+    return bool(stated and creation.get_fill_time() != h5d.FILL_TIME_NEVER)
+
+
+def _has_holes(dataset: h5d.DatasetID) -> bool:
+    creation = dataset.get_create_plist()
+    if creation.get_layout() != h5d.CHUNKED:
+        return False
+    return bool(
+        dataset.get_num_chunks() < math.prod(grid_shape(dataset.shape, creation.get_chunk()))
+    )
+
+
+def _is_allocated(dataset: h5d.DatasetID, corner: Sequence[int]) -> bool:
+    """Look a chunk up by its first element, as a read does."""
+    size = np.zeros(1, np.uint64)
+    try:
+        library.call("H5Dget_chunk_storage_size", dataset, np.array(corner, np.uint64), size)
+    except OSError:
+        return False
+    return bool(size[0])
+
+
+def _allocated_chunks(dataset: h5d.DatasetID) -> np.ndarray | None:
+    """The grid coordinates of every allocated chunk, or None if they cannot be established.
+
+    libhdf5's listing is only a hint. A set of places is complete once a lookup has found a chunk at
+    each, and they are as many as the chunks in the index.
+    """
+    if not hasattr(dataset, "chunk_iter"):
+        return None
+    chunks, corners = dataset.get_create_plist().get_chunk(), array.array("Q")
+    dataset.chunk_iter(lambda chunk: corners.extend(chunk.chunk_offset))
+    listed = np.frombuffer(corners, np.int64).reshape(-1, len(chunks)) // chunks
+    grid = grid_shape(dataset.shape, chunks)
+    for places in (listed, _reordered(listed, dataset, chunks)):
+        if (
+            ((places >= 0) & (places < grid)).all()
+            and len(np.unique(places, axis=0)) == dataset.get_num_chunks()
+            and all(_is_allocated(dataset, corner) for corner in places * chunks)
+        ):
+            return places
+    return None
+
+
+def _reordered(listed: np.ndarray, dataset: h5d.DatasetID, chunks: Shape) -> np.ndarray:
+    """Where chunks lie if libhdf5 has listed an extensible array as if it were in C order.
+
+    That index numbers its chunks with the one unlimited axis moved to the front.
+    """
+    limits = dataset.get_space().get_simple_extent_dims(True)
+    if limits.count(h5s.UNLIMITED) != 1:
+        return listed
+    axis, grid = limits.index(h5s.UNLIMITED), grid_shape(limits, chunks)
+    others = (*grid[:axis], *grid[axis + 1 :])
+    if not 0 < math.prod(others) < 1 << 62:
+        return listed
+    along, rest = np.divmod(listed[:, axis:] @ strides(grid[axis:]), math.prod(others))
+    across = rest[:, None] // np.array(strides(others), np.int64) % np.array(others, np.int64)
+    return np.insert(across, axis, along, axis=1)

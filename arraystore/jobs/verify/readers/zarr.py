@@ -1,0 +1,173 @@
+"""A Zarr array, as zarr-python reads it, with the types that Zarr lacks restored from their bytes."""
+
+import asyncio
+import base64
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from arraystore.caching import cached_property
+from arraystore.errors import ArrayStoreError, DamagedError
+from arraystore.formats.zarr.array import ZarrArray
+from arraystore.formats.zarr.documents import Json, private
+from arraystore.indexing.selection import Box, Selection, Shape
+from arraystore.jobs.verify.readers import elements
+from arraystore.jobs.verify.readers.base import Reader
+from arraystore.jobs.verify.readers.zarr_files import ZarrFiles
+from arraystore.model import items
+from arraystore.storage import paths
+
+
+class _InlineLoop(asyncio.SelectorEventLoop):
+    """Runs at once what zarr-python would hand to a thread, which costs more than a small chunk."""
+
+    def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> Any:  # type: ignore[override]
+        future = self.create_future()
+        future.set_result(func(*args))
+        return future
+
+
+def _as_array(found: object, dtype: np.dtype) -> np.ndarray:
+    """A scalar comes without its type, and NumPy's guess at that would drop trailing NULs."""
+    return found if isinstance(found, np.ndarray) else np.array(found, dtype)
+
+
+def _get(array: Any, box: Box) -> np.ndarray:
+    import zarr
+
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:  # A thread can run only one loop, and in a notebook it has one already.
+        return _as_array(array[box], array.dtype)
+    # Batches save a third of the time on small chunks. The setting is global, so only one thread
+    # may change it and put it back.
+    alone = threading.current_thread() is threading.main_thread()
+    settings = {"codec_pipeline.batch_size": 256} if alone else {}
+    with zarr.config.set(settings), asyncio.Runner(loop_factory=_InlineLoop) as runner:
+        found: list[Any] = []
+
+        async def read() -> None:  # Returning the block would have asyncio build its repr.
+            found.append(await array.async_array.getitem(box))
+
+        runner.run(read())
+    return _as_array(found[0], array.dtype)
+
+
+class ZarrReader(Reader[ZarrArray]):
+    def __init__(self, node: ZarrArray) -> None:
+        self._document = node.document.current()
+        super().__init__(node)  # The node refuses metadata that names a codec which unpickles.
+        own = private(self._document) if self._document["zarr_format"] == 3 else {}
+        self._own: Json = own if "id" in own else {}
+
+    def __getstate__(self) -> dict[str, object]:
+        return {k: v for k, v in vars(self).items() if k not in ("_array", "_files")}
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        with self.node.document.unreplaced():
+            try:
+                yield
+            except ArrayStoreError:
+                raise
+            except Exception as error:  # Each codec has errors of its own.
+                raise DamagedError(f"zarr-python cannot read {self.label}: {error!r}") from None
+
+    def _open(self, **changes: object) -> Any:
+        import zarr
+
+        document = self._document | changes
+        if document["zarr_format"] == 2:
+            del document["node_type"]
+        store = zarr.storage.LocalStore(self.node.location, read_only=True)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # It warns of types and codecs outside the core.
+            return zarr.Array.from_dict(zarr.storage.StorePath(store), document)
+
+    @cached_property
+    def _array(self) -> Any:
+        return self._open()
+
+    @cached_property
+    def _files(self) -> ZarrFiles | None:
+        try:
+            return ZarrFiles(self.node.location, self._array, self._document, self._own)
+        except NotImplementedError:  # Its chunks differ in size, so it is not ours.
+            return None
+
+    @property
+    def _has_byte_axis(self) -> bool:
+        return bool(self._own and self._array.ndim > len(self.shape))
+
+    def check(self) -> None:
+        super().check()
+        self._refuse_odd_files()
+        with self._reporting():
+            if self._array.shape != self.shape + (self.dtype.itemsize,) * self._has_byte_axis:
+                raise ValueError(f"it finds the shape {self._array.shape}, not {self.shape}")
+
+    def _refuse_odd_files(self) -> None:
+        """zarr-python would follow a link out of the store, and wait for ever on a pipe."""
+        for entry in paths.walk(self.node.location, self.node.document.store.boundary):
+            if os.path.exists(entry) and not entry.is_file():
+                raise DamagedError(f"{entry.path} is not a regular file")
+
+    def stored(self) -> tuple[Shape, np.ndarray] | None:
+        if not (rank := len(self.shape)) or 0 in self.shape:
+            return None
+        with self._reporting():
+            found = self._files.stored() if self._files else None
+        return found and (found[0][:rank], found[1][:, :rank])
+
+    def _read(self, box: Box) -> np.ndarray:
+        with self._reporting():
+            if self._files:
+                self._files.check(box, self.node.document.store.fill_missing)
+            found = self._stored_form(_get(self._array, box), Selection.of_box(box).shape)
+            if "fill" in self._own:
+                found = self._with_exact_fill(found, box)
+            if not self.dtype.hasobject:
+                return found
+            return elements.decoded(found.ravel().tolist(), self.dtype).reshape(found.shape)
+
+    def _stored_form(self, found: np.ndarray, shape: Shape) -> np.ndarray:
+        """What zarr-python gave as elements of our type, or as `bytes` if they vary in length."""
+        if self._has_byte_axis:
+            return np.ascontiguousarray(found).view(self.dtype).reshape(shape)
+        if not self.dtype.hasobject:
+            return found.astype(self.dtype, casting="equiv", copy=False)
+        flat = found.ravel().tolist()
+        return items.objects([v.encode() if isinstance(v, str) else v for v in flat], shape)
+
+    def _with_exact_fill(self, found: np.ndarray, box: Box) -> np.ndarray:
+        """Put the recorded fill value into the holes, where Zarr's `fill_value` cannot spell it.
+
+        The holes are the elements that change when zarr-python is given another `fill_value`.
+        """
+        exact, declared = base64.b64decode(self._own["fill"]), self._array.fill_value
+        if self.dtype.hasobject:
+            fill, other = np.array(exact, object), ""
+            spelled = declared.encode() if isinstance(declared, str) else bytes(declared)
+        else:
+            fill, other = np.frombuffer(exact, self.dtype).reshape(()), self._other_fill()
+            repeated = np.full(self._array.shape[len(self.shape) :], declared, self._array.dtype)
+            spelled = self._stored_form(repeated, ()).tobytes()
+        if spelled == exact:
+            return found
+        again = self._stored_form(_get(self._open(fill_value=other), box), found.shape)
+        found = found.copy()
+        found[found != again if self.dtype.hasobject else items.differing(found, again)] = fill
+        return found
+
+    def _other_fill(self) -> Any:
+        """Only an axis of bytes and a NaN with a payload come here, and neither means zero."""
+        if self._has_byte_axis:
+            return int(not self._array.fill_value)
+        return [0, 0] if self.dtype.kind == "c" else 0
