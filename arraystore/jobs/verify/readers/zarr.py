@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,8 +33,16 @@ class _InlineLoop(asyncio.SelectorEventLoop):
         return future
 
 
+def _opened(store: Any, document: Json) -> Any:
+    import zarr
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # It warns of types and codecs outside the core.
+        return zarr.Array.from_dict(zarr.storage.StorePath(store), document)
+
+
 def _as_array(found: object, dtype: np.dtype) -> np.ndarray:
-    """A scalar comes without its type, and NumPy's guess at that would drop trailing NULs."""
+    """zarr-python gives a scalar without its exact type."""
     return found if isinstance(found, np.ndarray) else np.array(found, dtype)
 
 
@@ -86,10 +95,7 @@ class ZarrReader(Reader[ZarrArray]):
         document = self._document | changes
         if document["zarr_format"] == 2:
             del document["node_type"]
-        store = zarr.storage.LocalStore(self.node.location, read_only=True)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # It warns of types and codecs outside the core.
-            return zarr.Array.from_dict(zarr.storage.StorePath(store), document)
+        return _opened(zarr.storage.LocalStore(self.node.location, read_only=True), document)
 
     @cached_property
     def _array(self) -> Any:
@@ -130,12 +136,29 @@ class ZarrReader(Reader[ZarrArray]):
         with self._reporting():
             if self._files:
                 self._files.check(box, self.node.document.store.fill_missing)
-            found = self._stored_form(_get(self._array, box), Selection.of_box(box).shape)
+            found = self._stored_form(self._get(box), Selection.of_box(box).shape)
             if "fill" in self._own:
                 found = self._with_exact_fill(found, box)
             if not self.dtype.hasobject:
                 return found
             return elements.decoded(found.ravel().tolist(), self.dtype).reshape(found.shape)
+
+    def _get(self, box: Box) -> np.ndarray:
+        """zarr-python drops the trailing NULs of a scalar, so it is shown as an array of one."""
+        array = self._array
+        if array.ndim or not self.dtype.hasobject or array.metadata.zarr_format != 3:
+            return _get(array, box)
+        from zarr.buffer import default_buffer_prototype
+        from zarr.storage import MemoryStore
+
+        grid = {"name": "regular", "configuration": {"chunk_shape": [1]}}
+        changes = {"shape": [1], "chunk_grid": grid, "dimension_names": None}
+        chunk, files = Path(self.node.location, array.metadata.encode_chunk_key(())), {}
+        if chunk.exists():
+            buffer = default_buffer_prototype().buffer.from_bytes(chunk.read_bytes())
+            files[array.metadata.encode_chunk_key((0,))] = buffer
+        twin = _opened(MemoryStore(files), self._document | changes)
+        return _get(twin, (slice(0, 1),))
 
     def _stored_form(self, found: np.ndarray, shape: Shape) -> np.ndarray:
         """What zarr-python gave as elements of our type, or as `bytes` if they vary in length."""
@@ -163,7 +186,10 @@ class ZarrReader(Reader[ZarrArray]):
             return found
         again = self._stored_form(_get(self._open(fill_value=other), box), found.shape)
         found = found.copy()
-        found[found != again if self.dtype.hasobject else items.differing(found, again)] = fill
+        if self.dtype.hasobject:
+            found[(found == np.array(spelled, object)) & (again == np.array(b"", object))] = fill
+        else:
+            found[items.differing(found, again)] = fill
         return found
 
     def _other_fill(self) -> Any:
