@@ -19,7 +19,6 @@ from h5py import h5d, h5p, h5s
 from arraystore.caching import cached_property
 from arraystore.formats.hdf5 import filters, library, types, values, virtual
 from arraystore.formats.hdf5.dataset import Hdf5Dataset
-from arraystore.formats.hdf5.node import Hdf5Node
 from arraystore.indexing.selection import Box, Selection, Shape, grid_shape, pieces, strides
 from arraystore.jobs.verify.readers.base import Reader
 
@@ -39,9 +38,7 @@ class Hdf5Reader(Reader[Hdf5Dataset]):
     def _virtual(self) -> virtual.Virtual:
         """Checks the sources of a virtual dataset, for which libhdf5 would silently give fill."""
         with self._opened() as dataset:
-            sources = virtual.Virtual(
-                self.node.file, dataset, lambda file, path: Hdf5Node(file, "/").root().find(path)
-            )
+            sources = virtual.Virtual(self.node.file, dataset)
         sources.check_library_agrees()
         return sources
 
