@@ -7,9 +7,10 @@ from pathlib import Path
 
 def main():
     # Imported here, since spawned workers run this module too.
-    from benchmarks import jobs, loading, reads, report, scaling, writes
+    from benchmarks import jobs, loading, reads, report, scaling, verifying, writes
 
     cases = reads.CASES | jobs.CASES | writes.CASES | loading.CASES | scaling.CASES
+    cases |= verifying.CASES
     known = " ".join(cases).split()
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(known)}; all by default")
