@@ -84,6 +84,10 @@ class Hdf5Dataset(DatasetNode):
         if problem := self._problem:
             raise type(problem)(f"cannot read {self.label}: {problem}")
         facts = self.metadata
+        if self._stacks_rows and isinstance(rows := selection.rows(self.shape), np.ndarray):
+            out = np.full(selection.shape, self._unmapped, self.dtype)
+            self._virtual.read_rows(rows, out)
+            return out
         scattered = selection.point_axes and self.dtype.hasobject
         if scattered and not (facts.linked or facts.type_shape or self._has_holes_to_fill):
             return self._read_points(selection)
@@ -95,8 +99,7 @@ class Hdf5Dataset(DatasetNode):
     def _read_box(self, box: Box) -> np.ndarray:
         rank = len(self.metadata.extent)
         if self._reads_own_mappings:
-            stated = self.metadata.declared_fill
-            found = self._virtual.read_plain(box, self.fill if stated is None else stated)
+            found = self._virtual.read_plain(box, self._unmapped)
         elif self.metadata.virtual:
             found = self._virtual.read_by_library(box[:rank], self._read_by_library)
         elif self.metadata.linked:
@@ -112,6 +115,16 @@ class Hdf5Dataset(DatasetNode):
         facts = self.metadata
         simple = facts.extent and not (facts.type_shape or facts.dtype.hasobject)
         return bool(facts.virtual and simple and self._virtual.plain)
+
+    @cached_property
+    def _stacks_rows(self) -> bool:
+        return self._reads_own_mappings and self._virtual.stacks_rows(self.shape)
+
+    @property
+    def _unmapped(self) -> np.ndarray:
+        """What a virtual dataset holds outside its mappings, whatever its fill time."""
+        stated = self.metadata.declared_fill
+        return self.fill if stated is None else stated
 
     @cached_property
     def _has_holes_to_fill(self) -> bool:

@@ -34,7 +34,6 @@ class External:
         creation, self._kind = dataset.get_create_plist(), dataset.get_type().copy()
         self._extent, self._element = dataset.shape or (), element
         self._segments: list[tuple[str, int, int]] = []
-        self.relative = False
         left = math.prod(self._extent) * self._kind.get_size()
         for name, offset, size in map(creation.get_external, range(creation.get_external_count())):
             size = min(size, left)
@@ -48,7 +47,6 @@ class External:
                 if os.path.getsize(path) < offset + size:
                     raise File(path).cut_short(offset + size)
                 self._segments.append((path, offset, size))
-                self.relative |= not os.path.isabs(name)
             left -= size
         self.paths = [path for path, _, _ in self._segments]
 

@@ -237,6 +237,28 @@ class Virtual:
                 out[tuple(map(_within, common, wanted))] = found.reshape(tuple(map(len, common)))
         return out
 
+    def stacks_rows(self, shape: Shape) -> bool:
+        """Whether plain mappings each copy a run of whole rows, and no two runs overlap."""
+        rest = tuple(map(range, shape[1:]))
+        return all(
+            taken and filled and taken[0].step == filled[0].step == 1
+            and taken[1:] == filled[1:] == rest and source.shape[1:] == shape[1:]
+            for source, _, taken, filled in self._mappings
+        ) and self._axis == 0 and bool((self._starts[1:] > self._reach[:-1]).all())  # fmt: skip
+
+    def read_rows(self, rows: np.ndarray, out: np.ndarray) -> None:
+        """Read scattered rows over the fill values in `out`, if the dataset `stacks_rows`."""
+        runs = self._reach.searchsorted(rows)
+        places: dict[int, list[int]] = {}
+        for place, run in enumerate(runs.tolist()):
+            places.setdefault(run, []).append(place)
+        places.pop(len(self._order), None)  # rows past the last run
+        for run, some in places.items():
+            source, _, taken, filled = self._mappings[self._order[run]]
+            assert taken is not None and filled is not None
+            if some := [place for place in some if rows[place] >= filled[0].start]:
+                out[some] = source.take(rows[some] + (taken[0].start - filled[0].start))
+
     def read_by_library(self, box: Box, read_box: Callable[[Box], np.ndarray]) -> np.ndarray:
         """Read a box, in halves if need be, so that libhdf5 never runs out of descriptors."""
         if not (place := self._file.place).is_current():

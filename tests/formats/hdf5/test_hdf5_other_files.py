@@ -334,3 +334,19 @@ def test_virtual_source_behind_a_dangling_link_names_the_missing_file(home):
         file["part"] = h5py.ExternalLink("gone.h5", "/data")
     with pytest.raises(ars.ArrayStoreError, match=r"gone\.h5, which was not found"):
         ars.convert(home / "main.h5", home / "store")
+
+
+@pytest.mark.parametrize("stride", [6, 4, 3])
+def test_scattered_rows_of_stacked_sources_read_as_in_h5py(home, stride):
+    with h5py.File(home / "main.h5", "w") as file:
+        mapping = h5py.VirtualLayout((130, 4), VALUES.dtype)
+        for number in np.random.default_rng(0).permutation(20).tolist():
+            part = file.create_dataset(
+                f"{number}", data=VALUES + 100 * number, chunks=bool(number % 2) or None
+            )
+            mapping[2 + stride * number : 6 + stride * number] = h5py.VirtualSource(part)[2:]
+        expected = file.create_virtual_dataset("x", mapping, fillvalue=-1)[...]
+    rows = np.random.default_rng(1).integers(130, size=400)
+    np.testing.assert_array_equal(
+        ars.open(home / "main.h5")["x"][rows], expected[rows], strict=True
+    )
