@@ -12,7 +12,7 @@ from arraystore.jobs.copy import from_dask
 from arraystore.jobs.planning.plan import ArrayPlan, Plan, dask_array
 from arraystore.jobs.runtime.budget import COPIES
 from arraystore.jobs.runtime.runner import Accept, Runner
-from arraystore.jobs.runtime.tasks import Done, Task
+from arraystore.jobs.runtime.tasks import Task, TaskResult
 from arraystore.jobs.sinks.base import Target
 from arraystore.model import dtypes
 from arraystore.model.nodes import ArrayNode
@@ -33,7 +33,7 @@ class Copy(NamedTuple):
     relocate: Callable[[np.ndarray], np.ndarray] | None = None
 
 
-def copy_blocks(copies: Sequence[Copy]) -> Done:
+def copy_blocks(copies: Sequence[Copy]) -> TaskResult:
     paths, notes, payloads = list[str](), [], []
     for copy in copies:
         values = copy.source.read_box(copy.source_box)
@@ -43,7 +43,7 @@ def copy_blocks(copies: Sequence[Copy]) -> Done:
             notes.append([copy.number, done.note])
         if done.payload:
             payloads.append((copy.number, done.payload))
-    return Done(paths, note=notes, payload=payloads or None)
+    return TaskResult(paths, note=notes, payload=payloads or None)
 
 
 def _copies(plan: Plan, number: int, array: ArrayPlan) -> Iterator[Copy]:
@@ -107,11 +107,11 @@ def run_copy(
     """Build the output at `path`. Return the files that have yet to be synced."""
     sink = plan.sink
 
-    def accept(task: Task, done: Done) -> None:
+    def accept(task: Task, done: TaskResult) -> None:
         for number, note in done.note or ():
-            sink.accept(plan.arrays[number].item, Done(note=note))
+            sink.accept(plan.arrays[number].item, TaskResult(note=note))
         for number, payload in done.payload or ():
-            sink.accept(plan.arrays[number].item, Done(payload=payload))
+            sink.accept(plan.arrays[number].item, TaskResult(payload=payload))
         if done.payload and runner.journal is not None:
             runner.journal.wrote([path], task.size)
 

@@ -15,7 +15,7 @@ import numpy as np
 from arraystore.indexing import blocks
 from arraystore.indexing.selection import Box, Shape, blank, box_shape, boxes, grid_shape, whole_box
 from arraystore.jobs.runtime.budget import COPIES
-from arraystore.jobs.runtime.tasks import Done, Task
+from arraystore.jobs.runtime.tasks import Task, TaskResult
 from arraystore.model.nodes import ArrayNode
 from arraystore.storage.files import File, as_bytes
 from arraystore.units import KIB
@@ -95,14 +95,14 @@ class Tiles(ArrayNode):
                 f"tiles {name} {number}", self._write, arguments, size, self.cost, source.local
             )
 
-    def _write(self, source: ArrayNode, source_box: Box, box: Box) -> Done:
+    def _write(self, source: ArrayNode, source_box: Box, box: Box) -> TaskResult:
         values, file = source.read_box(source_box), File(self.path, os.O_RDWR | os.O_CREAT)
         cells = _cells(box, self.needed, whole_box(self._shape))
         tiles = [(_overlap(block, box), block) for block in cells]
         views = [values[_relative(tile, box)] for tile, _ in tiles]
         for (tile, block), data in zip(tiles, _contiguous(views, values.nbytes), strict=True):
             file.write(self._offset(tile, block), as_bytes(data))
-        return Done(scratch=[self.path])
+        return TaskResult(scratch=[self.path])
 
     def read_box(self, box: Box) -> np.ndarray:
         out, file = blank(box_shape(box), self.dtype), File(self.path)

@@ -17,7 +17,7 @@ from arraystore.errors import UsageError, WorkerLostError, portable
 from arraystore.jobs.runtime import h5py_lock
 from arraystore.jobs.runtime.budget import Budget, is_dask_client
 from arraystore.jobs.runtime.fence import Fence
-from arraystore.jobs.runtime.tasks import Done, Task
+from arraystore.jobs.runtime.tasks import Task, TaskResult
 from arraystore.storage import files
 
 T = TypeVar("T")
@@ -52,12 +52,12 @@ def feasible(budget: Budget) -> Budget:
     return budget
 
 
-def _run_here(task: Task) -> Done:
+def _run_here(task: Task) -> TaskResult:
     with threads.helped_by(None):  # the job has a task on every core already
         return task.function(*task.arguments)
 
 
-def _run_elsewhere(pickled: bytes, sync: bool, resumable: bool, fence: Fence) -> Done:
+def _run_elsewhere(pickled: bytes, sync: bool, resumable: bool, fence: Fence) -> TaskResult:
     try:
         with fence.passed():
             done = _run_here(pickle.loads(pickled))
@@ -109,14 +109,14 @@ class Pool:
             )
         return self._remote
 
-    def submit(self, task: Task) -> "Future[Done]":
+    def submit(self, task: Task) -> "Future[TaskResult]":
         if not h5py_lock.may_delegate():
             return run_now(functools.partial(_run_here, task))
         self._has_delegated = True
         with h5py_lock.lent():  # since starting a thread or a process waits for it
             return self._delegate(task)
 
-    def _delegate(self, task: Task) -> "Future[Done]":
+    def _delegate(self, task: Task) -> "Future[TaskResult]":
         executor = self._budget.executor
         if task.local or executor in (None, "threads"):
             return self._threads.submit(_run_here, task)
@@ -165,7 +165,7 @@ class Pool:
                 f"the Dask cluster has had no workers for {SECONDS_WITHOUT_WORKERS} s"
             )
 
-    def close(self, unfinished: "list[Future[Done]]", patient: bool) -> None:
+    def close(self, unfinished: "list[Future[TaskResult]]", patient: bool) -> None:
         """Drop the tasks that have not begun and wait for the rest, so that none writes later."""
         if not self._has_delegated:
             return

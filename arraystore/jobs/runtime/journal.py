@@ -17,7 +17,7 @@ from typing import Any
 from arraystore.errors import naming
 from arraystore.jobs.runtime import h5py_lock
 from arraystore.jobs.runtime.executors import run_now
-from arraystore.jobs.runtime.tasks import Done, Task
+from arraystore.jobs.runtime.tasks import Task, TaskResult
 from arraystore.storage import files
 from arraystore.storage.files import File
 from arraystore.units import MIB
@@ -66,7 +66,7 @@ class Journal:
                 files.sync_paths([self.directory])
                 return
 
-    def add(self, task: Task, done: Done) -> None:
+    def add(self, task: Task, done: TaskResult) -> None:
         paths = [*done.paths, *(done.scratch if self.resumable else ())]
         self.wrote(paths, task.size if paths else 0)
         if self.resumable and done.payload is None:

@@ -9,9 +9,9 @@ from arraystore.jobs.runtime import h5py_lock, progress
 from arraystore.jobs.runtime.budget import Budget
 from arraystore.jobs.runtime.executors import Pool, is_patient
 from arraystore.jobs.runtime.journal import Journal
-from arraystore.jobs.runtime.tasks import Done, Task
+from arraystore.jobs.runtime.tasks import Task, TaskResult
 
-Accept = Callable[[Task, Done], object]
+Accept = Callable[[Task, TaskResult], object]
 
 
 class Runner:
@@ -20,7 +20,7 @@ class Runner:
     def __init__(self, budget: Budget, journal: Journal | None = None, show: bool = False) -> None:
         self.budget, self.journal, self._show = budget, journal, show
         self._pool = Pool(budget, resumable=journal is not None and journal.resumable)
-        self._running: dict[Future[Done], Task] = {}
+        self._running: dict[Future[TaskResult], Task] = {}
 
     def __enter__(self) -> "Runner":
         return self
@@ -41,14 +41,14 @@ class Runner:
         """Run one stage. `accept` sees every result, even of a task that an earlier run finished."""
         with progress.bar(self._show, title, total) as advance:
 
-            def finished(task: Task, done: Done) -> None:
+            def finished(task: Task, done: TaskResult) -> None:
                 if accept:
                     accept(task, done)
                 advance(task.size)
 
             for task in tasks:
                 if self.journal is not None and task.key in self.journal.finished:
-                    finished(task, Done(note=self.journal.finished[task.key]))
+                    finished(task, TaskResult(note=self.journal.finished[task.key]))
                     continue
                 while self._running and not self._has_room(task):
                     self._collect(finished)
@@ -66,7 +66,7 @@ class Runner:
             len(self._running) < 4 * self.budget.workers and held + task.cost <= self.budget.memory
         )
 
-    def _ready(self) -> "set[Future[Done]]":
+    def _ready(self) -> "set[Future[TaskResult]]":
         """The tasks that have ended, after a short wait if there are none."""
         if ready := {future for future in self._running if future.done()}:
             return ready

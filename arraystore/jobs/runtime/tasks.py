@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 
-class Done(NamedTuple):
+class TaskResult(NamedTuple):
     """What a task hands back."""
 
     paths: Sequence[str] = ()  # output files that it wrote and did not sync
@@ -15,7 +15,7 @@ class Done(NamedTuple):
 
 class Task(NamedTuple):
     key: str  # the same in every run of the same job
-    function: Callable[..., Done]
+    function: Callable[..., TaskResult]
     arguments: tuple[Any, ...]
     size: int  # the bytes of the source that it covers, for showing progress
     cost: int  # the most memory that it holds

@@ -8,7 +8,7 @@ import numpy as np
 from arraystore.errors import NoSuchMemberError
 from arraystore.formats.chunking import Chunks
 from arraystore.indexing.selection import Box, Shape
-from arraystore.jobs.runtime.tasks import Done
+from arraystore.jobs.runtime.tasks import TaskResult
 from arraystore.sources.tree import Item, Tree
 
 
@@ -29,7 +29,7 @@ class Target:
     keeps_holes = False  # whether what is never put reads as the fill value
     compressed = False
 
-    def put(self, box: Box, values: np.ndarray) -> Done:
+    def put(self, box: Box, values: np.ndarray) -> TaskResult:
         raise NotImplementedError
 
     def file_count(self, shape: Shape) -> int:
@@ -55,7 +55,7 @@ class Sink:
     def start(self, tree: Tree, path: str) -> None:
         raise NotImplementedError
 
-    def accept(self, item: Item, done: Done) -> None:
+    def accept(self, item: Item, done: TaskResult) -> None:
         """Take the result of a `put`."""
 
     def finish(

@@ -14,7 +14,7 @@ from arraystore.formats.hdf5.element import Element
 from arraystore.formats.hdf5.writer import Storage, Writer
 from arraystore.indexing import spans
 from arraystore.indexing.selection import Box, Shape, boxes, chunk_box, grid_shape, strides
-from arraystore.jobs.runtime.tasks import Done
+from arraystore.jobs.runtime.tasks import TaskResult
 from arraystore.jobs.sinks.base import Hints, Sink, Target, chunks_by_item
 from arraystore.model import items
 from arraystore.model.nodes import ArrayNode, GroupNode, TypeNode, join_path
@@ -50,9 +50,9 @@ class Hdf5Target(Target):
             kept |= self._allocated.searchsorted(ordinals, "right") % 2 == 1  # inside a span
         return (chunk_box(place, unit, values.shape) for place in np.argwhere(kept).tolist())
 
-    def put(self, box: Box, values: np.ndarray) -> Done:
+    def put(self, box: Box, values: np.ndarray) -> TaskResult:
         if self.coder is None and not self.keeps_holes:
-            return Done(payload=(box, [], [(box, values)]))
+            return TaskResult(payload=(box, [], [(box, values)]))
         chunks, parts = [], []
         for cell in self._cells(box, values):
             part = values[cell]
@@ -64,7 +64,7 @@ class Hdf5Target(Target):
                 parts.append((where, part))
             else:
                 chunks.append(([s.start for s in where], self.coder.encode(part)))
-        return Done(payload=(box, chunks, parts))
+        return TaskResult(payload=(box, chunks, parts))
 
 
 class Hdf5Sink(Sink):
@@ -219,7 +219,7 @@ class Hdf5Sink(Sink):
                 path, shape, element, kind, storage, fill, declared, item.origin
             )
 
-    def accept(self, item: Item, done: Done) -> None:
+    def accept(self, item: Item, done: TaskResult) -> None:
         writer, path = self._writer, self._made[item]
         assert writer is not None
         box, chunks, parts = done.payload

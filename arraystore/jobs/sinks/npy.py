@@ -10,7 +10,7 @@ from arraystore.errors import UsageError, warn
 from arraystore.formats import npy
 from arraystore.formats.zarr.blueprint import put_rows
 from arraystore.indexing.selection import Box, Shape
-from arraystore.jobs.runtime.tasks import Done
+from arraystore.jobs.runtime.tasks import TaskResult
 from arraystore.jobs.sinks.base import Hints, Sink, Target
 from arraystore.model import dtypes
 from arraystore.model.nodes import ArrayNode
@@ -25,9 +25,9 @@ class NpyTarget(Target):
         self.offset = len(npy.header_bytes(node.shape, node.dtype))
         self.keeps_holes = sparse and not as_bytes(node.fill).any()
 
-    def put(self, box: Box, values: np.ndarray) -> Done:
+    def put(self, box: Box, values: np.ndarray) -> TaskResult:
         put_rows(self.path, self.offset, self.shape, box, values)
-        return Done([self.path])
+        return TaskResult([self.path])
 
 
 class NpySink(Sink):

@@ -16,7 +16,7 @@ from arraystore.formats.zarr.blueprint import Blueprint, axis_names
 from arraystore.formats.zarr.group import group_document, write_group
 from arraystore.indexing import blocks, spans
 from arraystore.indexing.selection import Box, Shape, chunk_box, grid_shape, run_shape
-from arraystore.jobs.runtime.tasks import Done
+from arraystore.jobs.runtime.tasks import TaskResult
 from arraystore.jobs.sinks.base import Hints, Sink, Target, chunks_by_item
 from arraystore.model import dtypes
 from arraystore.model.nodes import ArrayNode, ExternalLink, SoftLink, TypeNode
@@ -32,10 +32,10 @@ class StoreTarget(Target):
         self.keeps_holes = blueprint.sparse
         self.occupied: np.ndarray | None = None  # the ordinals of the only shards that are needed
 
-    def put(self, box: Box, values: np.ndarray) -> Done:
+    def put(self, box: Box, values: np.ndarray) -> TaskResult:
         written = [self.blueprint.put(self.directory, *part) for part in self._parts(box, values)]
         paths = [path for found, _ in written for path in found]
-        return Done(paths, note=any(binary for _, binary in written) or None)
+        return TaskResult(paths, note=any(binary for _, binary in written) or None)
 
     def _parts(self, box: Box, values: np.ndarray) -> Iterator[tuple[Box, np.ndarray]]:
         if self.occupied is None or self.unit is None:
@@ -141,7 +141,7 @@ class StoreSink(Sink):
                 self._directories[owned[name]] = f"{directory}/{inner}"
                 pending.append(owned[name])
 
-    def accept(self, item: Item, done: Done) -> None:
+    def accept(self, item: Item, done: TaskResult) -> None:
         if done.note:
             self._binary.add(item)
 

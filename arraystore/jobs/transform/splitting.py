@@ -10,7 +10,7 @@ from arraystore.errors import UsageError
 from arraystore.indexing import blocks
 from arraystore.indexing.selection import Box, Selection, Shape, whole_box
 from arraystore.jobs.planning.plan import dask_array
-from arraystore.jobs.runtime.tasks import Done
+from arraystore.jobs.runtime.tasks import TaskResult
 from arraystore.jobs.sinks import scratch
 from arraystore.jobs.sinks.base import Target
 from arraystore.model import dtypes, items, sizes
@@ -169,7 +169,9 @@ class BlockTask:
     def part_directory(self, number: int, field: int) -> str:
         return f"{self.directory}/parts/{number // 1000}/{number}.{field}"
 
-    def __call__(self, number: int, inputs: Mapping[str | None, tuple[ArrayNode, Box]]) -> Done:
+    def __call__(
+        self, number: int, inputs: Mapping[str | None, tuple[ArrayNode, Box]]
+    ) -> TaskResult:
         grid, padded = self.grid, self.grid.padded(number)
         # A NumPy source's `read_box` gives a view, and the function is free to change its block.
         given = {
@@ -196,24 +198,18 @@ class BlockTask:
         }
         note = {"length": length, "fields": fields}
         fits = length == grid.rows_out or number == grid.count - 1
-        if (
-            self.expected
-            and fits
-            and fields == {path: spec for path, (_, spec) in self.expected.items()}
-        ):
+        expected = self.expected or {}
+        if expected and fits and fields == {path: spec for path, (_, spec) in expected.items()}:
             span = range(number * grid.rows_out, number * grid.rows_out + length)
             done = [
-                self.expected[p][0].put(along(0, span, v.shape), v)
-                for p, v in result.items()
-                if v.size
+                expected[p][0].put(along(0, span, v.shape), v) for p, v in result.items() if v.size
             ]
-            return Done(
-                [path for each in done for path in each.paths], note=note | {"placed": True}
-            )
+            paths = [path for each in done for path in each.paths]
+            return TaskResult(paths, note=note | {"placed": True})
         saved = []
         for field, path in enumerate(sorted(result) if length else ()):
             saved += scratch.save(self.part_directory(number, field), result[path], types[path])
         note["item_bytes"] = {
             path: items.mean_size(v[:64], types[path]) for path, v in result.items()
         }
-        return Done(scratch=saved, note=note)
+        return TaskResult(scratch=saved, note=note)

@@ -15,7 +15,7 @@ from arraystore.jobs.planning.tiles import Tiles
 from arraystore.jobs.publish import destination
 from arraystore.jobs.runtime.budget import Budget
 from arraystore.jobs.runtime.runner import Runner
-from arraystore.jobs.runtime.tasks import Done, Task
+from arraystore.jobs.runtime.tasks import Task, TaskResult
 from arraystore.jobs.sinks import scratch
 from arraystore.jobs.transform.output import Output
 from arraystore.jobs.transform.splitting import COPIES_IN_FUNC, BlockTask, Grid, along, slice_bytes
@@ -107,7 +107,7 @@ class Transform:
                 size = len(self.grid.own(n)) * self.step_bytes
                 yield Task(f"block {n}", self.task, (n, inputs), size, self.cost, local)
 
-        def accept(task: Task, done: Done) -> None:
+        def accept(task: Task, done: TaskResult) -> None:
             number, before = int(task.key.split()[1]), next(iter(self.notes.values()), done.note)
             # Millions of notes can share one description.
             self.notes[number] = before if before == done.note else done.note

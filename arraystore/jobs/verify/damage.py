@@ -9,7 +9,7 @@ from arraystore.formats.zarr.array import ZarrArray
 from arraystore.indexing.selection import Box, Shape, box_shape
 from arraystore.jobs.runtime.budget import COPIES, Budget
 from arraystore.jobs.runtime.runner import Runner
-from arraystore.jobs.runtime.tasks import Done, Task
+from arraystore.jobs.runtime.tasks import Task, TaskResult
 from arraystore.jobs.verify.differences import Fault
 from arraystore.jobs.verify.tiling import tile
 from arraystore.model.nodes import ArrayNode
@@ -77,8 +77,8 @@ def _tasks(path: str, node: ArrayNode, budget: Budget) -> Iterator[Task]:
         yield Task(path, _scan_box, (node, box), count * node.dtype.itemsize, cost)
 
 
-def _scan_box(node: ArrayNode, box: Box) -> Done:
-    return Done(note=faults_in(node, box))
+def _scan_box(node: ArrayNode, box: Box) -> TaskResult:
+    return TaskResult(note=faults_in(node, box))
 
 
 def faults_in(node: ArrayNode, box: Box) -> list[Fault]:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from arraystore.engines.threads import holds_h5py_lock
 from arraystore.jobs.runtime.budget import Budget
 from arraystore.jobs.runtime.executors import Pool
-from arraystore.jobs.runtime.tasks import Done, Task
+from arraystore.jobs.runtime.tasks import Task, TaskResult
 from arraystore.units import MIB
 
 PROCESS_MEMORY = 96 * MIB  # An interpreter that has loaded NumPy, h5py and zarr-python.
@@ -40,7 +40,10 @@ def affordable(budget: Budget) -> Budget:
 
 
 def share(
-    tasks: Iterable[Shareable], count: int, budget: Budget, accept: Callable[[Task, Done], None]
+    tasks: Iterable[Shareable],
+    count: int,
+    budget: Budget,
+    accept: Callable[[Task, TaskResult], None],
 ) -> None:
     """Run `count` tasks within an `affordable` budget. No process outlives the call."""
     others: _Processes | None = None
@@ -62,17 +65,17 @@ def share(
             others.close()
 
 
-def _load_libraries() -> Done:
+def _load_libraries() -> TaskResult:
     import zarr  # noqa: F401
 
-    return Done()
+    return TaskResult()
 
 
 class _Processes:
-    def __init__(self, budget: Budget, accept: Callable[[Task, Done], None]) -> None:
+    def __init__(self, budget: Budget, accept: Callable[[Task, TaskResult], None]) -> None:
         self._pool = Pool(replace(budget, executor="processes"), resumable=False)
         self._accept, self._most = accept, _QUEUED * budget.workers
-        self._running: dict[Future[Done], Task] = {}
+        self._running: dict[Future[TaskResult], Task] = {}
         self._started = self._pool.submit(Task("", _load_libraries, (), 0, 0))
 
     def has_room(self) -> bool:

@@ -11,7 +11,7 @@ from arraystore.errors import ArrayStoreError
 from arraystore.indexing.selection import Box, box_shape, whole_box
 from arraystore.jobs.runtime import progress
 from arraystore.jobs.runtime.budget import Budget
-from arraystore.jobs.runtime.tasks import Done, Task
+from arraystore.jobs.runtime.tasks import Task, TaskResult
 from arraystore.jobs.verify import processes
 from arraystore.jobs.verify.damage import Findings, faults_in
 from arraystore.jobs.verify.differences import Fault, first_difference
@@ -52,7 +52,7 @@ class _Pair:
             portable = None if stays else functools.partial(self._portable, task, box)
             yield processes.Shareable(task, portable)
 
-    def _compare_here(self, box: Box) -> Done:
+    def _compare_here(self, box: Box) -> TaskResult:
         try:
             found = [
                 tree.relocated(node, reader.read_box(box), node.dtype)
@@ -76,7 +76,7 @@ class _Pair:
         return task._replace(function=_compare_elsewhere, arguments=(box, sides))
 
 
-def _compare_elsewhere(box: Box, sides: list[tuple[ArrayNode, Box]]) -> Done:
+def _compare_elsewhere(box: Box, sides: list[tuple[ArrayNode, Box]]) -> TaskResult:
     try:
         found = [reader.read_box(part) for reader, part in sides]
     except ArrayStoreError as error:
@@ -84,14 +84,14 @@ def _compare_elsewhere(box: Box, sides: list[tuple[ArrayNode, Box]]) -> Done:
     return _compared(box, found, [reader for reader, _ in sides])
 
 
-def _failed(box: Box, message: str) -> Done:
-    return Done(note=_Outcome(box, failure=message))
+def _failed(box: Box, message: str) -> TaskResult:
+    return TaskResult(note=_Outcome(box, failure=message))
 
 
-def _compared(box: Box, found: list[np.ndarray], readers: Sequence[ArrayNode]) -> Done:
+def _compared(box: Box, found: list[np.ndarray], readers: Sequence[ArrayNode]) -> TaskResult:
     corner = [part.start for part in box]
     difference = first_difference(found[0], found[1], readers[0].dtype, readers[1].dtype, corner)
-    return Done(note=_Outcome(box, difference))
+    return TaskResult(note=_Outcome(box, difference))
 
 
 def compare_values(
@@ -109,7 +109,7 @@ def compare_values(
     total = sum(pair.nodes[0].nbytes for pair in pairs.values())
     with progress.bar(show, "verifying", total) as advance:
 
-        def accept(task: Task, done: Done) -> None:
+        def accept(task: Task, done: TaskResult) -> None:
             path, outcome = task.key, done.note
             if found := outcome.difference:
                 differences[path] = min(differences.get(path, found), found)
