@@ -13,10 +13,10 @@ from arraystore.indexing.spans import Spans
 from arraystore.model.nodes import ArrayNode
 from arraystore.storage import system
 from arraystore.training import batches
-from arraystore.training.buffers import Buffering
 from arraystore.training.dataset import Dataset
-from arraystore.training.order import Order, Sharing
-from arraystore.training.prefetch import BatchBuilder, Prefetcher, PrefetchLimits
+from arraystore.training.loading.buffers import Buffering
+from arraystore.training.loading.order import Order, Sharing
+from arraystore.training.loading.prefetch import BatchBuilder, Prefetcher, PrefetchLimits
 from arraystore.units import KIB, MIB, parse_size, whole
 
 _STATE_VERSION = 1

@@ -13,12 +13,18 @@ import numpy as np
 
 from arraystore.engines import threads
 from arraystore.training import batches
-from arraystore.training.background import Task, Threads
-from arraystore.training.buffers import Buffering, DecodedRows, Decoder, PlannedBatch, plan_batches
 from arraystore.training.dataset import Dataset
+from arraystore.training.loading.background import Task, Threads
+from arraystore.training.loading.buffers import (
+    Buffering,
+    DecodedRows,
+    Decoder,
+    PlannedBatch,
+    plan_batches,
+)
 
 if TYPE_CHECKING:
-    from arraystore.training.processes import WorkerProcesses
+    from arraystore.training.loading.processes import WorkerProcesses
 
 
 def takes_generator(transform: Callable[..., Any]) -> str | None:
@@ -94,7 +100,7 @@ class Prefetcher:
         """Yield the batches. Call `close` afterwards, whatever happens."""
         limits, samples = self.limits, self.builder.dataset._samples
         if self.in_processes:
-            from arraystore.training.processes import WorkerProcesses
+            from arraystore.training.loading.processes import WorkerProcesses
 
             self._processes = WorkerProcesses(self.builder, limits.workers)
         held = self._decoder.start(self.buffering.held, None) if self.buffering.held else None

@@ -8,7 +8,7 @@ import numpy as np
 
 from arraystore.model import items, sizes
 from arraystore.model.nodes import ArrayNode
-from arraystore.training.background import Task, Threads
+from arraystore.training.loading.background import Task, Threads
 from arraystore.training.samples import Samples
 from arraystore.units import KIB, MIB
 

@@ -27,7 +27,7 @@ from arraystore.engines import threads
 from arraystore.errors import UsageError, WorkerLostError, portable
 from arraystore.storage import system
 
-_START = "import sys; sys.path[:] = sys.argv[3:]; from arraystore.training.processes import serve; serve()"
+_START = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import serve; serve()"
 
 
 def _send(connection: Connection, memory: int, value: Any) -> None:

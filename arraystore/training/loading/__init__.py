@@ -1,0 +1,1 @@
+"""How a loader orders, shares out and prefetches the batches of an epoch."""
