@@ -13,6 +13,7 @@ from arraystore.indexing.maps import IndexMap
 from arraystore.model import dtypes, parts
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode, Node, SoftLink, join_path
+from arraystore.sources.anndata.joining import join_encoded
 from arraystore.sources.filters import Choice
 from arraystore.sources.tree import Item, Tree, member_kind
 from arraystore.virtual.joined import Joined
@@ -76,6 +77,8 @@ class _Joiner:
         first = found[0]
         if not isinstance(first, Item):
             return first
+        if encoded := join_encoded(self.names, path, found, self.problems):
+            return encoded
         shared, own = self._split_attributes(path, found)
         own = [above | mine for above, mine in zip(inherited, own, strict=True)]
         if isinstance(first.node, ArrayNode):
