@@ -40,7 +40,7 @@ _devices: weakref.WeakValueDictionary[int, _Device] = weakref.WeakValueDictionar
 class File:
     """An open regular file, closed when the last reference to it goes.
 
-    What was read from it may be cached for as long as it is `settled` and has not `changed`.
+    What was read from it may be cached for as long as it `is_current`.
     It is `indirect` if its path can come to mean other bytes with no trace on the descriptor:
     a symbolic link can be pointed elsewhere, and an overlay copies a file up to its top layer
     on the first write, which leaves earlier descriptors and mappings with the old one.
@@ -86,7 +86,7 @@ class File:
         status = os.fstat(self.fd)
         self.settled, self.status = is_settled(status, self._opened), status
 
-    def changed(self, by_path: bool = True) -> bool:
+    def changed(self, by_path: bool = False) -> bool:
         """Whether the file was written, cut, replaced or removed since `status` was taken.
 
         A program can set the time of modification back, but that moves the time of change.
@@ -109,9 +109,13 @@ class File:
             or not now.st_nlink  # it may have been replaced between the open and the first `fstat`
         )
 
+    def is_current(self) -> bool:
+        """Whether what was read from it is still what its path gives."""
+        return self.settled and not self.changed(True)
+
     def detached(self) -> bool:
         """Whether it must be opened again, because a mapping of it may no longer show writes."""
-        return self.indirect and (not self.settled or self.changed())
+        return self.indirect and not self.is_current()
 
     def still_named(self) -> bool:
         """Whether `path` still leads to this file."""

@@ -93,7 +93,8 @@ class ZarrArray(StoredNode, ArrayNode):
             # A mapping shows every write to its file, so only the file's size and name can fail it.
             with suppress(OSError):
                 status = os.fstat(region.file.fd)
-                if status.st_size >= region.end and status.st_nlink == region.file.status.st_nlink:
+                is_named = 0 < status.st_nlink == region.file.status.st_nlink
+                if is_named and status.st_size >= region.end:
                     return region
         assert version.layout is not None
         store = self.document.store
@@ -112,15 +113,25 @@ class ZarrArray(StoredNode, ArrayNode):
         may replace only the metadata, so that is looked at too, every `_RECHECK_SECONDS`.
         """
         version = self._version
-        if version is not None and not version.mappable and self.chunks is not None:
-            return None
-        region: Region | None = None if version is None else version.open.get("settled")
-        if version is not None and region is not None and not region.file.changed(False):
-            if (now := time.monotonic()) < version.recheck_at:
-                return region
-            if self._now() is version and not region.file.detached():
-                version.recheck_at = now + _RECHECK_SECONDS
-                return region
+        if version is not None:
+            if not version.mappable and self.chunks is not None:
+                return None
+            if (known := version.open.get("settled")) is not None:
+                region, fd, times = known
+                try:
+                    status = os.fstat(fd)
+                except OSError:
+                    return self._find_region()
+                if (status.st_mtime_ns, status.st_ctime_ns) == times:
+                    if (now := time.monotonic()) < version.recheck_at:
+                        return region
+                    if self._now() is version and not region.file.detached():
+                        version.recheck_at = now + _RECHECK_SECONDS
+                        return region
+        return self._find_region()
+
+    def _find_region(self) -> Region | None:
+        """The rows, which are kept for `region` once any change must move their file's times."""
         version = self._now()
         version.open.pop("settled", None)
         if region := self._rows_of(version):
@@ -130,8 +141,8 @@ class ZarrArray(StoredNode, ArrayNode):
                 and self._now() is version
                 and self._rows_of(version) is region
             ):
-                region.file.status = status
-                version.open.keep("settled", region)
+                times = status.st_mtime_ns, status.st_ctime_ns
+                version.open.keep("settled", (region, region.file.fd, times))
         return region
 
     @property

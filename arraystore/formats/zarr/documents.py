@@ -98,7 +98,7 @@ class Document:
     def current(self) -> Json:
         """The metadata as it is now: the same object for as long as it has not changed."""
         held = self._open.get(0)
-        return held[1] if held and held[0].settled and not held[0].changed() else self._load()
+        return held[1] if held and held[0].is_current() else self._load()
 
     def confirm(self) -> Json:
         """Like `current`, but also notices at once that the directory was swapped for another."""

@@ -55,7 +55,7 @@ class Shards:
     def open(self, ordinal: int) -> Shard | None:
         """The shard as it is now, or None if it has no file and needs none."""
         shard = self._cache.get(ordinal)
-        if shard is not None and shard.settled and shard.file.settled and not shard.file.changed():
+        if shard is not None and shard.settled and shard.file.is_current():
             return shard
         file = self._open_file(ordinal)
         if file is None:
