@@ -126,6 +126,7 @@ def test_swmr_file_gives_the_rows_flushed_so_far(path, other, layout):
         for number, source in enumerate((path, file)):
             store = ars.convert(source, path.with_name(f"{number}.zarr"), format=layout)
             assert store["x"][:].tolist() == list(range(15))
+    assert ars.verify(path, store).problems == []
     with pytest.raises(ars.ArrayStoreError, match="open for writing"):
         refuse_if_open_for_writing(str(path))
     other(APPEND + "; f.close()")
