@@ -18,7 +18,7 @@ LIMIT = (
 WORK = {
     "memmap, 150 KB rows": ((224, 224, 3), 640 * MIB, "memmap"),
     "zarr, 150 KB rows": ((224, 224, 3), 640 * MIB, "zarr"),
-    "zarr, 3 KB rows": ((32, 32, 3), 48 * MIB, "zarr"),
+    "zarr, 3 KB rows": ((32, 32, 3), 32 * MIB, "zarr"),
 }
 
 

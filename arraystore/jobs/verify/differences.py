@@ -58,9 +58,20 @@ def _differing_rows(a: np.ndarray, b: np.ndarray, a_type: np.dtype, b_type: np.d
     return np.fromiter(map(differ, a.flat, b.flat), bool, a.size).reshape(a.shape)
 
 
+def _same_bytes(a: np.ndarray, b: np.ndarray) -> bool:
+    """A quick proof that two blocks are alike, eight bytes at a time. False proves nothing."""
+    plain = a.dtype == b.dtype and not a.dtype.hasobject and a.nbytes % 8 == 0 and a.size
+    if not (plain and a.flags.c_contiguous and b.flags.c_contiguous):
+        return False
+    left, right = (side.reshape(-1).view(np.uint8).view(np.uint64) for side in (a, b))
+    return np.array_equal(left, right)
+
+
 def first_difference(
     a: np.ndarray, b: np.ndarray, a_type: np.dtype, b_type: np.dtype, corner: list[int]
 ) -> Fault | None:
+    if _same_bytes(a, b):
+        return None
     unequal = _differing(a, b, a_type, b_type)
     if not unequal.any():
         return None

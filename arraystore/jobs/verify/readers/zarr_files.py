@@ -50,7 +50,7 @@ class ZarrFiles:
         spans = [range(part.start // n, (part.stop - 1) // n + 1) for part, n in axes]
         for shard in itertools.product(*spans, *map(range, self._grid[len(box) :])):
             if os.path.exists(self._path(shard)):
-                self._occupied(shard)
+                self._occupied(shard, find_holes=False)
             elif not fill_missing and self._is_written(shard):
                 raise ValueError(f"{self._path(shard)} is missing, so data was lost")
 
@@ -85,7 +85,7 @@ class ZarrFiles:
                 if inside and self._key(shard) == key:
                     yield shard
 
-    def _occupied(self, shard: Shape) -> np.ndarray:
+    def _occupied(self, shard: Shape, find_holes: bool = True) -> np.ndarray:
         """For each chunk of a file, whether it may hold anything but the fill value."""
         per_shard, path = grid_shape(self._shards, self._chunks), self._path(shard)
         with open(path, "rb") as file:
@@ -103,7 +103,7 @@ class ZarrFiles:
             occupied = (offsets != _ABSENT) | (sizes != _ABSENT)
             if (offsets + sizes)[occupied].max(initial=0) > status.st_size:
                 raise ValueError(f"{path} is cut short")
-            if status.st_blocks * 512 < status.st_size and self._zeros_are_fill():
+            if find_holes and status.st_blocks * 512 < status.st_size and self._zeros_are_fill():
                 starts, ends = offsets[occupied].tolist(), (offsets + sizes)[occupied].tolist()
                 occupied[occupied.copy()] = [
                     _has_data(file, *s) for s in zip(starts, ends, strict=True)
