@@ -17,7 +17,7 @@ from arraystore.model.references import UNNAMED
 from arraystore.sources import joining
 from arraystore.sources.filters import Choice
 from arraystore.sources.streams import Stream
-from arraystore.sources.tree import Item, Tree
+from arraystore.sources.tree import Item, Outside, Tree
 from arraystore.virtual.memory import MemoryArray, MemoryGroup
 
 
@@ -118,6 +118,7 @@ class Source:
         self._given, self._choice, self._join = given, choice or Choice(), join
         self._follow_external, self._table = follow_external, dict(table or {})
         self.stream: Stream | None = None
+        self.outside: Outside | None = None  # set by a job whose destination has objects already
         self.label = os.fspath(given) if is_path(given) else "the source"
         listed = isinstance(given, list | tuple) and len(given) > 0
         if is_path(given):
@@ -156,9 +157,8 @@ class Source:
         elif self._many or self._join:
             tree = Tree(joining.join(self._parts(), self._choice), by_name=comparing)
         else:
-            tree = Tree(
-                as_node(self._given, self._follow_external), self._choice, by_name=comparing
-            )
+            root = as_node(self._given, self._follow_external)
+            tree = Tree(root, self._choice, by_name=comparing, outside=self.outside)
         self._choice.check_used(self.label)
         if not comparing:
             tree.refuse_unreadable(self.label)

@@ -1,11 +1,12 @@
 """Survey a source: every object that a job will copy, where it goes, and what cannot be read."""
 
 import base64
+import copy
 import errno
 import glob
 import itertools
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +29,10 @@ from arraystore.model.nodes import (
 )
 from arraystore.model.references import UNNAMED, Reference, is_unnamed, readable
 from arraystore.sources.filters import Choice, has_member
+
+# Given a node and the path by which it refers to an object that is not copied, this gives the path
+# of that object in the destination, or "".
+Outside = Callable[[Node, str], str]
 
 
 @dataclass(eq=False)
@@ -68,7 +73,15 @@ def member_kind(member: Item | SoftLink | ExternalLink | None, path: str) -> str
 class Tree:
     """The chosen objects of a source. `items` has each once, a group before what it owns."""
 
-    def __init__(self, root: Node, choice: Choice | None = None, *, by_name: bool = False) -> None:
+    def __init__(
+        self,
+        root: Node,
+        choice: Choice | None = None,
+        *,
+        by_name: bool = False,
+        outside: Outside | None = None,
+    ) -> None:
+        self._outside = outside
         self.items: list[Item] = []
         self.problems: list[tuple[str, str]] = []  # a path, and why it cannot be read
         self._choice, self._by_name = choice or Choice(), by_name
@@ -91,6 +104,16 @@ class Tree:
     @property
     def arrays(self) -> list[Item]:
         return [item for item in self.items if isinstance(item.node, ArrayNode)]
+
+    def is_only_on_the_way(self, item: Item) -> bool:
+        """Whether `include` left a group out, so that it is here only for some of its members."""
+        return item in self._partial
+
+    def part(self, root: Item, items: list[Item]) -> "Tree":
+        """A tree of other items, whose references go where those of this one do."""
+        part = copy.copy(self)
+        part.root, part.items = root, items
+        return part
 
     def files(self) -> list[str] | None:
         """Every file that the chosen objects depend on, or None if some are not in files."""
@@ -246,7 +269,7 @@ class Tree:
                 target = None
             placed = target and self._placed.get(target.identity)
             self._moved[key] = placed.path if placed else ""
-        return self._moved[key]
+        return self._moved[key] or (self._outside(node, path) if self._outside else "")
 
     def relocated(
         self, node: Node, values: np.ndarray, dtype: np.dtype, note: bool = True
@@ -286,6 +309,7 @@ class Tree:
         if self._lost:
             shown = ", ".join(list(self._lost)[:5]) + (", ..." if len(self._lost) > 5 else "")
             warn(f"references to objects that are not in the copy became null references: {shown}")
+            self._lost.clear()
 
 
 def _fill_references(item: Item) -> np.ndarray | None:

@@ -15,6 +15,7 @@ Filter = Sequence[Any]  # number, flags, parameters
 
 DEFLATE, SHUFFLE, FLETCHER32, SZIP, NBIT, SCALE_OFFSET = 1, 2, 3, 4, 5, 6
 BLOSC, BITSHUFFLE, ZSTD, FCIDECOMP, BLOSC2, HTJ2K = 32001, 32008, 32015, 32018, 32026, 32033
+SZ, SZ3 = 32017, 32024
 BOUND_TO_CHUNK_SHAPE = (SZIP, FCIDECOMP, HTJ2K)
 _LOSSLESS = {
     DEFLATE: "gzip", SHUFFLE: "shuffle", FLETCHER32: "fletcher32", SZIP: "szip", NBIT: "n-bit",
@@ -22,7 +23,7 @@ _LOSSLESS = {
     ZSTD: "zstd", FCIDECOMP: "FCIDECOMP", BLOSC2: "Blosc2", HTJ2K: "HTJ2K",
 }  # fmt: skip
 _OTHERS = {
-    SCALE_OFFSET: "scale-offset", 305: "LZO", 32013: "ZFP", 32017: "SZ", 32024: "SZ3",
+    SCALE_OFFSET: "scale-offset", 305: "LZO", 32013: "ZFP", SZ: "SZ", SZ3: "SZ3",
     32028: "SPERR",
 }  # fmt: skip
 _BLOSC_CODES = {0: "blosclz", 1: "lz4", 2: "lz4hc", 4: "zlib", 5: "zstd"}
@@ -135,5 +136,7 @@ def add(creation: h5p.PropDCID, step: Filter) -> None:
         SCALE_OFFSET: slice(2),
         BITSHUFFLE: slice(3, None),
         BLOSC2: slice(7),
+        SZ: slice(-9, None),
+        SZ3: slice(-9, None),
     }
     creation.set_filter(number, flags, tuple(parameters[own.get(number, slice(None))]))

@@ -14,6 +14,7 @@ import numpy as np
 from h5py import h5a, h5d, h5f, h5g, h5o, h5p, h5s, h5t
 
 from arraystore.engines.chunks import ChunkCoder
+from arraystore.engines.codecs import Skipping
 from arraystore.errors import ArrayStoreError, UnsupportedError, storage_error
 from arraystore.formats.hdf5 import filters, library, values
 from arraystore.formats.hdf5.element import Element
@@ -53,6 +54,16 @@ def _tracking(creation: Any, origin: dict[str, Any]) -> Any:
     return creation
 
 
+def uncached_access(oldest_format: int, locking: bool) -> h5p.PropFAID:
+    """Without caches a full disk shows at the write. libhdf5 cannot close what it cannot flush."""
+    access = h5p.create(h5p.FILE_ACCESS)
+    access.set_libver_bounds(oldest_format, h5f.LIBVER_LATEST)
+    library.call("H5Pset_file_locking", access, locking, True)
+    access.set_sieve_buf_size(0)
+    access.set_cache(0, 1, 0, 1.0)
+    return access
+
+
 class Writer:
     """A new file. Objects are named by their paths, and only one thread may use it.
 
@@ -61,24 +72,19 @@ class Writer:
 
     def __init__(self, path: str, origin: dict[str, Any]) -> None:
         self.path, self._user_block = path, origin.get("user_block", b"")
-        creation, access = (
-            _tracking(h5p.create(h5p.FILE_CREATE), origin),
-            h5p.create(h5p.FILE_ACCESS),
-        )
+        creation = _tracking(h5p.create(h5p.FILE_CREATE), origin)
         # The format of HDF5 1.8 is the oldest that holds attributes of any size.
-        access.set_libver_bounds(h5f.LIBVER_V18, h5f.LIBVER_LATEST)
-        library.call("H5Pset_file_locking", access, False, True)
-        # Without caches a full disk shows at the write. libhdf5 cannot close what it cannot flush.
-        access.set_sieve_buf_size(0)
-        access.set_cache(0, 1, 0, 1.0)
+        access = uncached_access(h5f.LIBVER_V18, locking=False)
         with self.writing("the file"):
             creation.set_userblock(len(self._user_block))
-            self.id = h5f.create(os.fsencode(path), h5f.ACC_TRUNC, creation, access)
-        self._unsent = 0
+            self._begin(path, h5f.create(os.fsencode(path), h5f.ACC_TRUNC, creation, access))
+        self._file = File(path, os.O_RDWR)
+
+    def _begin(self, path: str, identifier: h5f.FileID) -> None:
+        self.path, self.id, self._unsent = path, identifier, 0
         self._prefix = os.urandom(16).hex()
         self._types: dict[Any, Any] = {}
         self._dataset: tuple[str, Any] | None = None
-        self._file = File(path, os.O_RDWR)
 
     @contextmanager
     def writing(self, what: str) -> Iterator[None]:
@@ -209,8 +215,10 @@ class Writer:
     def write_chunks(self, path: str, chunks: list[tuple[list[int], Buffer]]) -> None:
         """Write encoded chunks, each given with the index of its first element."""
         dataset = self._open(path)
+        rank = dataset.rank
         for corner, data in chunks:
-            dataset.write_direct_chunk(tuple(corner[: dataset.rank]), data)
+            mask = data.mask if isinstance(data, Skipping) else 0
+            dataset.write_direct_chunk(tuple(corner[:rank]), data, mask)
         self._wrote(sum(len(data) for _, data in chunks))
 
     def _wrote(self, size: int) -> None:

@@ -36,8 +36,10 @@ class Copy(NamedTuple):
 def copy_blocks(copies: Sequence[Copy]) -> TaskResult:
     paths, notes, payloads = list[str](), [], []
     for copy in copies:
-        values = copy.source.read_box(copy.source_box)
-        done = copy.target.put(copy.box, copy.relocate(values) if copy.relocate else values)
+        if copy.relocate:
+            done = copy.target.put(copy.box, copy.relocate(copy.source.read_box(copy.source_box)))
+        else:
+            done = copy.target.copy(copy.source, copy.source_box, copy.box)
         paths += done.paths
         if done.note:
             notes.append([copy.number, done.note])
@@ -151,4 +153,4 @@ def _copy_arrays(plan: Plan, runner: Runner, scratch: str, accept: Accept) -> No
         tasks = itertools.chain.from_iterable(t.tasks(f"copy-{n}", a.source) for n, a, t in crossed)
         runner.run("rechunking", tasks, sum(array.size for _, array, _ in crossed))
     total = sum(array.size for number, array in enumerate(plan.arrays) if number not in lazy)
-    runner.run("copying", _tasks(plan, set(lazy)), total, accept)
+    runner.run(plan.sink.activity, _tasks(plan, set(lazy)), total, accept)

@@ -9,6 +9,7 @@ from arraystore.errors import NoSuchMemberError
 from arraystore.formats.chunking import Chunks
 from arraystore.indexing.selection import Box, Shape
 from arraystore.jobs.runtime.tasks import TaskResult
+from arraystore.model.nodes import ArrayNode
 from arraystore.sources.tree import Item, Tree
 
 
@@ -32,6 +33,10 @@ class Target:
     def put(self, box: Box, values: np.ndarray) -> TaskResult:
         raise NotImplementedError
 
+    def copy(self, source: ArrayNode, source_box: Box, box: Box) -> TaskResult:
+        """Put a block of the source. A target that knows a shorter way than by values takes it."""
+        return self.put(box, source.read_box(source_box))
+
     def file_count(self, shape: Shape) -> int:
         return 0
 
@@ -44,6 +49,7 @@ class Sink:
     """The whole output. `target` only plans; nothing is written before `start`."""
 
     writes_in_workers = True
+    activity = "copying"  # the title of the progress bar
     options: Any = None  # what the user chose, as part of a job's fingerprint
 
     def target(self, item: Item, hints: Hints) -> Target:

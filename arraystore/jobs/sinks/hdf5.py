@@ -1,22 +1,26 @@
 """Output into an HDF5 file: workers encode chunks, and the job's own thread writes them."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from arraystore.engines.chunks import ChunkCoder
+from arraystore.engines.codecs import Blosc
 from arraystore.errors import warn
 from arraystore.formats import chunking
 from arraystore.formats.chunking import Chunks
 from arraystore.formats.hdf5 import filters, types
 from arraystore.formats.hdf5.element import Element
+from arraystore.formats.hdf5.verbatim import StoredChunks
 from arraystore.formats.hdf5.writer import Storage, Writer
 from arraystore.indexing import spans
 from arraystore.indexing.selection import Box, Shape, boxes, chunk_box, grid_shape, strides
 from arraystore.jobs.runtime.tasks import TaskResult
 from arraystore.jobs.sinks.base import Hints, Sink, Target, chunks_by_item
 from arraystore.model import items
+from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode, TypeNode, join_path
 from arraystore.model.references import UNNAMED, Reference
 from arraystore.sources.tree import Item, Tree
@@ -30,6 +34,7 @@ class Hdf5Target(Target):
     ) -> None:
         self.unit, self.compressed, self.keeps_holes = unit, compressed, allocated is not None
         self.coder: ChunkCoder | None = None  # set if libhdf5 is not needed for encoding
+        self.stored: StoredChunks | None = None  # set if the source's chunks need no change
         self._allocated = np.array(allocated or [], np.int64).ravel()
         self._dtype, self._fill = node.dtype, node.fill
         self._strides = strides(grid_shape(node.shape, unit)) if unit else ()
@@ -49,6 +54,11 @@ class Hdf5Target(Target):
             ) @ self._strides
             kept |= self._allocated.searchsorted(ordinals, "right") % 2 == 1  # inside a span
         return (chunk_box(place, unit, values.shape) for place in np.argwhere(kept).tolist())
+
+    def copy(self, source: ArrayNode, source_box: Box, box: Box) -> TaskResult:
+        if self.stored is None:
+            return super().copy(source, source_box, box)
+        return TaskResult(payload=(box, self.stored.within(box), []))
 
     def put(self, box: Box, values: np.ndarray) -> TaskResult:
         if self.coder is None and not self.keeps_holes:
@@ -83,7 +93,10 @@ class Hdf5Sink(Sink):
     def target(self, item: Item, hints: Hints) -> Target:
         node, origin = item.array, item.origin
         element = Element(node.dtype, origin)
-        storage = self._storage(item, element, hints)
+        own = origin.get("filters", []) if self._compression is None else self._chosen_filters(item)
+        storage = self._storage(item, element, hints, own)
+        if (stored := StoredChunks.of(node, element, storage, origin)) is None:
+            storage = self._storage(item, element, hints, self._filters(item))
         allocated = None
         # Where libhdf5 is told never to fill, only what was a hole before may become one.
         if "allocated" in origin or (hints.sparse and origin.get("fill_time") != 1):
@@ -94,17 +107,19 @@ class Hdf5Sink(Sink):
             unit = (1,) * len(element.extent(node.shape)) + element.type_shape
             allocated = None
         target = Hdf5Target(node, unit, bool(storage.filters), allocated if node.shape else None)
+        target.stored = stored
         self._planned[item] = target, element, storage
         if hints.growing:
             self._growing.add(item)
         return target
 
-    def _storage(self, item: Item, element: Element, hints: Hints) -> Storage:
+    def _storage(
+        self, item: Item, element: Element, hints: Hints, steps: list[filters.Filter]
+    ) -> Storage:
         node, origin, choice = item.array, item.origin, self._chosen.get(item)
         extent = element.extent(node.shape)
         if node.null or not extent:
             return Storage(None, None, [])
-        steps = self._filters(item, element)
         maxshape = [
             None if most is None else max(most, n)
             for most, n in zip(origin.get("maxshape", extent), extent, strict=True)
@@ -135,13 +150,21 @@ class Hdf5Sink(Sink):
             tuple(n if most is None else min(n, most) for n, most in limits), maxshape, steps
         )
 
-    def _filters(self, item: Item, element: Element) -> list[filters.Filter]:
+    def _chosen_filters(self, item: Item) -> list[filters.Filter]:
+        """The codec that the user chose, after the shuffle filter if the original had that."""
+        codec = chunking.codec_for(self._compression or "none")
+        # Plugins crash on variable-length data, whose bytes lie outside its chunks anyway.
+        if codec and item.array.dtype.hasobject:
+            codec = chunking.codec_for("gzip")
+        shuffle = [step for step in item.origin.get("filters", ()) if step[0] == filters.SHUFFLE]
+        if shuffle and isinstance(codec, Blosc):  # a second shuffle would scatter the first
+            codec = replace(codec, shuffle=0)
+        return shuffle[:1] + filters.of_codec(codec) if codec else []
+
+    def _filters(self, item: Item) -> list[filters.Filter]:
+        """The filters with which values are encoded anew."""
         if self._compression is not None:
-            codec = chunking.codec_for(self._compression)
-            # Plugins crash on variable-length data, whose bytes lie outside its chunks anyway.
-            return filters.of_codec(
-                chunking.codec_for("gzip") if codec and element.dtype.hasobject else codec
-            )
+            return self._chosen_filters(item)
         kept = []
         for step in item.origin.get("filters", ()):
             reason = filters.why_dropped(step)
@@ -238,14 +261,7 @@ class Hdf5Sink(Sink):
         assert writer is not None
         for item in tree.items:
             path = self._made[item]
-            for name, attribute in item.attributes.items():
-                with writer.writing(f"attribute {name!r} of {path}"):
-                    typed = attribute.typed()
-                    assert typed.dtype is not None
-                    element = Element(typed.dtype, typed.origin)
-                    writer.attribute(
-                        path, name, typed, element, self._kind(writer, element, typed.origin)
-                    )
+            self._write_attributes(writer, path, item.attributes)
             if "comment" in item.origin:
                 writer.comment(path, item.origin["comment"])
         with writer.writing("the objects without names"):
@@ -253,6 +269,17 @@ class Hdf5Sink(Sink):
                 writer.take_name(path)
         writer.close()
         return [writer.path]
+
+    def _write_attributes(
+        self, writer: Writer, path: str, attributes: Mapping[str, Attribute]
+    ) -> None:
+        for name, attribute in attributes.items():
+            with writer.writing(f"attribute {name!r} of {path}"):
+                typed = attribute.typed()
+                assert typed.dtype is not None
+                element = Element(typed.dtype, typed.origin)
+                kind = self._kind(writer, element, typed.origin)
+                writer.attribute(path, name, typed, element, kind)
 
     def abandon(self) -> None:
         if self._writer is not None:
