@@ -13,7 +13,7 @@ PACKAGE = Path(ars.__file__).parent
 LAYERS = [
     {"__main__"}, {"cli"}, {"bench"}, {"training", "opening"}, {"jobs"}, {"sources"}, {"group"},
     {"array"}, {"attrs"}, {"formats"}, {"virtual"}, {"conventions"}, {"model"}, {"engines"},
-    {"storage"}, {"indexing"}, {"units", "caching"}, {"errors"},
+    {"storage"}, {"indexing"}, {"units", "caching", "forking"}, {"errors"},
 ]  # fmt: skip
 HEAVY = {
     "h5py",

@@ -8,7 +8,6 @@ cannot exhaust memory. Where the size is unknown (chunks of variable-length item
 import functools
 import importlib
 import itertools
-import os
 import struct
 import threading
 import zlib
@@ -18,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from arraystore.forking import fork_safe_lock
 from arraystore.storage.files import Buffer
 from arraystore.units import GIB, KIB
 
@@ -27,10 +27,7 @@ _LARGE_CHUNK = 256 * KIB
 
 _local = threading.local()
 # A fork waits for an import under way, since the child would wait for it for ever.
-_importing = threading.RLock()
-os.register_at_fork(
-    before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release
-)
+_importing = fork_safe_lock()
 
 
 @functools.cache

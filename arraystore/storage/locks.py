@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from arraystore.errors import StorageError, naming
+from arraystore.forking import fork_safe_lock
 from arraystore.storage import access, system
 
 
@@ -19,7 +20,6 @@ class LocksUnsupportedError(StorageError):
     """The file system has no locks."""
 
 
-_guard = threading.RLock()
 _descriptors: dict[tuple[int, str], int] = {}  # by thread and path
 
 
@@ -27,12 +27,9 @@ def _forget_inherited() -> None:
     for fd in _descriptors.values():
         os.close(fd)
     _descriptors.clear()
-    _guard.release()
 
 
-os.register_at_fork(
-    before=_guard.acquire, after_in_parent=_guard.release, after_in_child=_forget_inherited
-)
+_guard = fork_safe_lock(in_child=_forget_inherited)
 
 
 @contextmanager

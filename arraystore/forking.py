@@ -1,0 +1,28 @@
+"""Locks that a forked child never inherits in the hands of a thread that it lacks."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+
+
+def fork_safe_lock(in_child: Callable[[], None] = lambda: None) -> AbstractContextManager[object]:
+    """A re-entrant lock that every fork waits for. `in_child` runs before the child releases it."""
+    lock, held = threading.RLock(), list[ExitStack]()
+
+    def acquire() -> None:
+        stack = ExitStack()
+        # A fork waits for h5py's global lock too. That one must come first, as it does for a
+        # thread that calls us from within `for name in file`, or the two would deadlock.
+        if (h5py_lock := getattr(sys.modules.get("h5py._objects"), "phil", None)) is not None:
+            stack.enter_context(h5py_lock)
+        stack.enter_context(lock)
+        held.append(stack)
+
+    def release() -> None:
+        held.pop().close()
+
+    os.register_at_fork(after_in_child=in_child)
+    os.register_at_fork(before=acquire, after_in_parent=release, after_in_child=release)
+    return lock
