@@ -109,7 +109,8 @@ def broadcast_values(values: np.ndarray, shape: Shape) -> np.ndarray:
 def _classify(item: Any) -> Any:
     if item is None or item is ... or isinstance(item, slice):
         return item
-    if not isinstance(item, bool | np.bool_):
+    # A PyTorch tensor of one element passes for an integer, whatever its number of axes.
+    if not isinstance(item, bool | np.bool_) and not getattr(item, "ndim", 0):
         try:
             return operator.index(item)
         except TypeError:

@@ -1,7 +1,7 @@
 """The forms that a batch takes: stacked from samples, padded, and as tensors."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -9,6 +9,34 @@ from arraystore.errors import UsageError, optional
 from arraystore.model import items
 from arraystore.training import casts
 from arraystore.virtual.memory import in_memory
+
+if TYPE_CHECKING:
+
+    class _Values(Any):
+        """What an editor offers for a batch or one of its fields.
+
+        The real type depends on the fields, the transforms and `to`. Deriving from `Any` lets a type
+        checker accept whatever else is done with it.
+        """
+
+        shape: tuple[int, ...]
+        ndim: int
+        dtype: Any
+
+        def __getitem__(self, key: Any) -> "Batch": ...
+        def keys(self) -> Iterable[Any]: ...
+        def values(self) -> Iterable["Batch"]: ...
+        def items(self) -> Iterable[tuple[Any, "Batch"]]: ...
+        def astype(self, *args: Any, **options: Any) -> "Batch": ...
+        def reshape(self, *args: Any, **options: Any) -> "Batch": ...
+        def mean(self, *args: Any, **options: Any) -> "Batch": ...
+        def sum(self, *args: Any, **options: Any) -> "Batch": ...
+        def to(self, *args: Any, **options: Any) -> "Batch": ...
+        def tolist(self) -> Any: ...
+
+    Batch: TypeAlias = _Values | Any
+else:
+    Batch = Any
 
 
 def _rebuilt(like: Any, fields: list[Any]) -> Any:
@@ -23,16 +51,58 @@ def _keys(sample: object) -> Collection[Any]:
     return range(len(sample) if isinstance(sample, tuple | list) else 0)
 
 
+def _by_field(samples: Sequence[Any]) -> list[list[Any]]:
+    keys = _keys(samples[0])
+    if odd := [found for found in map(_keys, samples) if found != keys]:
+        raise UsageError(
+            f"the samples of one batch have different fields: {list(keys)} and {list(odd[0])}"
+        )
+    return [[sample[key] for sample in samples] for key in keys]
+
+
+def keys_in(batch: Any) -> list[Any]:
+    """The name or place of every field, however deeply it is nested. A lone array has None."""
+    if not isinstance(batch, dict | tuple):
+        return [None]
+    return [
+        found
+        for key in _keys(batch)
+        for found in (keys_in(batch[key]) if isinstance(batch[key], dict | tuple) else [key])
+    ]
+
+
+def unstacked(batch: Any) -> Iterator[Any]:
+    """The samples of a batch, as views of it."""
+    if isinstance(batch, dict):
+        fields = zip(*map(unstacked, batch.values()), strict=True)
+        return (dict(zip(batch, sample, strict=True)) for sample in fields)
+    if isinstance(batch, tuple):
+        return zip(*map(unstacked, batch), strict=True)
+    if batch.dtype == object and batch.ndim == 1:
+        return (casts.native(item) if isinstance(item, np.ndarray) else item for item in batch)
+    return iter(batch)
+
+
+def merged(pieces: Sequence[Any], places: Sequence[np.ndarray]) -> Any:
+    """One batch from several, with the samples of each at its places."""
+    first, count = pieces[0], sum(map(len, places))
+    if any(isinstance(piece, dict | tuple) for piece in pieces):
+        return _rebuilt(first, [merged(own, places) for own in _by_field(pieces)])
+    if len({(piece.shape[1:], piece.dtype == object) for piece in pieces}) == 1:
+        out = np.empty((count, *first.shape[1:]), casts.shared_type(pieces))
+    else:
+        out = np.empty(count, object)
+        pieces = [items.objects(list(piece), (len(piece),)) for piece in pieces]
+    for piece, own in zip(pieces, places, strict=True):
+        out[own] = piece
+    return out
+
+
 def stacked(samples: Sequence[Any]) -> Any:
     """One batch of like samples. Arrays that differ in length stay apart, in an array of objects."""
     first = samples[0]
     if isinstance(first, Mapping | tuple):
-        keys = _keys(first)
-        if odd := [found for found in map(_keys, samples) if found != keys]:
-            raise UsageError(
-                f"the samples of one batch have different fields: {list(keys)} and {list(odd[0])}"
-            )
-        return _rebuilt(first, [stacked([sample[key] for sample in samples]) for key in keys])
+        return _rebuilt(first, [stacked(own) for own in _by_field(samples)])
     if first is None:
         raise UsageError("the dataset's transform returned None; it must return the sample")
     if isinstance(first, str | bytes):
@@ -57,7 +127,7 @@ def _padded_field(values: np.ndarray, pad: Any) -> tuple[np.ndarray, np.ndarray]
     if len(shapes := {row.shape[1:] for row in rows}) > 1:
         raise UsageError(
             f"only the first axis of a sample can be padded, and the others differ too: {sorted(shapes)}. "
-            "Resize in the dataset's transform, or pass pad=None"
+            "Cut patches, resize in the dataset's transform, or pass pad=None"
         )
     lengths, element = np.fromiter(map(len, rows), np.int64, len(rows)), casts.shared_type(rows)
     joined = np.concatenate(rows, dtype=element, casting="unsafe")

@@ -3,164 +3,241 @@
 import copy
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 
 from arraystore.errors import BadIndexError, UsageError, WrongTypeError
 from arraystore.indexing import keys
-from arraystore.model import dtypes, parts
 from arraystore.model.nodes import ArrayNode
-from arraystore.sources.source import as_node, fields_of
-from arraystore.sources.tree import Tree
-from arraystore.training import batches, casts
-from arraystore.training.samples import Samples
-from arraystore.units import whole
+from arraystore.training import arguments, reading
+from arraystore.training.arguments import Labels
+from arraystore.training.batches import Batch
+from arraystore.training.fields import Source, Sources, harmonised
+from arraystore.training.sampling.concatenation import Concatenation, Mixture
+from arraystore.training.sampling.plan import Draw, Sampler
+from arraystore.training.sampling.rows import Rows
+from arraystore.training.sampling.splitting import Division
+from arraystore.training.sampling.weights import checked_weights
+from arraystore.training.transforms import Transform
+from arraystore.units import MIB, whole
 
 
 class Dataset:
     """Sample `i` is row `i` of each field. A valid map-style dataset for PyTorch's `DataLoader`.
 
     `fields` is a dict or tuple of arrays of one length, a group of such arrays, or one array; samples
-    have the same form. `transform` takes a sample and returns the one to use. A dataset pickles by
-    reference, and keeps the length that its arrays had when it was made.
+    have the same form. `transform(sample)` or `transform(sample, rng)` returns the sample to use. A
+    dataset pickles by reference, and keeps the length that its arrays had when it was made.
     """
 
-    def __init__(self, fields: Any, transform: Callable[[Any], Any] | None = None) -> None:
+    def __init__(self, fields: Any, transform: Callable[..., Any] | None = None) -> None:
+        source = Source.of(fields)
+        self._start(Sources([source]), Rows(tuple(itertools.pairwise(source.edges))))
         self.transform = transform
-        self._names: list[Any] | None = None
-        self._is_tuple = isinstance(fields, tuple | list)
-        if isinstance(fields, dict):
-            self._names, nodes = list(fields), list(map(as_node, fields.values()))
-        else:
-            nodes = list(map(as_node, fields if self._is_tuple else [fields]))
-        if (
-            nodes
-            and self._names is None
-            and not self._is_tuple
-            and not isinstance(nodes[0], ArrayNode)
-        ):
-            tree = Tree(nodes[0])
-            tree.refuse_unreadable(nodes[0].label)
-            found = fields_of(tree)
-            self._names, nodes = list(found), list(found.values())
-        self._nodes = [node for node in nodes if isinstance(node, ArrayNode) and node.shape]
-        labels = self._names or range(len(nodes))
-        if odd := [
-            label for label, node in zip(labels, nodes, strict=True) if node not in self._nodes
-        ]:
-            raise WrongTypeError(f"each field must be an array with rows, and {odd} are not")
-        lengths = dict(zip(labels, (node.shape[0] for node in self._nodes), strict=True))
-        if len(set(lengths.values())) != 1:
-            raise UsageError(
-                f"a dataset needs fields of one length, and these have the lengths {lengths}"
-            )
-        length = self._nodes[0].shape[0]
-        records = [
-            parts.covering(parts.recorded(node.attributes()), length) for node in self._nodes
-        ]
-        by_names: dict[tuple[str, ...], list[int]] = {}
-        for record in records:
-            starts = [part.start for part in record]
-            if by_names.setdefault(tuple(part.name for part in record), starts) != starts:
-                raise UsageError(
-                    "the fields have the same parts, but not as many rows in each; see their `parts`"
-                )
-        edges = {part.start for record in records for part in record}
-        self._samples = Samples(tuple(itertools.pairwise([*sorted(edges | {0}), length])))
+
+    def _start(self, sources: Sources, sampler: Sampler) -> None:
+        self._sources, self._sampler, self._draw = sources, sampler, Draw()
+        self._transform: Transform | None = None
+
+    @property
+    def transform(self) -> Callable[..., Any] | None:
+        return self._transform.function if self._transform else None
+
+    @transform.setter
+    def transform(self, function: Callable[..., Any] | None) -> None:
+        self._transform = None if function is None else Transform(function)
+
+    @property
+    def _nodes(self) -> list[ArrayNode]:
+        return [node for source in self._sources for node in source.nodes]
+
+    @property
+    def _is_customised(self) -> bool:
+        """Whether a subclass makes the samples in its own way."""
+        own = type(self)
+        return (own.__getitem__, own.__getitems__) != (Dataset.__getitem__, Dataset.__getitems__)
 
     def __len__(self) -> int:
-        return len(self._samples)
+        return len(self._sampler)
 
-    def _with(self, samples: Samples) -> "Dataset":
+    def _with(self, sampler: Sampler) -> Self:
         other = copy.copy(self)
-        other._samples = samples
+        other._sampler = sampler
         return other
 
-    def split(self, *fractions: float, seed: int = 0, by: str = "row") -> tuple["Dataset", ...]:
-        """Divide the samples at random. With `by="part"`, each file or episode stays in one piece."""
-        if by not in ("row", "part"):
-            raise UsageError(f"by must be 'row' or 'part', not {by!r}")
-        divide = self._samples.split_rows if by == "row" else self._samples.split_parts
-        return tuple(map(self._with, divide(fractions, whole(seed, "seed", 0))))
+    def subset(self, indices: Any = None, *, parts: Iterable[Any] | None = None) -> Self:
+        """The samples at some indices, in their order; under a mask; or of the parts so named."""
+        return self._with(arguments.subset(self._sources, self._sampler, indices, parts))
 
-    def windows(self, length: int, stride: int = 1) -> "Dataset":
-        """Samples of `length` consecutive rows, `stride` apart, that never cross from part to part."""
-        return self._with(self._samples.windows(whole(length, "length"), whole(stride, "stride")))
+    def split(
+        self,
+        *fractions: float,
+        seed: int = 0,
+        by: str = "row",
+        stratify: Labels = None,
+        groups: Labels = None,
+        shuffle: bool = True,
+    ) -> tuple[Self, ...]:
+        """Divide the samples at random, or without `shuffle` in order.
+
+        `stratify` keeps the proportions of classes, and `groups` keeps each group on one side. Each
+        is a field's name or an array. With `by="part"`, each file or episode stays in one piece.
+        """
+        sources, sampler = self._sources, self._sampler
+        drawn = whole(seed, "seed", 0) if shuffle else None
+        if (
+            by == "part"
+            and stratify is None
+            and groups is None
+            and isinstance(sampler, Rows)
+            and arguments.has_whole_parts(sources, sampler)
+        ):
+            divided = Division(fractions, drawn, noun="part").split_parts(sampler)
+        else:
+            division = arguments.division(sources, sampler, fractions, drawn, by, stratify, groups)
+            divided = division.split(sampler)
+        return tuple(map(self._with, divided))
+
+    def folds(
+        self,
+        count: int,
+        *,
+        seed: int = 0,
+        by: str = "row",
+        stratify: Labels = None,
+        groups: Labels = None,
+        shuffle: bool = True,
+    ) -> list[tuple[Self, Self]]:
+        """Pairs for cross-validation: in each, one of `count` splits is held out from the rest."""
+        if whole(count, "the number of folds", 2) > len(self):
+            raise UsageError(f"{count} folds need as many samples, and there are {len(self)}")
+        drawn, fractions = whole(seed, "seed", 0) if shuffle else None, [1 / count] * count
+        sources, sampler = self._sources, self._sampler
+        division = arguments.division(sources, sampler, fractions, drawn, by, stratify, groups)
+        return [(self._with(rest), self._with(held)) for rest, held in division.folds(sampler)]
+
+    def windows(
+        self,
+        length: int | Iterable[int] | Mapping[Any, Any],
+        stride: int = 1,
+        *,
+        pad: Any = None,
+        across_parts: bool = False,
+    ) -> Self:
+        """Samples of `length` consecutive rows, `stride` apart, that never cross from part to part.
+
+        In place of a length, give offsets from an anchor row: a list for all fields, or a dict of
+        lists by name or pattern, where other fields give the anchor row alone. With `pad`, which is
+        "edge" or a value, every row is an anchor, and "x" gains the mask "x_valid".
+        """
+        options = whole(stride, "stride"), pad, bool(across_parts)
+        return self._with(arguments.windowed(self._sources, self._sampler, length, *options))
+
+    def patches(self, size: int | Iterable[int], per_row: int = 1) -> Self:
+        """`per_row` boxes from the last axes of each sample, at new random corners in each epoch.
+
+        Fields share the corner. One that is too small to hold a patch, such as a label, stays whole.
+        """
+        count = whole(per_row, "per_row")
+        return self._with(arguments.patched(self._sources, self._sampler, size, count))
+
+    def packed(self, size: int, eos: int | float | None = None) -> Self:
+        """Ragged rows end to end, each followed by `eos`, in blocks of `size`. The rest is dropped."""
+        return self._with(arguments.packed(self._sources, self._sampler, whole(size, "size"), eos))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the corners, mixture and generators that indexing gives. A `Loader` needs no call."""
+        self._draw = self._draw._replace(epoch=whole(epoch, "epoch", 0))
 
     def rows(self, indices: Any = slice(None)) -> np.ndarray:
-        """The row of the arrays at which each of some samples starts."""
-        return self._samples.first_rows(self._checked(indices))
+        """The row of the arrays at which each of some samples starts, or is anchored."""
+        return self._sampler.anchors(self._checked(indices), self._draw)
 
     def _checked(self, indices: Any) -> np.ndarray:
         if isinstance(indices, slice):
-            return np.arange(*indices.indices(len(self)))
+            return np.arange(*indices.indices(len(self._sampler)))
         found = keys.index_array(indices)
         if found.ndim != 1 or found.dtype == bool:
             raise BadIndexError("samples are chosen by an integer, a slice or a list of integers")
-        return keys.checked_indices(found, len(self))
+        return keys.checked_indices(found, len(self._sampler))
 
-    def _columns(
-        self, indices: np.ndarray, given: Mapping[int, np.ndarray] | None = None
-    ) -> list[np.ndarray]:
-        """Each field's values for some samples, in one read. `given` has those read already."""
-        rows = self._samples.rows(indices)
-        flat, columns = rows.reshape(-1), []
-        for number, node in enumerate(self._nodes):
-            values = given[number] if given and number in given else node.take(flat)
-            values = values if rows.ndim == 1 else values.reshape(*rows.shape, *values.shape[1:])
-            columns.append(casts.native(values))
-        return columns
+    def _request(self, indices: np.ndarray) -> reading.Request:
+        return reading.Request(self._sampler.plan(indices, self._draw), indices, self._draw)
 
-    def _ragged_ranks(self) -> dict[Any, int]:
-        """The rank of a sample of each field that holds ragged numbers, by name, place or None."""
-        keys: Any = self._names or (range(len(self._nodes)) if self._is_tuple else [None])
-        return {
-            key: 1 + len(dtypes.base_of(node.dtype).shape)
-            for key, node in zip(keys, self._nodes, strict=True)
-            if dtypes.holds(node.dtype) == "ragged" and len(node.shape) == 1
-        }
+    def _samples(self, indices: np.ndarray) -> Iterator[Any]:
+        return reading.samples(self._sources, self._request(indices), self._transform)
 
-    def _formed(self, fields: Sequence[Any]) -> Any:
-        if self._names is not None:
-            return dict(zip(self._names, fields, strict=True))
-        return tuple(fields) if self._is_tuple else fields[0]
+    def _sample_bytes(self) -> int:
+        first = np.arange(min(1, len(self._sampler)))
+        return max(1, reading.planned_bytes(self._sources, self._sampler.plan(first, self._draw)))
 
-    def _each(self, columns: list[np.ndarray]) -> list[Any]:
-        samples = map(self._formed, zip(*map(_elements, columns), strict=True))
-        return [self.transform(sample) for sample in samples] if self.transform else list(samples)
-
-    def _batch(self, indices: np.ndarray, given: Mapping[int, np.ndarray] | None = None) -> Any:
-        columns = self._columns(indices, given)
-        return (
-            batches.stacked(self._each(columns))
-            if self.transform and len(indices)
-            else self._formed(columns)
-        )
-
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+    def __getitems__(self, indices: Sequence[int]) -> list[Batch]:
         """Several samples, each field read in one call. PyTorch's `DataLoader` uses this."""
-        return self._each(self._columns(self._checked(indices)))
+        own = type(self)
+        if own.__getitem__ is not Dataset.__getitem__ and own.__getitems__ is Dataset.__getitems__:
+            return [self[index] for index in indices]
+        return list(self._samples(self._checked(indices)))
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Any) -> Batch:
         """One sample; or for a slice or list, a batch with its fields stacked."""
-        try:
-            number = operator.index(index)
-        except TypeError:
-            return self._batch(self._checked(index))
-        return self._each(self._columns(np.array([keys.checked_index(number, len(self))])))[0]
+        # A tensor of one element passes for an integer, whatever its number of axes.
+        if hasattr(index, "__index__") and not getattr(index, "ndim", 0):
+            number = keys.checked_index(operator.index(index), len(self._sampler))
+            (sample,) = self._samples(np.array([number]))
+            return sample
+        return reading.batch(self._sources, self._request(self._checked(index)), self._transform)
 
-    def __iter__(self) -> Iterator[Any]:
-        return (self[index] for index in range(len(self)))
+    def __iter__(self) -> Iterator[Batch]:
+        count = len(self)
+        if self._is_customised:
+            yield from (self[index] for index in range(count))
+            return
+        step = min(256, max(1, 4 * MIB // self._sample_bytes()))
+        for start in range(0, count, step):
+            yield from self._samples(np.arange(start, min(count, start + step)))
 
     def __repr__(self) -> str:
-        return (
-            f"<arraystore.Dataset of {len(self)} samples, fields {self._names or len(self._nodes)}>"
+        first = self._sources[0]
+        fields = first.keys if first.form is dict else len(first.keys)
+        return f"<arraystore.Dataset of {len(self)} samples, fields {fields}>"
+
+
+def concat_datasets(parts: object, weights: Sequence[float] | None) -> Dataset | None:
+    """Join a list or dict of datasets. None if `parts` is something else, and has no weights."""
+    listed = dict(enumerate(parts)) if isinstance(parts, list | tuple) else parts
+    named = listed if isinstance(listed, dict) else {}
+    members = [member for member in named.values() if isinstance(member, Dataset)]
+    if not members and weights is None:
+        return None
+    if not members or len(members) < len(named):
+        raise WrongTypeError(
+            "concat takes weights only for Datasets, and does not mix Datasets with arrays; wrap "
+            "each part in a Dataset"
         )
-
-
-def _elements(column: np.ndarray) -> Any:
-    if column.dtype == object and column.ndim == 1:
-        return [casts.native(item) if isinstance(item, np.ndarray) else item for item in column]
-    return column
+    sources, first_sources = list[Source](), list[int]()
+    for name, member in named.items():
+        if member._is_customised:
+            raise UsageError(
+                f"concat would bypass the __getitem__ of {type(member).__name__}; give the dataset "
+                "a transform instead, or use torch.utils.data.ConcatDataset"
+            )
+        first_sources.append(len(sources))
+        own = (member._transform,) if member._transform else ()
+        names = (str(name),) if isinstance(parts, dict) else ()
+        sources += [
+            replace(source, names=(*source.names, *names), transforms=(*source.transforms, *own))
+            for source in member._sources
+        ]
+    joined = Sources(harmonised(sources))
+    first_rows = tuple(joined.first_rows[first] for first in first_sources)
+    chain = Concatenation(tuple(m._sampler for m in members), tuple(first_sources), first_rows)
+    dataset = Dataset.__new__(Dataset)
+    if weights is None:
+        dataset._start(joined, chain)
+    else:
+        shares = checked_weights(weights, len(members), "dataset")
+        dataset._start(joined, Mixture(chain, tuple(shares.tolist())))
+    return dataset

@@ -1,23 +1,28 @@
 """Shuffled, prefetched, resumable batches."""
 
-import hashlib
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from arraystore.errors import UsageError, optional
 from arraystore.indexing import spans
 from arraystore.indexing.spans import Spans
-from arraystore.model.nodes import ArrayNode
 from arraystore.storage import system
 from arraystore.training import batches
+from arraystore.training.arguments import Labels
+from arraystore.training.batches import Batch
 from arraystore.training.dataset import Dataset
-from arraystore.training.loading.buffers import Buffering
-from arraystore.training.loading.order import Order, Sharing
-from arraystore.training.loading.prefetch import BatchBuilder, Prefetcher, PrefetchLimits
-from arraystore.units import KIB, MIB, parse_size, whole
+from arraystore.training.loading import ranks
+from arraystore.training.loading.buckets import Layout
+from arraystore.training.loading.building import BatchBuilder, check_pad_names, runs_user_code
+from arraystore.training.loading.prefetch import Prefetcher, PrefetchLimits
+from arraystore.training.loading.ranks import Rank, Sharing
+from arraystore.training.loading.schedule import Schedule
+from arraystore.training.sampling.plan import Draw
+from arraystore.training.transforms import Transform
+from arraystore.units import MIB, parse_size, whole
 
 _STATE_VERSION = 1
 _TASK_BYTES = 4 * MIB  # handing a task to a thread costs more than gathering a small batch
@@ -25,19 +30,24 @@ _TASK_BYTES = 4 * MIB  # handing a task to a thread costs more than gathering a 
 
 @dataclass
 class _Progress:
-    """How far an epoch has come."""
+    """How far an epoch has come. What depends on the ranks is None until it is fixed."""
 
     epoch: int
     remaining: Spans  # the positions that were left when this pass began
-    pools: int
+    pools: int | None = None
+    layout: Layout | None = None
+    sharing: Sharing | None = None  # set when the first batch is asked for
     steps: int = 0
-    begun: bool = False
     waited: float = 0.0
     elapsed: float = 0.0
 
 
 class Loader:
     """Batches of a `Dataset`, or of anything that `Dataset` takes. Each pass is the next epoch.
+
+    `shuffle="blocks"` mixes runs of rows, for data larger than memory. `weights` is a field whose
+    classes are to be balanced, or a weight for each sample. `bucket` is a ragged field, or a length
+    for each sample, by which like samples share a batch.
 
     `transform(batch)` or `transform(batch, rng)` runs on each batch, with a generator seeded by
     seed, epoch, rank and position. Ragged fields are padded with `pad`, unless that is None.
@@ -52,9 +62,11 @@ class Loader:
         dataset: Any,
         batch_size: int = 1,
         *,
-        shuffle: bool = False,
+        shuffle: bool | str = False,
         seed: int = 0,
         drop_last: bool = False,
+        weights: Labels = None,
+        bucket: Labels = None,
         transform: Callable[..., Any] | None = None,
         pad: Any = 0,
         to: str = "numpy",
@@ -70,34 +82,53 @@ class Loader:
             raise UsageError(f"to must be 'numpy' or 'torch', not {to!r}")
         if executor not in ("threads", "processes"):
             raise UsageError(f"executor must be 'threads' or 'processes', not {executor!r}")
+        if isinstance(shuffle, str) and shuffle != "blocks":
+            raise UsageError(f"shuffle must be True, False or 'blocks', not {shuffle!r}")
         if to == "torch":
             optional("torch", "torch", "to='torch'")
         self.dataset = dataset if isinstance(dataset, Dataset) else Dataset(dataset)
-        self._shuffle, self._seed = bool(shuffle), whole(seed, "seed", 0)
-        self._transform, self._pad, self._to = transform, pad, to
-        self._rank, world_size = _place(rank, world_size)
-        even = self._shuffle if even is None else even
-        self._sharing = Sharing(whole(batch_size, "batch_size"), world_size, even, drop_last)
+        shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
+        self._seed, self._batch_size = whole(seed, "seed", 0), whole(batch_size, "batch_size")
+        self._transform = None if transform is None else Transform(transform)
+        self._pad, self._to, self._even, self._drop_last = pad, to, even, drop_last
+        self._rank = Rank(rank, world_size, follows=bool(shuffle))
         self._in_processes = executor == "processes"
         self._prefetch = None if prefetch is None else whole(prefetch, "prefetch")
         workers = min(system.usable_cpus(), 8) if workers is None else workers
         self._workers = whole(workers, "workers", int(self._in_processes))
-        nodes, samples = self.dataset._nodes, self.dataset._samples
-        self._buffering = Buffering(nodes, samples, parse_size(buffer, "buffer"), self._shuffle)
+        room = parse_size(buffer, "buffer")
+        self._schedule = Schedule(self.dataset, shuffle, room, weights, bucket)
         self._pass = self._timed = self._fresh(0)
+        if isinstance(pad, Mapping) and not runs_user_code(self.dataset):
+            check_pad_names(pad, self.dataset._sources[0].keys)
 
     def _fresh(self, epoch: int) -> _Progress:
-        count = len(self.dataset)
-        return _Progress(
-            epoch,
-            [[0, count]] if count else [],
-            self._buffering.pools(count, self._sharing.world_size),
-        )
+        return _Progress(epoch, [[0, count]] if (count := self._schedule.count) else [])
+
+    def _sharing(self) -> Sharing:
+        world_size = self._rank.place()[1]
+        accelerated = ranks.is_under_accelerate(world_size)
+        even = bool(self._schedule.shuffle or accelerated) if self._even is None else self._even
+        gathered = accelerated and even and not self._drop_last
+        return Sharing(self._batch_size, world_size, even, self._drop_last, gathered)
+
+    def _share(self, sharing: Sharing, remaining: Spans) -> Spans:
+        return sharing.share(remaining, self._rank.place()[0], self._schedule.count)
+
+    def _arrangement(self, this: _Progress, sharing: Sharing) -> tuple[int, Layout | None]:
+        """The pools and buckets of an epoch: as they were fixed, or else for the present ranks."""
+        if this.pools is not None:
+            return this.pools, this.layout
+        schedule, layout = self._schedule, None
+        if schedule.has_buckets:
+            edges = [sharing.edge(schedule.count, rank) for rank in range(sharing.world_size + 1)]
+            layout = Layout(self._batch_size, edges)
+        return schedule.pools(sharing.world_size), layout
 
     def __len__(self) -> int:
         """The number of batches that this rank gets in a whole epoch."""
-        share = self._sharing.share(self._fresh(0).remaining, self._rank, len(self.dataset))
-        return -(-spans.count(share) // self._sharing.batch_size)
+        share = self._share(self._sharing(), self._fresh(0).remaining)
+        return -(-spans.count(share) // self._batch_size)
 
     @property
     def epoch(self) -> int:
@@ -109,35 +140,46 @@ class Loader:
         """The share of the latest pass that the loop spent waiting for batches."""
         return self._timed.waited / self._timed.elapsed if self._timed.elapsed else 0.0
 
+    @property
+    def sampler(self) -> "Loader":
+        """This loader, for frameworks and scripts that call `loader.sampler.set_epoch`."""
+        return self
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. A place in it that was just restored is kept."""
-        if whole(epoch, "epoch", 0) != self._pass.epoch or self._pass.begun:
+        if whole(epoch, "epoch", 0) != self._pass.epoch or self._pass.sharing:
             self._pass = self._fresh(int(epoch))
 
-    def __iter__(self) -> Iterator[Any]:
-        if self._pass.begun:
+    def _leave_begun_pass(self) -> None:
+        if self._pass.sharing:
             self._pass = self._fresh(self._pass.epoch + 1)
-        self._pass.begun, self._timed = True, self._pass
-        return self._batches(self._pass)
 
-    def _batches(self, this: _Progress) -> Iterator[Any]:
-        count, size = len(self.dataset), self._sharing.batch_size
+    def __iter__(self) -> Iterator[Batch]:
+        # A pass begins with its first batch. Lightning makes an iterator only to see that it can,
+        # and sets the epoch after it has made the one that it uses.
+        self._leave_begun_pass()
+        return self._batches()
+
+    def _batches(self) -> Iterator[Batch]:
         began = asked = time.perf_counter()
-        order = Order(
-            count,
-            (self._seed, this.epoch) if self._shuffle else None,
-            self._buffering.blocks,
-            this.pools,
-        )
-        segments = order.segments(self._sharing.share(this.remaining, self._rank, count))
-        prefetcher = self._prefetcher(this.epoch)
+        self._leave_begun_pass()
+        this = self._timed = self._pass
+        sharing, draw = self._sharing(), Draw(self._seed, this.epoch)
+        this.pools, this.layout = self._arrangement(this, sharing)
+        this.sharing, share = sharing, self._share(sharing, this.remaining)
+        order = self._schedule.order(draw, this.pools, this.layout)
+        steps, prefetcher = -(-spans.count(share) // self._batch_size), self._prefetcher(draw)
         try:
-            for batch in prefetcher.run(segments, size):
+            for batch in prefetcher.run(order, share, self._batch_size):
                 now = time.perf_counter()
                 this.steps += 1
                 this.waited += now - asked
                 this.elapsed = now - began
-                yield batch
+                if this.steps < steps:
+                    yield batch
+                else:
+                    with _last_batch(sharing, this.remaining):
+                        yield batch
                 asked = time.perf_counter()
         finally:
             try:
@@ -148,60 +190,53 @@ class Loader:
         if self._pass is this:
             self._pass = self._fresh(this.epoch + 1)
 
-    def _prefetcher(self, epoch: int) -> Prefetcher:
+    def _prefetcher(self, draw: Draw) -> Prefetcher:
         builder = BatchBuilder(
-            self.dataset, self._pad, self._transform, (self._seed, epoch, self._rank)
+            self.dataset, self._pad, self._transform, draw, self._rank.place()[0]
         )
         finish = batches.tensor_maker() if self._to == "torch" else None
-        return Prefetcher(
-            builder, self._buffering, finish, self._in_processes, self._prefetch_limits()
-        )
+        return Prefetcher(builder, self._schedule, finish, self._in_processes, self._limits())
 
-    def _prefetch_limits(self) -> PrefetchLimits:
-        dataset, workers = self.dataset, self._workers
-        if self._transform or dataset.transform or self._in_processes:
+    def _limits(self) -> PrefetchLimits:
+        workers = self._workers
+        if self._transform or runs_user_code(self.dataset) or self._in_processes:
             return PrefetchLimits(workers, workers * (self._prefetch or 2))
-        rows = self._sharing.batch_size * (dataset._samples.window or 1)
-        size = rows * sum(map(_row_bytes, dataset._nodes))
-        if together := min(32, _TASK_BYTES // max(1, size)):
+        if together := min(32, _TASK_BYTES // (self._batch_size * self.dataset._sample_bytes())):
             return PrefetchLimits(workers, workers * (self._prefetch or 2), together)
         # Many large batches in hand only push each other out of the CPU's cache.
         return PrefetchLimits(workers, workers * (self._prefetch or 1))
 
-    def _identity(self) -> dict[str, Any]:
-        """What a state must agree on for its positions to mean the same samples."""
-        samples, blocks = self.dataset._samples, self._buffering.blocks
-        chosen = repr([samples.parts, samples.window, samples.stride, samples.splits]).encode()
-        mixing = None if blocks is None or not self._shuffle else blocks.astype("<i8").tobytes()
-        return {
-            "version": _STATE_VERSION,
-            "samples": len(self.dataset),
-            "shuffle": self._shuffle,
-            "selection": hashlib.sha256(chosen).hexdigest()[:16],
-            "chunks": mixing and hashlib.sha256(mixing).hexdigest()[:16],
-        }
-
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch delivered, as plain JSON. Ranks that are in step agree on it."""
         this = self._pass
-        remaining = self._sharing.after(this.remaining, this.steps)
-        return self._identity() | {
+        sharing = this.sharing or self._sharing()
+        pools, layout = self._arrangement(this, sharing)
+        return {
+            "version": _STATE_VERSION,
+            **self._schedule.identity,
             "seed": self._seed,
             "epoch": this.epoch,
-            "pools": this.pools,
-            "remaining": remaining,
+            "pools": pools,
+            "remaining": sharing.after(this.remaining, this.steps),
+            **({"buckets": [layout.batch_size, *layout.edges]} if layout else {}),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass the rest of a saved epoch. Batch size and world size may have changed."""
+        identity, count = (
+            {"version": _STATE_VERSION, **self._schedule.identity},
+            self._schedule.count,
+        )
         try:
             differing = {
-                key: (state[key], own) for key, own in self._identity().items() if state[key] != own
+                key: (state[key], own) for key, own in identity.items() if state[key] != own
             }
             seed, epoch, pools = (
                 whole(state[key], key, int(key == "pools")) for key in ("seed", "epoch", "pools")
             )
             remaining = spans.union([int(start), int(stop)] for start, stop in state["remaining"])
+            has_buckets = self._schedule.has_buckets and not differing
+            layout = Layout.restored(state["buckets"], count) if has_buckets else None
         except (KeyError, TypeError, ValueError) as error:
             raise UsageError(f"this is not a loader's state: {error!r}") from None
         if differing:
@@ -209,26 +244,19 @@ class Loader:
                 f"{key} was {then} and is {now}" for key, (then, now) in differing.items()
             )
             raise UsageError(
-                f"the state is from a loader with another dataset, shuffle or buffer: {shown}"
+                "the state is from a loader with another dataset, shuffle or buffer, or other "
+                f"weights or buckets: {shown}"
             )
-        if not all(0 <= start < stop <= len(self.dataset) for start, stop in remaining):
+        if not all(0 <= start < stop <= count for start, stop in remaining):
             raise UsageError("this is not a loader's state: its positions lie outside the dataset")
-        self._seed, self._pass = seed, _Progress(epoch, remaining, pools)
+        self._seed, self._pass = seed, _Progress(epoch, remaining, pools, layout)
 
 
-def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        if world_size != 1:
-            rank = distributed.get_rank() if rank is None else rank
-        world_size = distributed.get_world_size() if world_size is None else world_size
-    world_size = whole(1 if world_size is None else world_size, "world_size")
-    if (rank is None and world_size > 1) or whole(rank or 0, "rank", 0) >= world_size:
-        raise UsageError(
-            f"rank must be from 0 to {world_size - 1} for world_size={world_size}, not {rank}"
-        )
-    return int(rank or 0), world_size
-
-
-def _row_bytes(node: ArrayNode) -> int:
-    return 4 * KIB if node.dtype.hasobject else node.nbytes // max(1, node.shape[0])
+def _last_batch(sharing: Sharing, remaining: Spans) -> AbstractContextManager[None]:
+    """Accelerate is told of the last batch only if all ranks reach theirs together."""
+    if not sharing.even or not ranks.is_under_accelerate(sharing.world_size):
+        return nullcontext()
+    has_repeats = sharing.gathered and spans.count(remaining) % sharing.world_size
+    return ranks.announcing_last_batch(
+        sharing.last_step(spans.count(remaining)) if has_repeats else 0
+    )

@@ -106,6 +106,7 @@ def test_a_split_by_part_keeps_each_part_whole_and_leaves_no_split_empty(lengths
     assert sum(map(len, splits)) == sum(lengths)
 
 
+@pytest.mark.filterwarnings("ignore:.*shorter than")
 @given(st.lists(st.integers(0, 12), min_size=1, max_size=5), st.integers(1, 5), st.integers(1, 4))
 def test_windows_never_cross_a_part(lengths, length, stride):
     expected = [

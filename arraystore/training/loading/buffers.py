@@ -1,19 +1,36 @@
-"""Reading ahead for fields whose chunks hold many rows, so that each is decoded once an epoch."""
+"""Reading ahead for fields whose rows are costly one by one, so that each is read once an epoch."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from arraystore.caching import cached_property
+from arraystore.engines import threads
+from arraystore.indexing.selection import blank, whole_box
 from arraystore.model import items, sizes
 from arraystore.model.nodes import ArrayNode
-from arraystore.training.loading.background import Task, Threads
-from arraystore.training.samples import Samples
+from arraystore.training.fields import Sources
+from arraystore.training.reading import Field
+from arraystore.training.sampling.plan import Piece, Traits
 from arraystore.units import KIB, MIB
 
 _CHEAP_CHUNK = 16 * KIB  # decoding this much for one row costs about what fetching the row does
 _SEQUENTIAL_POOL = 16 * MIB
+_RUNS_IN_A_POOL = 256  # with shuffle="blocks", unless that makes a run longer than a MiB
+
+
+class DecodedRows(NamedTuple):
+    """Some rows of a field, ascending. `rows` of None means all of them."""
+
+    rows: np.ndarray | None
+    values: np.ndarray
+
+
+Pool = dict[Field, DecodedRows]
 
 
 class Buffering:
@@ -24,54 +41,142 @@ class Buffering:
     """
 
     def __init__(
-        self, nodes: list[ArrayNode], samples: Samples, buffer: int, shuffle: bool
+        self, sources: Sources, traits: Traits, buffer: int, shuffle: bool | str, enabled: bool
     ) -> None:
-        self.held: list[int] = []
-        self.pooled: list[int] = []
-        self.blocks: np.ndarray | None = None
-        weights = {}
-        for number, node in enumerate(nodes):
-            if node.chunks and node.chunks[0] > 1:
-                item = sizes.item_memory(node.dtype, sizes.item_bytes(node))
-                weights[number] = math.prod(node.shape[1:]) * item
+        self._sources, self._traits, self._buffer, self._shuffle = sources, traits, buffer, shuffle
+        self._in_runs = shuffle == "blocks"
+        self.held: list[Field] = []
+        self.pooled: dict[Field, int] = {}  # the bytes in a row of each, smallest first
+        row_bytes = {
+            (number, field): _row_bytes(node)
+            for number, source in enumerate(sources if enabled and not traits.patches else ())
+            for field, node in enumerate(source.nodes)
+            if self._in_runs or (node.chunks and node.chunks[0] > 1)
+        }
         room = buffer // 8
-        for number in sorted(weights, key=weights.__getitem__):
-            node, height = nodes[number], (nodes[number].chunks or (1,))[0]
-            if weights[number] * node.shape[0] <= room and not node.dtype.hasobject:
-                self.held.append(number)
-                room -= weights[number] * node.shape[0]
-            elif height * weights[number] > _CHEAP_CHUNK and height > (samples.window or 1):
-                self.pooled.append(number)
-        self.pool_samples = len(samples) or 1
-        if self.pooled and len(samples):
-            edges = nodes[self.pooled[-1]].chunk_edges()  # of the field with the most to decode
+        for field, size in sorted(row_bytes.items(), key=lambda item: item[1]):
+            node = self._node(field)
+            height = (node.chunks or (1,))[0]
+            if size * node.shape[0] <= room and not node.dtype.hasobject:
+                self.held.append(field)
+                room -= size * node.shape[0]
+            elif self._in_runs or (height * size > _CHEAP_CHUNK and height > traits.width):
+                self.pooled[field] = size
+
+    def _node(self, field: Field) -> ArrayNode:
+        return self._sources[field[0]].nodes[field[1]]
+
+    def _edges(self, field: Field) -> np.ndarray:
+        """The first row of each run of a pooled field that is read in one piece."""
+        node = self._node(field)
+        edges = node.chunk_edges()
+        if not self._in_runs:
             assert edges is not None
-            self.blocks = np.unique([0, *samples.count_before(edges), len(samples)])
-            rows = min(samples.stride, samples.window or 1)
-            sample_bytes = 32 * (samples.window or 1) + rows * sum(weights[n] for n in self.pooled)
-            longest = int(np.diff(self.blocks).max())
-            # One pool is in use while the next is decoded.
-            size = (
-                buffer // 2
-                if shuffle
-                else min(buffer // 2, max(_SEQUENTIAL_POOL, 8 * longest * sample_bytes))
-            )
-            self.pool_samples = max(longest, size // sample_bytes)
+            return edges
+        rows = max(1, min(MIB, self._buffer // 2 // _RUNS_IN_A_POOL) // self._sample_bytes)
+        rows *= min(self._traits.stride, self._traits.width)
+        if edges is None:
+            return np.arange(0, node.shape[0], rows)
+        return edges[:: max(1, rows // (node.chunks or (1,))[0])]
 
-    def pools(self, count: int, world_size: int) -> int:
-        """A multiple of the number of ranks, so that no two decode the same pool."""
-        return world_size * max(1, -(-count // (world_size * self.pool_samples)))
+    def row_edges(self) -> np.ndarray:
+        """Where blocks begin, across all sources: at the runs of each one's largest field."""
+        largest = {field[0]: field for field in self.pooled}
+        found = []
+        for number, source in enumerate(self._sources):
+            if number in largest:
+                edges = self._edges(largest[number])
+            else:
+                edges = np.arange(0, source.length, max(64, source.length // 4096))
+            found.append(self._sources.first_rows[number] + edges[edges < source.length])
+        return np.concatenate(found)
+
+    @cached_property
+    def _sample_bytes(self) -> int:
+        """The memory that a sample takes in a pool, with the row numbers that lead to it."""
+        by_source = Counter[int]()
+        for (source, _), size in self.pooled.items():
+            by_source[source] += size
+        width = self._traits.width
+        return 32 * width + min(self._traits.stride, width) * max(by_source.values())
+
+    def pool_samples(self, longest_block: int) -> int:
+        size = self._buffer // 2  # one pool is in use while the next is read
+        if not self._shuffle and not self._traits.unordered:
+            size = min(size, max(_SEQUENTIAL_POOL, 8 * longest_block * self._sample_bytes))
+        return max(longest_block, size // self._sample_bytes)
+
+    def read_held(self, is_stopped: Callable[[], bool]) -> Pool:
+        nodes = ((field, self._node(field)) for field in self.held if not is_stopped())
+        return {field: DecodedRows(None, n.read_box(whole_box(n.shape))) for field, n in nodes}
+
+    def read_pool(self, plan: list[Piece], is_stopped: Callable[[], bool]) -> Pool:
+        found = {}
+        for piece in plan:
+            for number, node in enumerate(self._sources[piece.source].nodes):
+                if (field := (piece.source, number)) in self.pooled and not is_stopped():
+                    rows = _distinct(piece.read(number).rows.ravel())
+                    values = _read_runs(node, rows, self._edges(field), is_stopped)
+                    found[field] = DecodedRows(rows, values)
+        return found
 
 
-class DecodedRows(NamedTuple):
-    """Some decoded rows of each buffered field. `rows` of None means all of them."""
+def _row_bytes(node: ArrayNode) -> int:
+    return math.prod(node.shape[1:]) * sizes.item_memory(node.dtype, sizes.item_bytes(node))
 
-    rows: np.ndarray | None
-    values: dict[int, np.ndarray]
 
-    def pick(self, rows: np.ndarray) -> dict[int, np.ndarray]:
-        places = rows if self.rows is None else self.rows.searchsorted(rows)
-        return {number: _owned(values.take(places, 0)) for number, values in self.values.items()}
+def _distinct(rows: np.ndarray) -> np.ndarray:
+    """As `np.unique`, which hashes, and is many times slower on rows that are nearly in order."""
+    if (rows[1:] > rows[:-1]).all():
+        return rows
+    rows = np.sort(rows)
+    return rows[np.concatenate([[True], rows[1:] != rows[:-1]])]
+
+
+def _read_runs(
+    node: ArrayNode, rows: np.ndarray, edges: np.ndarray, is_stopped: Callable[[], bool]
+) -> np.ndarray:
+    """Read ascending rows. Where they are dense, each run is one slice and not many points."""
+    cuts = _distinct(np.concatenate([[0], rows.searchsorted(edges), [len(rows)]])).tolist()
+    shape = node.shape
+    size = len(rows) * math.prod(shape[1:]) * node.dtype.itemsize
+    if node.dtype.hasobject or size < _CHEAP_CHUNK * len(cuts) or rows[-1] >= shape[0]:
+        return node.take(rows)
+    out = blank((len(rows), *shape[1:]), node.dtype)
+
+    def read(span: tuple[int, int]) -> None:
+        own = rows[slice(*span)]
+        if not is_stopped():
+            with threads.helped_by(None):
+                box = (slice(int(own[0]), int(own[-1]) + 1, 1), *whole_box(shape[1:]))
+                values = node.read_box(box)
+            out[slice(*span)] = values if len(values) == len(own) else values[own - own[0]]
+
+    threads.spread(read, itertools.pairwise(cuts))
+    return out
+
+
+def pick(pools: Sequence[Pool], plan: list[Piece], sources: Sources) -> dict[Field, np.ndarray]:
+    """The rows that a plan reads, for each field that the pools have."""
+    found = {}
+    for piece in plan:
+        for number in range(len(sources[piece.source].nodes)):
+            field = piece.source, number
+            if having := [pool[field] for pool in pools if field in pool]:
+                found[field] = _owned(_picked(having, piece.read(number).rows.ravel()))
+    return found
+
+
+def _picked(having: list[DecodedRows], rows: np.ndarray) -> np.ndarray:
+    """A batch that straddles pools finds each of its rows in at least one of them."""
+    (known, values), *others = having
+    if known is None:
+        return values.take(rows, 0)
+    places = np.minimum(known.searchsorted(rows), len(known) - 1)
+    found = values.take(places, 0)
+    if (missing := known[places] != rows).any():
+        found[missing] = _picked(others, rows[missing])
+    return found
 
 
 def _owned(values: np.ndarray) -> np.ndarray:
@@ -79,64 +184,3 @@ def _owned(values: np.ndarray) -> np.ndarray:
     if values.dtype != object or not values.size or not isinstance(values.flat[0], np.ndarray):
         return values
     return items.objects([row.copy() for row in values.flat], values.shape, values.dtype)
-
-
-class Decoder:
-    """Decodes pools, one at a time, on threads of its own."""
-
-    def __init__(self, nodes: list[ArrayNode]) -> None:
-        self._nodes = nodes
-        self.thread = Threads(1, "buffer", helped=True)
-
-    def start(self, fields: list[int], rows: np.ndarray | None) -> Task[DecodedRows]:
-        return self.thread.start(lambda: self._load(fields, rows))
-
-    def _load(self, fields: list[int], rows: np.ndarray | None) -> DecodedRows:
-        rows = None if rows is None else np.unique(rows)
-        found = {}
-        for number in fields:
-            node = self._nodes[number]
-            if not self.thread.stopped:
-                whole = tuple(slice(0, n) for n in node.shape)
-                found[number] = node.read_box(whole) if rows is None else node.take(rows)
-        return DecodedRows(rows, found)
-
-
-class PlannedBatch(NamedTuple):
-    """One batch, as stretches of samples with the pool that has the rows of each."""
-
-    position: int
-    stretches: list[tuple[np.ndarray, Task[DecodedRows] | None]]
-
-
-def plan_batches(
-    segments: Iterator[tuple[int, np.ndarray]],
-    size: int,
-    buffering: Buffering,
-    samples: Samples,
-    decoder: Decoder,
-) -> Iterator[PlannedBatch]:
-    def started(segment: tuple[int, np.ndarray] | None) -> tuple | None:
-        if segment is None or not buffering.pooled:
-            return segment and (*segment, None)
-        return (*segment, decoder.start(buffering.pooled, samples.rows(segment[1])))
-
-    batch, missing = PlannedBatch(0, []), size
-    following = started(next(segments, None))
-    while following is not None:
-        position, indices, pool = following
-        # The next pool is started a little way into this one, when the one before has been let go.
-        following, looked, done = None, False, 0
-        while done < len(indices):
-            if not batch.stretches:
-                batch = PlannedBatch(position + done, [])
-            stretch = indices[done : done + missing]
-            batch.stretches.append((stretch, pool))
-            done, missing = done + len(stretch), missing - len(stretch)
-            if not looked and 4 * done >= len(indices):
-                following, looked = started(next(segments, None)), True
-            if not missing:
-                yield batch
-                batch, missing = PlannedBatch(0, []), size
-    if batch.stretches:
-        yield batch

@@ -1,7 +1,6 @@
 """Make one epoch's batches ahead of the training loop, and hand them over in order."""
 
 import functools
-import inspect
 import itertools
 import os
 from collections import deque
@@ -12,66 +11,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from arraystore.engines import threads
-from arraystore.training import batches
-from arraystore.training.dataset import Dataset
+from arraystore.indexing.spans import Spans
+from arraystore.training.loading import buffers
 from arraystore.training.loading.background import Task, Threads
-from arraystore.training.loading.buffers import (
-    Buffering,
-    DecodedRows,
-    Decoder,
-    PlannedBatch,
-    plan_batches,
-)
+from arraystore.training.loading.buffers import Pool
+from arraystore.training.loading.building import BatchBuilder
+from arraystore.training.loading.order import Order
+from arraystore.training.loading.schedule import Schedule
+from arraystore.training.reading import Request
 
 if TYPE_CHECKING:
     from arraystore.training.loading.processes import WorkerProcesses
 
-
-def takes_generator(transform: Callable[..., Any]) -> str | None:
-    """How a transform wants a generator: by the "name" `rng`, in second "place", or not at all."""
-    try:
-        parameters = list(inspect.signature(transform).parameters.values())
-    except (TypeError, ValueError):
-        return None
-    if any(p.name == "rng" and p.kind != p.POSITIONAL_ONLY for p in parameters[1:]):
-        return "name"
-    needed = [
-        p
-        for p in parameters
-        if p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-    ]
-    return "place" if len(needed) == 2 else None
-
-
-@dataclass
-class BatchBuilder:
-    """Turns sample numbers into a batch. This is what goes to worker processes."""
-
-    dataset: Dataset
-    pad: Any
-    transform: Callable[..., Any] | None
-    key: tuple[int, ...]
-
-    def __post_init__(self) -> None:
-        self._generator = self.transform and takes_generator(self.transform)
-        ragged = self.dataset.transform or any(node.dtype.hasobject for node in self.dataset._nodes)
-        self._ranks = self.dataset._ragged_ranks()
-        self._pads = self.pad is not None and bool(ragged)
-
-    def __call__(self, position: int, indices: np.ndarray, given: dict[int, np.ndarray]) -> Any:
-        batch = self.dataset._batch(indices, given)
-        if self._pads:
-            batch = batches.padded(batch, self.pad, self._ranks)
-        if self.transform is None:
-            return batch
-        if not self._generator:
-            return self.transform(batch)
-        rng = np.random.default_rng([*self.key, position])
-        return (
-            self.transform(batch, rng=rng)
-            if self._generator == "name"
-            else self.transform(batch, rng)
-        )
+_SEGMENT = 1 << 15  # positions whose slots are worked out in one call
 
 
 class PrefetchLimits(NamedTuple):
@@ -82,35 +34,41 @@ class PrefetchLimits(NamedTuple):
     batches_in_a_task: int = 1
 
 
+class PlannedBatch(NamedTuple):
+    position: int
+    slots: list[np.ndarray]
+    pools: list[Task[Pool]]  # which have the rows that were read ahead for it
+
+
 @dataclass
 class Prefetcher:
     builder: BatchBuilder
-    buffering: Buffering
+    schedule: Schedule
     finish: Callable[[Any], Any] | None
     in_processes: bool
     limits: PrefetchLimits
 
     def __post_init__(self) -> None:
-        self._decoder = Decoder(self.builder.dataset._nodes)
+        self._reader = Threads(1, "buffer", helped=True)
         self._threads = Threads(self.limits.workers, "loader")
         self._processes: WorkerProcesses | None = None
         self._owner = os.getpid()
 
-    def run(self, segments: Iterator[tuple[int, np.ndarray]], batch_size: int) -> Iterator[Any]:
-        """Yield the batches. Call `close` afterwards, whatever happens."""
-        limits, samples = self.limits, self.builder.dataset._samples
+    def run(self, order: Order, share: Spans, batch_size: int) -> Iterator[Any]:
+        """Yield the batches at some positions. Call `close` afterwards, whatever happens."""
+        limits = self.limits
         if self.in_processes:
             from arraystore.training.loading.processes import WorkerProcesses
 
             self._processes = WorkerProcesses(self.builder, limits.workers)
-        held = self._decoder.start(self.buffering.held, None) if self.buffering.held else None
-        plan = plan_batches(segments, batch_size, self.buffering, samples, self._decoder)
+        self.builder.dataset._sampler.prepare()
+        plan = self._planned(order, share, batch_size)
         if not limits.workers:
-            yield from (self._build(planned, held) for planned in plan)
+            yield from (self._build(planned) for planned in plan)
             return
         sizes = itertools.chain([1], itertools.repeat(limits.batches_in_a_task))
         groups = itertools.takewhile(bool, (list(itertools.islice(plan, size)) for size in sizes))
-        tasks = (self._threads.start(functools.partial(self._build_group, g, held)) for g in groups)
+        tasks = (self._threads.start(functools.partial(self._build_group, g)) for g in groups)
         pending = deque(itertools.islice(tasks, limits.ahead))
         while pending:
             ready = deque(pending.popleft().result())
@@ -125,25 +83,74 @@ class Prefetcher:
         self._threads.stop()
         if self._processes is not None:
             self._processes.kill()
-        self._decoder.thread.close()
+        self._reader.close()
         self._threads.close()
         if self._processes is not None:
             self._processes.close()
 
-    def _build_group(self, group: list[PlannedBatch], held: Task[DecodedRows] | None) -> list[Any]:
-        return [self._build(planned, held) for planned in group if not self._threads.stopped]
+    def _planned(self, order: Order, share: Spans, size: int) -> Iterator[PlannedBatch]:
+        buffering, held = self.schedule.buffering, []
+        if buffering.held and not self.builder.is_customised:
+            held.append(self._reader.start(lambda: buffering.read_held(self._is_stopped)))
+        runs = ((*run, self._start_pool(order, *run)) for run in order.runs(share))
+        batch, missing, following = PlannedBatch(0, [], []), size, next(runs, None)
+        while following is not None:
+            (start, stop, pool), following = following, None
+            # The next pool is started a little way into this one, when the last has been let go.
+            look_at = start + (stop - start) // 4
+            for position, slots in _segments(order, start, stop):
+                while len(slots):
+                    if not batch.slots:
+                        batch = PlannedBatch(position, [], list(held))
+                    own, slots = slots[:missing], slots[missing:]
+                    batch.slots.append(own)
+                    batch.pools.extend(pool)
+                    if position <= look_at < position + len(own):
+                        following = next(runs, None)
+                    position, missing = position + len(own), missing - len(own)
+                    if not missing:
+                        yield batch
+                        batch, missing = PlannedBatch(0, [], []), size
+        if batch.slots:
+            yield batch
 
-    def _build(self, planned: PlannedBatch, held: Task[DecodedRows] | None) -> Any:
-        stretches, samples = planned.stretches, self.builder.dataset._samples
-        indices = (
-            stretches[0][0] if len(stretches) == 1 else np.concatenate([s for s, _ in stretches])
-        )
-        given = held.result().pick(samples.rows(indices).ravel()) if held else {}
-        picked = [pool.result().pick(samples.rows(s).ravel()) for s, pool in stretches if pool]
-        for number in picked[0] if picked else ():
-            found = [each[number] for each in picked]
-            given[number] = found[0] if len(found) == 1 else np.concatenate(found)
+    def _is_stopped(self) -> bool:
+        return self._reader.stopped
+
+    def _start_pool(self, order: Order, start: int, stop: int) -> list[Task[Pool]]:
+        schedule, builder = self.schedule, self.builder
+
+        def read() -> Pool:
+            samples = schedule.samples(order.members(start, stop), builder.draw)
+            plan = builder.dataset._sampler.plan(samples, builder.draw)
+            return schedule.buffering.read_pool(plan, self._is_stopped)
+
+        is_needed = schedule.buffering.pooled and not builder.is_customised
+        return [self._reader.start(read)] if is_needed else []
+
+    def _build_group(self, group: list[PlannedBatch]) -> list[Any]:
+        return [self._build(planned) for planned in group if not self._threads.stopped]
+
+    def _build(self, planned: PlannedBatch) -> Any:
+        dataset, draw = self.builder.dataset, self.builder.draw
+        slots = planned.slots[0] if len(planned.slots) == 1 else np.concatenate(planned.slots)
+        samples = self.schedule.samples(slots, draw)
+        if self.builder.is_customised:
+            request = Request([], samples, draw)
+        else:
+            # A sample that is drawn twice gets two generators, since they are seeded by its slots.
+            request = Request(dataset._sampler.plan(samples, draw), slots, draw)
+        if planned.pools:
+            pools = [pool.result() for pool in planned.pools]
+            request.given = buffers.pick(pools, request.plan, dataset._sources)
         # To reach a worker process is to wait for whichever thread is talking to it.
-        make = self.builder if not self._processes or threads.holds_h5py_lock() else self._processes
-        batch = make(planned.position, indices, given)
+        remote = None if threads.holds_h5py_lock() else self._processes
+        batch = (remote or self.builder)(planned.position, request)
         return self.finish(batch) if self.finish else batch
+
+
+def _segments(order: Order, start: int, stop: int) -> Iterator[tuple[int, np.ndarray]]:
+    size = _SEGMENT // 16  # small at first, so that the first batch comes at once
+    while start < stop:
+        yield start, order.slots(start, min(stop, start + size))
+        start, size = start + size, _SEGMENT

@@ -1,0 +1,87 @@
+"""From a plan to the batch that the loop gets: read, transform, stack, pad, transform."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from arraystore.errors import warn
+from arraystore.model import dtypes
+from arraystore.training import batches, reading
+from arraystore.training.dataset import Dataset
+from arraystore.training.fields import Key
+from arraystore.training.sampling.plan import Draw
+from arraystore.training.transforms import Transform
+
+
+@dataclass
+class BatchBuilder:
+    """Builds the batches of one pass. This is what goes to worker processes."""
+
+    dataset: Dataset
+    pad: Any
+    transform: Transform | None
+    draw: Draw
+    rank: int
+
+    def __post_init__(self) -> None:
+        dataset, traits = self.dataset, self.dataset._sampler.traits
+        self.is_customised = dataset._is_customised
+        is_seeded = dataset._transform is not None and dataset._transform.takes_generator
+        if self.is_customised and (traits.patches or is_seeded):
+            # A subclass is asked for samples by index, so its copy has to know the epoch.
+            self.dataset = copy.copy(dataset)
+            self.dataset._draw = self.draw
+        self._ranks = _ragged_ranks(dataset)
+        may_be_ragged = (
+            runs_user_code(dataset)
+            or len(dataset._sources.members) > 1
+            or any(node.dtype.hasobject for node in dataset._nodes)
+        )
+        self._pads = self.pad is not None and may_be_ragged
+        self._has_checked_names = not isinstance(self.pad, Mapping)
+
+    def __call__(self, position: int, request: reading.Request) -> Any:
+        dataset = self.dataset
+        if self.is_customised:
+            batch = batches.stacked(dataset.__getitems__(request.numbers.tolist()))
+        else:
+            batch = reading.batch(dataset._sources, request, dataset._transform)
+        if not self._has_checked_names:
+            self._has_checked_names = True
+            check_pad_names(self.pad, batches.keys_in(batch))
+        if self._pads:
+            batch = batches.padded(batch, self.pad, self._ranks)
+        if self.transform is None:
+            return batch
+        seeds = [*self.draw, self.rank, position]
+        rng = np.random.default_rng(seeds) if self.transform.takes_generator else None
+        return self.transform(batch, rng)
+
+
+def runs_user_code(dataset: Dataset) -> bool:
+    return bool(dataset._transform or dataset._sources.has_transforms or dataset._is_customised)
+
+
+def check_pad_names(pad: Mapping[Key, object], fields: list[Key]) -> None:
+    if unknown := [name for name in pad if name not in fields]:
+        warn(
+            f"pad names {unknown}, which no batch has, so that pads nothing; the fields are {fields}"
+        )
+
+
+def _ragged_ranks(dataset: Dataset) -> dict[Key, int]:
+    """The rank of a sample of each field whose length varies, even if not within some batch."""
+    traits = dataset._sampler.traits
+    found, lengths = {}, dict[Key, tuple[int, ...]]()
+    for source in () if traits.packed else dataset._sources:
+        for key, node in zip(source.keys, source.nodes, strict=True):
+            row = node.shape[1:]
+            if dtypes.holds(node.dtype) == "ragged" and not row:
+                found[key] = 1 + len(dtypes.base_of(node.dtype).shape)
+            elif lengths.setdefault(key, row[:1]) != row[:1]:
+                is_whole = not (traits.windows or traits.patches or runs_user_code(dataset))
+                found |= {key: len(row)} if is_whole else {}
+    return found

@@ -1,0 +1,141 @@
+"""What a loader's options make of a dataset: the sample in each slot, and the order of the slots."""
+
+import hashlib
+
+import numpy as np
+
+from arraystore.errors import UsageError, warn
+from arraystore.storage import system
+from arraystore.training import arguments
+from arraystore.training.arguments import Labels
+from arraystore.training.dataset import Dataset
+from arraystore.training.loading.buckets import Bucketed, Layout
+from arraystore.training.loading.buffers import Buffering
+from arraystore.training.loading.order import BlockShuffle, GlobalShuffle, InOrder, Order
+from arraystore.training.sampling.plan import Draw, count_before, digest
+from arraystore.training.sampling.weights import Resampling, checked_weights
+from arraystore.units import MIB, show_size
+
+
+class Schedule:
+    """An epoch has a slot for each sample. With weights, each slot draws the sample that it holds."""
+
+    def __init__(
+        self, dataset: Dataset, shuffle: bool | str, buffer: int, weights: Labels, bucket: Labels
+    ) -> None:
+        self._dataset, self.shuffle, self.count = dataset, shuffle, len(dataset)
+        sampler = dataset._sampler
+        if shuffle == "blocks":
+            advice = "only the patches are read, so use shuffle=True"
+            sampler.traits.refuse("shuffle='blocks'", "patches", advice=advice)
+        # A subclass may have samples of its own, which the sampler knows nothing about.
+        is_aligned = self.count == len(sampler)
+        self.buffering = Buffering(dataset._sources, sampler.traits, buffer, shuffle, is_aligned)
+        self._by_row: np.ndarray | None = None
+        if shuffle and self.buffering.pooled and sampler.traits.unordered:
+            self._by_row = arguments.anchors_of(sampler).argsort(kind="stable")
+        self._weights = None if weights is None else self._resampling(weights)
+        self._lengths_are_of_rows = arguments.names_a_field(bucket)
+        self._lengths = None if bucket is None else self._bucket_lengths(bucket)
+        self._blocks = self._block_edges()
+        self.identity = self._identity()
+        if shuffle is True and self._blocks is None and not sampler.traits.patches:
+            _suggest_blocks(dataset)
+
+    def _per_sample(self, choice: Labels, option: str) -> np.ndarray:
+        if np.shape(choice) == (self.count,):
+            return np.asarray(choice)
+        return arguments.per_sample(self._dataset._sources, self._dataset._sampler, choice, option)
+
+    def _resampling(self, given: Labels) -> Resampling:
+        sources, sampler = self._dataset._sources, self._dataset._sampler
+        if not self.shuffle:
+            raise UsageError("weights draw samples at random, so they need shuffle=True")
+        sampler.traits.refuse("Loader(weights=...)", "weights", advice="give weights only once")
+        if arguments.names_a_field(given):
+            classes = arguments.classes(sources, sampler, given, "weights")
+            weights = 1 / np.bincount(classes)[classes]
+        else:
+            weights = self._per_sample(given, "weights")
+        weights = checked_weights(weights, self.count, "sample")
+        return Resampling.of(weights if self._by_row is None else weights[self._by_row])
+
+    def _bucket_lengths(self, given: Labels) -> np.ndarray:
+        traits = self._dataset._sampler.traits
+        traits.refuse("bucket", "packed", advice="its blocks have one length already")
+        if self._lengths_are_of_rows:
+            return self._dataset._sources.lengths(given, "bucket")
+        traits.refuse("bucket with an array", "weights", advice="name the field instead")
+        lengths = self._per_sample(given, "bucket")
+        if lengths.shape != (self.count,) or lengths.dtype.kind not in "iuf":
+            raise UsageError("bucket must be a ragged field's name, or one length for each sample")
+        return lengths.astype(np.float64)
+
+    def samples(self, slots: np.ndarray, draw: Draw) -> np.ndarray:
+        drawn = slots if self._weights is None else self._weights(slots, draw)
+        return drawn if self._by_row is None else self._by_row[drawn]
+
+    def _anchors(self, slots: np.ndarray, draw: Draw) -> np.ndarray:
+        return self._dataset._sampler.anchors(self.samples(slots, draw), draw)
+
+    def _block_edges(self) -> np.ndarray | None:
+        """The first slot of each run of rows that is read together, and then the total."""
+        if not self.buffering.pooled or not self.count:
+            return None
+        if self._dataset._sampler.traits.unordered and self._by_row is None:
+            return np.append(np.arange(0, self.count, 256), self.count)
+        rows = self.buffering.row_edges()
+        found = count_before(lambda slots: self._anchors(slots, Draw()), self.count, rows)
+        return np.unique(np.concatenate([[0], found, [self.count]]))
+
+    def pools(self, world_size: int) -> int:
+        """A multiple of the number of ranks, so that no two decode the same pool."""
+        if self._blocks is None:
+            return world_size
+        size = self.buffering.pool_samples(int(np.diff(self._blocks).max()))
+        return world_size * max(1, -(-self.count // (world_size * size)))
+
+    @property
+    def has_buckets(self) -> bool:
+        return self._lengths is not None
+
+    def order(self, draw: Draw, pools: int, layout: Layout | None) -> Order:
+        order: Order
+        if not self.shuffle:
+            order = InOrder(self.count, 1 if self._blocks is None else pools)
+        elif self._blocks is None:
+            order = GlobalShuffle(self.count, draw)
+        else:
+            order = BlockShuffle(self._blocks, pools, draw)
+        if layout is None or (lengths := self._lengths) is None:
+            return order
+        numbers = self._anchors if self._lengths_are_of_rows else self.samples
+        each = None if self._blocks is None else max(1, pools // (len(layout.edges) - 1))
+        return Bucketed(
+            order, lambda s: lengths[numbers(s, draw)], layout, each, draw if self.shuffle else None
+        )
+
+    def _identity(self) -> dict[str, object]:
+        """What a state must agree on for its positions to mean the same samples."""
+        record = self._dataset._sampler.record()
+        if self._weights is not None:
+            record = record.then("weights", digest(self._weights.totals))
+        if self._lengths is not None:
+            record = record.then("bucket", digest(self._lengths))
+        return {
+            "samples": self.count,
+            "shuffle": self.shuffle,
+            "selection": hashlib.sha256(repr(list(record)).encode()).hexdigest()[:16],
+            "chunks": digest(self._blocks) if self.shuffle and self._blocks is not None else None,
+        }
+
+
+def _suggest_blocks(dataset: Dataset) -> None:
+    """Scattered rows that the page cache cannot hold come at a fraction of the disk's speed."""
+    stored = sum(node.nbytes for node in dataset._nodes)
+    each = dataset._sample_bytes()
+    if each < MIB and (size := min(stored, each * len(dataset))) > system.usable_memory():
+        warn(
+            f"a global shuffle of {show_size(size)} does not fit in this machine's memory, so most "
+            "rows will each wait for the disk; shuffle='blocks' reads runs of rows and mixes them"
+        )

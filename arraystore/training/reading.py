@@ -1,0 +1,146 @@
+"""Carry out a sampler's plan: read each field of a batch in as few calls as may be."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from arraystore.errors import StaleError
+from arraystore.indexing.selection import Selection, blank, whole_box
+from arraystore.model import dtypes, items
+from arraystore.model.nodes import ArrayNode
+from arraystore.training import batches, casts
+from arraystore.training.fields import Key, Source, Sources
+from arraystore.training.sampling.plan import Draw, Piece, RowRead, TokenRead
+from arraystore.training.transforms import Transform
+from arraystore.units import KIB
+
+Field = tuple[int, int]  # the number of a source, and of a field in it
+
+
+@dataclass
+class Request:
+    """Some samples to read. It holds no open file, so it can go to a worker process."""
+
+    plan: list[Piece]
+    numbers: np.ndarray  # with the draw, these seed the generator of each sample
+    draw: Draw
+    given: Mapping[Field, np.ndarray] = field(default_factory=dict)  # rows that were read ahead
+
+
+def batch(sources: Sources, request: Request, transform: Transform | None) -> Any:
+    """The samples, with each field stacked."""
+    if len(request.numbers) and (transform or sources.has_transforms):
+        return batches.stacked(list(samples(sources, request, transform)))
+    found = [_read_piece(sources[piece.source], piece, request.given) for piece in request.plan]
+    if len(found) == 1:
+        return found[0]
+    return batches.merged(
+        found, [piece.places for piece in request.plan if piece.places is not None]
+    )
+
+
+def samples(sources: Sources, request: Request, transform: Transform | None) -> Iterator[Any]:
+    """The samples one by one. All are read at once, and each is transformed when it is reached."""
+    found: list[Any] = [None] * len(request.numbers)
+    for piece in request.plan:
+        source = sources[piece.source]
+        steps = (*source.transforms, transform) if transform else source.transforms
+        places = range(len(found)) if piece.places is None else piece.places.tolist()
+        own = batches.unstacked(_read_piece(source, piece, request.given))
+        for place, sample in zip(places, own, strict=True):
+            found[place] = sample, steps
+    for number, (sample, steps) in zip(request.numbers.tolist(), found, strict=True):
+        rng = None
+        for step in steps:
+            if step.takes_generator and rng is None:
+                # The spawn key keeps this stream apart from that of any batch.
+                seeds = np.random.SeedSequence([*request.draw, number], spawn_key=(1,))
+                rng = np.random.default_rng(seeds)
+            sample = step(sample, rng)
+        yield sample
+
+
+def _read_piece(source: Source, piece: Piece, given: Mapping[Field, np.ndarray]) -> Any:
+    """A batch in the source's form. In a dict "x" gains "x_valid"; elsewhere it becomes a pair."""
+    found: dict[Key, Any] = {}
+    for number, (key, node) in enumerate(zip(source.keys, source.nodes, strict=True)):
+        read, ahead = piece.read(number), given.get((piece.source, number))
+        if isinstance(read, TokenRead):
+            found[key] = _widened(_blocks(node, read, ahead), source.types.get(key))
+            continue
+        found[key] = _widened(_rows(node, read, ahead), source.types.get(key))
+        if read.valid is not None and source.form is dict:
+            found[f"{key}_valid"] = read.valid.copy()
+        elif read.valid is not None:
+            found[key] = found[key], read.valid.copy()
+    if source.form is dict:
+        return found
+    return tuple(found.values()) if source.form else found[None]
+
+
+def _widened(values: np.ndarray, dtype: np.dtype | None) -> np.ndarray:
+    if dtype is None:
+        return casts.native(values)
+    if values.dtype == object:
+        return items.objects([row.astype(dtype) for row in values.flat], values.shape)
+    return values.astype(dtype, copy=False)
+
+
+def _rows(node: ArrayNode, read: RowRead, ahead: np.ndarray | None) -> np.ndarray:
+    if read.corners is not None:
+        values = _patches(node, read, read.corners)
+    else:
+        values = node.take(read.rows.reshape(-1)) if ahead is None else ahead
+        if read.rows.ndim > 1:
+            values = values.reshape(*read.rows.shape, *values.shape[1:])
+    if read.valid is not None and read.fill is not None:
+        values[~read.valid] = read.fill
+    return values
+
+
+def _patches(node: ArrayNode, read: RowRead, corners: np.ndarray) -> np.ndarray:
+    shape = node.shape
+    whole_axes, axes = shape[1 : -len(read.size)], tuple(range(len(shape)))
+    out = blank((*read.rows.shape, *whole_axes, *read.size), node.dtype)
+    if read.rows.max(initial=-1) >= shape[0]:
+        raise StaleError(f"{node.label} has shrunk since this dataset was made")
+    for place, (rows, corner) in enumerate(zip(read.rows, corners.tolist(), strict=True)):
+        cuts = (slice(at, at + n, 1) for at, n in zip(corner, read.size, strict=True))
+        box = (*whole_box(whole_axes), *cuts)
+        if rows.ndim:
+            out[place] = node.read(Selection(axes, (rows, *box), 1))
+        else:
+            out[place] = node.read_box((slice(int(rows), int(rows) + 1, 1), *box))[0]
+    return out
+
+
+def _blocks(node: ArrayNode, read: TokenRead, ahead: np.ndarray | None) -> np.ndarray:
+    rows = (node.take(read.rows) if ahead is None else ahead).tolist()
+    if list(map(len, rows)) != read.lengths.tolist():
+        raise StaleError(f"rows of {node.label} have changed length; call packed() again")
+    base, shape = dtypes.split_block(dtypes.base_of(node.dtype))
+    runs = [np.empty((0, *shape), base)]
+    eos = runs[0] if read.eos is None else np.full((1, *shape), read.eos)
+    for row, start, stop, closed in zip(
+        rows, read.starts.tolist(), read.stops.tolist(), read.closed.tolist(), strict=True
+    ):
+        runs += (row[start:stop], eos) if closed else (row[start:stop],)
+    return np.concatenate(runs).reshape(-1, read.size, *shape)
+
+
+def planned_bytes(sources: Sources, plan: list[Piece]) -> int:
+    """Roughly how much a plan reads. It guesses at ragged rows, so it may steer only speed."""
+    total = 0
+    for piece in plan:
+        for number, node in enumerate(sources[piece.source].nodes):
+            read = piece.read(number)
+            if isinstance(read, TokenRead):
+                total += len(piece.rows) * read.size * dtypes.base_of(node.dtype).itemsize
+            else:
+                row = (*node.shape[1 : len(node.shape) - len(read.size)], *read.size)
+                size = 4 * KIB if node.dtype.hasobject else math.prod(row) * node.dtype.itemsize
+                total += read.rows.size * size
+    return total
