@@ -1,5 +1,8 @@
 """Judge HDF5 files, and what arraystore reads from them, with h5py alone."""
 
+import itertools
+from contextlib import suppress
+
 import h5py
 import hdf5plugin  # noqa: F401
 import numpy as np
@@ -42,6 +45,13 @@ def filters_of(dataset):
 
 def allocated_chunks(dataset):
     found = set()
+    if None in dataset.maxshape[1:]:  # libhdf5 lists these chunks in the wrong places.
+        axes = (range(0, n, step) for n, step in zip(dataset.shape, dataset.chunks, strict=True))
+        for corner in itertools.product(*axes):
+            with suppress(OSError, RuntimeError):
+                dataset.id.read_direct_chunk(corner)
+                found.add(corner)
+        return found
     dataset.id.chunk_iter(lambda chunk: found.add(chunk.chunk_offset))
     return found
 
