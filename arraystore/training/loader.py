@@ -145,6 +145,12 @@ class Loader:
         """This loader, for frameworks and scripts that call `loader.sampler.set_epoch`."""
         return self
 
+    batch_sampler = sampler  # Lightning expects this beside it, and reads its `batch_size`
+
+    @property
+    def batch_size(self) -> int:
+        return self._batch_size
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. A place in it that was just restored is kept."""
         if whole(epoch, "epoch", 0) != self._pass.epoch or self._pass.sharing:

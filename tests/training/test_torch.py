@@ -108,3 +108,27 @@ def test_the_training_example_lowers_its_loss(source, tmp_path):
 
     losses = train.train(source, "x", "y", tmp_path / "s", epochs=6)
     assert losses[-1] < losses[0] / 2
+
+
+def test_a_tensor_of_one_index_keeps_the_batch_axis(tmp_path):
+    stored = ars.convert(np.arange(12).reshape(6, 2), tmp_path / "s")
+    for indexed in (ars.Dataset(stored), stored):
+        assert indexed[torch.tensor([4])].tolist() == [[8, 9]]
+        assert indexed[torch.tensor(4)].tolist() == [8, 9]
+
+
+def test_pytorchs_dataloader_takes_chains_of_samplers_and_subclasses():
+    class Negated(ars.Dataset):
+        def __getitem__(self, index):
+            return -super().__getitem__(index)
+
+    def loaded(data):
+        return next(iter(torch.utils.data.DataLoader(data, len(data))))
+
+    assert loaded(Negated(np.arange(3))).tolist() == [0, -1, -2]
+    cases = [ars.Dataset({"x": np.arange(5 * n).reshape(5, n)}) for n in (6, 9)]
+    data = ars.concat(cases, weights=[1, 2]).windows([-1, 0], pad=0).patches(4, per_row=2)
+    first = loaded(data)
+    assert {k: v.tolist() for k, v in first.items()} == {k: v.tolist() for k, v in data[:].items()}
+    data.set_epoch(1)
+    assert loaded(data)["x"].tolist() == data[:]["x"].tolist() != first["x"].tolist()
