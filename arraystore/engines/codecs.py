@@ -367,6 +367,13 @@ class Chain:
             return all(len(chunk) > 4 and chunk[4] & 4 for chunk in chunks)
         return any(isinstance(step, Deflate | _Checksum) for step in self.steps)
 
+    def are_plain_and_sound(self, chunks: Sequence[Any]) -> bool:
+        """Whether each chunk is its own contents, followed by a CRC32C that matches."""
+        if self.steps != (Crc32c(),) or set(map(type, chunks)) != {bytes}:
+            return False
+        # Any message that ends with its own CRC32C has this one.
+        return set(map(imported("google_crc32c").value, chunks)) == {0x48674BC7}
+
     def decode_ragged(self, chunks: Sequence[Any]) -> list[Buffer]:
         """Decode chunks of unknown size."""
         if self._joinable and len(chunks) > 1:

@@ -18,6 +18,7 @@ from arraystore.indexing.selection import Box, Selection, Shape, boxes, grid_sha
 from arraystore.model import items
 from arraystore.model.attributes import Attribute
 from arraystore.model.references import Reference
+from arraystore.model.runs import Runs
 
 DEEPEST_NESTING = 200
 MOST_LINKS_IN_A_ROW = 16  # as in libhdf5
@@ -163,6 +164,10 @@ class ArrayNode(Node):
             values = self.read_box(box)
             found[box] = np.reshape([_length(item) for item in values.flat], values.shape)
         return found
+
+    def take_runs(self, rows: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Runs:
+        """`self[row][start:stop]` for each of some ragged rows of numbers, in a 1-D array."""
+        return Runs.of(self.take(rows), self.dtype, starts, stops)
 
     def write(self, selection: Selection, block: np.ndarray) -> None:
         raise self.read_only()

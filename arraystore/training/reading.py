@@ -11,6 +11,8 @@ from arraystore.errors import StaleError
 from arraystore.indexing.selection import Selection, blank, whole_box
 from arraystore.model import dtypes, items
 from arraystore.model.nodes import ArrayNode
+from arraystore.model.runs import Runs
+from arraystore.storage.files import Buffer
 from arraystore.training import batches, casts
 from arraystore.training.fields import Key, Source, Sources
 from arraystore.training.sampling.plan import Draw, Piece, RowRead, TokenRead
@@ -118,17 +120,19 @@ def _patches(node: ArrayNode, read: RowRead, corners: np.ndarray) -> np.ndarray:
 
 
 def _blocks(node: ArrayNode, read: TokenRead, ahead: np.ndarray | None) -> np.ndarray:
-    rows = (node.take(read.rows) if ahead is None else ahead).tolist()
-    if list(map(len, rows)) != read.lengths.tolist():
+    if ahead is None:
+        runs, lengths = node.take_runs(read.rows, read.starts, read.stops)
+    else:
+        runs, lengths = Runs.of(ahead, node.dtype, read.starts, read.stops)
+    if (lengths != read.lengths).any():
         raise StaleError(f"rows of {node.label} have changed length; call packed() again")
     base, shape = dtypes.split_block(dtypes.base_of(node.dtype))
-    runs = [np.empty((0, *shape), base)]
-    eos = runs[0] if read.eos is None else np.full((1, *shape), read.eos)
-    for row, start, stop, closed in zip(
-        rows, read.starts.tolist(), read.stops.tolist(), read.closed.tolist(), strict=True
-    ):
-        runs += (row[start:stop], eos) if closed else (row[start:stop],)
-    return np.concatenate(runs).reshape(-1, read.size, *shape)
+    if read.eos is not None:
+        spaced: list[Buffer] = [np.full(shape, read.eos, base).tobytes()] * (2 * len(runs))
+        spaced[::2], runs = runs, spaced
+        for unclosed in np.flatnonzero(~read.closed).tolist():
+            runs[2 * unclosed + 1] = b""
+    return np.frombuffer(bytearray().join(runs), base).reshape(-1, read.size, *shape)
 
 
 def planned_bytes(sources: Sources, plan: list[Piece]) -> int:

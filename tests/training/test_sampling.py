@@ -4,6 +4,7 @@ import itertools
 import tracemalloc
 import warnings
 from collections import Counter
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -211,6 +212,33 @@ def test_buckets_pad_by_less_than_a_tenth_and_come_in_no_order_of_length(count, 
     widths = [batch["ids"].shape[1] for batch in batches]
     assert 0.3 < (np.diff(widths) > 0).mean() < 0.7
     assert widths != [batch["ids"].shape[1] for batch in loader]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [("u2", {}), (">i4", {"chunks": (2,), "compression": "none"}), ("u2", {"format": "zarr"})],
+)
+def test_packing_a_store_lays_its_rows_end_to_end_and_sees_writes(dtype, options, tmp_path):
+    rng = np.random.default_rng(0)
+    rows = [rng.integers(1, 999, n).astype(dtype) for n in rng.integers(0, 9, 20_000)]
+    stored = ars.convert({"ids": rows}, tmp_path / "s", **options)
+    packed, blocks = ars.Dataset(stored["ids"]).packed(50, eos=1000), rng.permutation(1900)
+    for _ in range(2):
+        stream = np.concatenate([part for row in rows for part in (row, [1000])])
+        for some in np.split(blocks, 5):
+            assert_array_equal(packed[some], stream[: 1900 * 50].reshape(-1, 50)[some])
+        ars.open(tmp_path / "s", "r+")["ids"][7] = rows[7] = (rows[7] + 1).astype(dtype)
+
+
+def test_packing_checks_the_checksum_of_every_chunk_each_time(tmp_path):
+    packed = ars.Dataset(ars.convert(ragged([999] * 40), tmp_path / "s")).packed(999)
+    assert packed[:][:, 0].tolist() == list(range(40))
+    shard = max(filter(Path.is_file, (tmp_path / "s").rglob("*")), key=lambda p: p.stat().st_size)
+    with open(shard, "r+b") as file:
+        file.seek(-99, 2)
+        file.write(b"\xff")
+    with pytest.raises(OSError, match="checksum"):
+        packed[:]
 
 
 def test_packing_notices_rows_that_have_changed_length(tmp_path):

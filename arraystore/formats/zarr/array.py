@@ -30,10 +30,11 @@ from arraystore.formats.zarr.layout import Layout
 from arraystore.formats.zarr.node import StoredNode
 from arraystore.formats.zarr.shards import Shards
 from arraystore.indexing import spans
-from arraystore.indexing.keys import checked_index
+from arraystore.indexing.keys import checked_index, checked_indices
 from arraystore.indexing.selection import Selection, Shape, box_shape, boxes, whole_box
-from arraystore.model import items
+from arraystore.model import dtypes, items
 from arraystore.model.nodes import ArrayNode, GroupNode
+from arraystore.model.runs import Runs
 from arraystore.storage import files, paths
 from arraystore.storage.cache import Cache
 from arraystore.storage.files import as_bytes
@@ -188,6 +189,16 @@ class ZarrArray(StoredNode, ArrayNode):
             if found is not None:
                 return self._unpack(found)
         return super().row(index)
+
+    def take_runs(self, rows: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Runs:
+        version, size = self._now(), dtypes.base_of(self.dtype).itemsize
+        if version.layout is not None:
+            rows = checked_indices(rows, version.shape[0])
+            if found := version.engine.byte_runs(rows, starts * size, stops * size):
+                lengths, odd_bytes = np.divmod(found[1], size)
+                if not odd_bytes.any():
+                    return Runs(found[0], lengths)
+        return super().take_runs(rows, starts, stops)
 
     def _writable_region(self) -> tuple[_Version, Region | None]:
         """The current version, after repairing what a killed change of length left behind."""
