@@ -92,13 +92,17 @@ class Region:
         self._read_run(self.offset + start * self.row_bytes, out)
         return out
 
+    def view(self) -> np.ndarray | None:
+        """The elements on the mapping itself, to copy from at once; None if there is no mapping."""
+        if self._typed is None and self.use_map and self.end > self.offset and not self.dtype.names:
+            self._typed = np.ndarray(self.shape, self.dtype, self._mapped_rows())
+        return self._typed
+
     def small(self, key: tuple[int | slice, ...]) -> Any:
         """What NumPy gives for a key of integers and slices, or None if that is a lot of reading."""
-        if self._typed is None:
-            if not self.use_map or self.end == self.offset or self.dtype.names:
-                return None
-            self._typed = np.ndarray(self.shape, self.dtype, self._mapped_rows())
-        found = self._typed[key]
+        if (typed := self._typed) is None and (typed := self.view()) is None:
+            return None
+        found = typed[key]
         if not isinstance(found, np.ndarray):
             return found.copy() if self.dtype.kind == "V" else found
         span = abs(found.strides[0]) * len(found)

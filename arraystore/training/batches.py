@@ -1,5 +1,6 @@
 """The forms that a batch takes: stacked from samples, padded, and as tensors."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -81,6 +82,15 @@ def unstacked(batch: Any) -> Iterator[Any]:
     if batch.dtype == object and batch.ndim == 1:
         return (casts.native(item) if isinstance(item, np.ndarray) else item for item in batch)
     return iter(batch)
+
+
+def divided(batch: Any, sizes: Sequence[int]) -> list[Any]:
+    """Consecutive batches of these sizes. Each is a copy, so that it keeps no other alive."""
+    if isinstance(batch, dict | tuple):
+        fields = [divided(batch[key], sizes) for key in _keys(batch)]
+        return [_rebuilt(batch, list(own)) for own in zip(*fields, strict=True)]
+    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [batch[start:stop].copy() for start, stop in edges]
 
 
 def merged(pieces: Sequence[Any], places: Sequence[np.ndarray]) -> Any:

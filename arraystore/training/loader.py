@@ -16,7 +16,12 @@ from arraystore.training.batches import Batch
 from arraystore.training.dataset import Dataset
 from arraystore.training.loading import ranks
 from arraystore.training.loading.buckets import Layout
-from arraystore.training.loading.building import BatchBuilder, check_pad_names, runs_user_code
+from arraystore.training.loading.building import (
+    BatchBuilder,
+    check_pad_names,
+    is_regular,
+    runs_user_code,
+)
 from arraystore.training.loading.prefetch import Prefetcher, PrefetchLimits
 from arraystore.training.loading.ranks import Rank, Sharing
 from arraystore.training.loading.schedule import Schedule
@@ -26,6 +31,7 @@ from arraystore.units import MIB, parse_size, whole
 
 _STATE_VERSION = 1
 _TASK_BYTES = 4 * MIB  # handing a task to a thread costs more than gathering a small batch
+_READ_BYTES = MIB // 2  # smaller batches are read several at a time, to share the cost of the calls
 
 
 @dataclass
@@ -94,6 +100,7 @@ class Loader:
         self._rank = Rank(rank, world_size, follows=bool(shuffle))
         self._in_processes = executor == "processes"
         self._prefetch = None if prefetch is None else whole(prefetch, "prefetch")
+        self._chooses_workers = workers is None
         workers = min(system.usable_cpus(), 8) if workers is None else workers
         self._workers = whole(workers, "workers", int(self._in_processes))
         room = parse_size(buffer, "buffer")
@@ -204,13 +211,17 @@ class Loader:
         return Prefetcher(builder, self._schedule, finish, self._in_processes, self._limits())
 
     def _limits(self) -> PrefetchLimits:
-        workers = self._workers
-        if self._transform or runs_user_code(self.dataset) or self._in_processes:
+        dataset, workers = self.dataset, self._workers
+        if self._transform or runs_user_code(dataset) or self._in_processes:
             return PrefetchLimits(workers, workers * (self._prefetch or 2))
-        if together := min(32, _TASK_BYTES // (self._batch_size * self.dataset._sample_bytes())):
-            return PrefetchLimits(workers, workers * (self._prefetch or 2), together)
-        # Many large batches in hand only push each other out of the CPU's cache.
-        return PrefetchLimits(workers, workers * (self._prefetch or 1))
+        size = self._batch_size * dataset._sample_bytes()
+        if size > _TASK_BYTES:  # many large batches in hand only push each other out of the cache
+            return PrefetchLimits(workers, workers * (self._prefetch or 1))
+        if self._chooses_workers and dataset._sampler.traits.packed:
+            workers = 1  # packing holds the GIL, which a second thread would only contend for
+        in_a_read = _READ_BYTES // size if size <= _READ_BYTES // 4 and is_regular(dataset) else 1
+        in_a_task = min(32, _TASK_BYTES // size if workers else in_a_read)
+        return PrefetchLimits(workers, workers * (self._prefetch or 2), in_a_task, in_a_read)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch delivered, as plain JSON. Ranks that are in step agree on it."""

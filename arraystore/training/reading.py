@@ -109,10 +109,14 @@ def _patches(node: ArrayNode, read: RowRead, corners: np.ndarray) -> np.ndarray:
     out = blank((*read.rows.shape, *whole_axes, *read.size), node.dtype)
     if read.rows.max(initial=-1) >= shape[0]:
         raise StaleError(f"{node.label} has shrunk since this dataset was made")
+    region = node.region()
+    mapped = region.view() if region else None
     for place, (rows, corner) in enumerate(zip(read.rows, corners.tolist(), strict=True)):
         cuts = (slice(at, at + n, 1) for at, n in zip(corner, read.size, strict=True))
         box = (*whole_box(whole_axes), *cuts)
-        if rows.ndim:
+        if mapped is not None:  # which saves a second copy
+            out[place] = mapped[(rows if rows.ndim else int(rows), *box)]
+        elif rows.ndim:
             out[place] = node.read(Selection(axes, (rows, *box), 1))
         else:
             out[place] = node.read_box((slice(int(rows), int(rows) + 1, 1), *box))[0]

@@ -167,6 +167,13 @@ def test_patches_of_unlike_volumes_share_a_corner_and_read_little_else(tmp_path,
     assert sum(decoded) < 12 * 4 * 32**3 * 5
 
 
+def test_patches_of_windows_are_the_same_from_every_format(layout, tmp_path):
+    values = np.arange(6 * 2 * 9 * 8, dtype=">i4").reshape(6, 2, 9, 8)
+    both = ars.Dataset(values), ars.Dataset(ars.convert(values, tmp_path / "s", format=layout))
+    assert_array_equal(*(data.patches((3, 4), 2)[:] for data in both), strict=True)
+    assert_array_equal(*(data.windows([2, 0]).patches((3, 4))[:] for data in both), strict=True)
+
+
 def test_every_corner_can_be_drawn():
     corners = ars.Dataset(np.arange(12).reshape(1, 3, 4)).patches((2, 2), 99)[:][:, 0, 0]
     assert set(corners) == {0, 1, 2, 4, 5, 6}

@@ -35,12 +35,7 @@ class BatchBuilder:
             self.dataset = copy.copy(dataset)
             self.dataset._draw = self.draw
         self._ranks = _ragged_ranks(dataset)
-        may_be_ragged = (
-            runs_user_code(dataset)
-            or len(dataset._sources.members) > 1
-            or any(node.dtype.hasobject for node in dataset._nodes)
-        )
-        self._pads = self.pad is not None and may_be_ragged
+        self._pads = self.pad is not None and not is_regular(dataset)
         self._has_checked_names = not isinstance(self.pad, Mapping)
 
     def __call__(self, position: int, request: reading.Request) -> Any:
@@ -63,6 +58,13 @@ class BatchBuilder:
 
 def runs_user_code(dataset: Dataset) -> bool:
     return bool(dataset._transform or dataset._sources.has_transforms or dataset._is_customised)
+
+
+def is_regular(dataset: Dataset) -> bool:
+    """Whether each field is sure to have one shape and type in every sample."""
+    if runs_user_code(dataset) or len(dataset._sources.members) > 1:
+        return False
+    return dataset._sampler.traits.packed or not any(n.dtype.hasobject for n in dataset._nodes)
 
 
 def check_pad_names(pad: Mapping[Key, object], fields: list[Key]) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from arraystore.engines import threads
 from arraystore.indexing.spans import Spans
+from arraystore.training import batches
 from arraystore.training.loading import buffers
 from arraystore.training.loading.background import Task, Threads
 from arraystore.training.loading.buffers import Pool
@@ -32,6 +33,7 @@ class PrefetchLimits(NamedTuple):
     workers: int
     ahead: int  # tasks in hand or done, and not yet delivered
     batches_in_a_task: int = 1
+    batches_in_a_read: int = 1
 
 
 class PlannedBatch(NamedTuple):
@@ -63,13 +65,11 @@ class Prefetcher:
             self._processes = WorkerProcesses(self.builder, limits.workers)
         self.builder.dataset._sampler.prepare()
         plan = self._planned(order, share, batch_size)
-        if not limits.workers:
-            yield from (self._build(planned) for planned in plan)
-            return
         sizes = itertools.chain([1], itertools.repeat(limits.batches_in_a_task))
         groups = itertools.takewhile(bool, (list(itertools.islice(plan, size)) for size in sizes))
         tasks = (self._threads.start(functools.partial(self._build_group, g)) for g in groups)
-        pending = deque(itertools.islice(tasks, limits.ahead))
+        # Without threads, a task runs when its result is asked for.
+        pending = deque(itertools.islice(tasks, max(1, limits.ahead)))
         while pending:
             ready = deque(pending.popleft().result())
             pending.extend(itertools.islice(tasks, 1))
@@ -129,7 +129,18 @@ class Prefetcher:
         return [self._reader.start(read)] if is_needed else []
 
     def _build_group(self, group: list[PlannedBatch]) -> list[Any]:
-        return [self._build(planned) for planned in group if not self._threads.stopped]
+        found, step = list[Any](), self.limits.batches_in_a_read
+        for first in range(0, len(group), step):
+            if self._threads.stopped:
+                break
+            some = group[first : first + step]
+            slots = [own for planned in some for own in planned.slots]
+            pools = list(dict.fromkeys(pool for planned in some for pool in planned.pools))
+            together = self._build(PlannedBatch(some[0].position, slots, pools))
+            sizes = [sum(map(len, planned.slots)) for planned in some]
+            each = [together] if len(some) == 1 else batches.divided(together, sizes)
+            found += [self.finish(batch) for batch in each] if self.finish else each
+        return found
 
     def _build(self, planned: PlannedBatch) -> Any:
         dataset, draw = self.builder.dataset, self.builder.draw
@@ -145,8 +156,7 @@ class Prefetcher:
             request.given = buffers.pick(pools, request.plan, dataset._sources)
         # To reach a worker process is to wait for whichever thread is talking to it.
         remote = None if threads.holds_h5py_lock() else self._processes
-        batch = (remote or self.builder)(planned.position, request)
-        return self.finish(batch) if self.finish else batch
+        return (remote or self.builder)(planned.position, request)
 
 
 def _segments(order: Order, start: int, stop: int) -> Iterator[tuple[int, np.ndarray]]:
