@@ -18,6 +18,7 @@ from arraystore.model.nodes import ArrayNode
 from arraystore.model.references import Reference, region_key
 from arraystore.storage import signatures
 from arraystore.units import MIB, whole
+from arraystore.virtual import appending
 from arraystore.virtual.views import View, read_map, write_map
 
 _INTP = np.dtype(np.intp)
@@ -72,8 +73,9 @@ class Array:
     @property
     def parts(self) -> list[parts.Part]:
         """For a joined array, the `name`, `start` and `stop` of each source. Otherwise empty."""
-        found = parts.recorded(self._node.attributes())
-        return parts.covering(found, len(self)) if found else []
+        attributes = self._node.attributes()
+        found = parts.recorded(attributes, axis := parts.axis_of(attributes))
+        return parts.covering(found, self._node.shape[axis]) if found else []
 
     @property
     def lengths(self) -> np.ndarray:
@@ -228,8 +230,15 @@ class Array:
             raise WrongTypeError("a scalar or null array has no length to change")
 
     def append(self, rows: Any) -> None:
-        """Add rows at the end, in one step: readers see none of them or all, and so does a crash."""
+        """Add rows at the end, in one step: readers see none of them or all, and so does a crash.
+
+        On a joined array they are a new part. An `Array` brings its own parts, and its CF times
+        are rebased to this array's units.
+        """
         self._check_resizable()
+        source = rows._node if isinstance(rows, Array) else None
+        if source is not None:
+            rows = appending.in_units_of(self._node, source, np.asarray(rows))
         shape = self._node.shape
         is_ragged = dtypes.holds(self.dtype) == "ragged"
         values = items.as_array(rows, self.dtype, len(shape) if is_ragged else None)
@@ -240,7 +249,7 @@ class Array:
                 f"cannot append values of shape {values.shape} to an array of shape {shape}: pass "
                 f"a batch of rows, such as [row], of shape {('n', *shape[1:])}"
             )
-        self._node.append(values)
+        appending.append(self._node, values, source)
 
     def resize(self, length: int) -> None:
         """Change the number of rows. New rows hold the fill value."""

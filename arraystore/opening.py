@@ -1,7 +1,7 @@
 """`open` and `concat`: get hold of arrays that exist already."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from arraystore.errors import NoSuchFileError, UsageError, naming
@@ -81,19 +81,33 @@ def _handle_absent(path: str, mode: str) -> None:
         files.sync_paths([os.path.dirname(path)])
 
 
-def concat(parts: Any, *, weights: Sequence[float] | None = None) -> Any:
-    """Join arrays, or groups of like arrays, along axis 0, without copying.
+def concat(
+    parts: Any,
+    *,
+    along: str | int | None = None,
+    join: str | None = None,
+    include: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
+    weights: Sequence[float] | None = None,
+) -> Any:
+    """Join arrays, or groups of like arrays, without copying.
 
     `parts` is a list of arrays, groups or paths; a pattern such as "runs/*.h5"; or a group or dict,
     whose members are joined. Patterns and groups go in natural order, so that "demo_2" comes
     before "demo_10". Each joined array's `parts` leads from a row back to its source.
+    `along`, `join`, `include` and `exclude` are as for `convert`.
 
     A list or dict of `Dataset`s gives a `Dataset`, which with `weights` mixes them in those shares.
     """
-    from arraystore.sources import joining, source
+    from arraystore.sources import filters, source
     from arraystore.training.dataset import concat_datasets
 
     parts = list(parts) if isinstance(parts, Iterator) else parts
     if (dataset := concat_datasets(parts, weights)) is not None:
+        if (along, join, include, exclude) != (None,) * 4:
+            raise UsageError("along, join, include and exclude apply to arrays, not to Datasets")
         return dataset
-    return wrap(joining.join(source.named_parts(parts)))
+    choice = filters.Choice(include, exclude)
+    joined = source.joined(parts, choice, join, along)
+    choice.check_used("the parts")
+    return wrap(joined)

@@ -79,6 +79,8 @@ def run(
     **options: Any,
 ) -> None:
     options |= {"chunks": _chunks(options["chunks"]), "csv": _pairs(options["csv"])}
+    if re.fullmatch(r"-?[0-9]+", options["along"] or ""):
+        options["along"] = int(options["along"])
     with _executor(options.pop("executor"), scheduler) as executor:
         if dry_run:
             click.echo(_dry_run(command, _source(sources), dest, executor, options))
@@ -93,7 +95,9 @@ def _dry_run(command: str, given: Any, dest: str, executor: Any, options: dict[s
     else:
         sink = conversion.hdf5_sink(path, *storage)
     choice = Choice(options["include"], options["exclude"])
-    source = Source(given, choice, options["join"], options["follow_external"], options["csv"])
+    source = Source(
+        given, choice, options["join"], options["follow_external"], options["csv"], options["along"]
+    )
     budget = Budget.of(executor, options["workers"], options["memory"])
     destination.check_place(path)
     destination.check_apart(path, source.paths)

@@ -41,6 +41,7 @@ _job = _options(
         "--exclude", multiple=True, metavar="PATTERN", help="Leave these out. Repeatable."
     ),
     click.option("--join", metavar="PATTERN", help="Join matching groups, such as 'data/demo_*'."),
+    click.option("--along", metavar="DIMENSION", help="Join along this dimension or axis number."),
     click.option(
         "--chunks",
         multiple=True,
@@ -75,7 +76,7 @@ def convert(**options: Any) -> None:
     """Copy SOURCE into the store or .npy file DEST.
 
     SOURCE is HDF5, Zarr, .npy, Parquet, CSV or text. Several, or a pattern such as 'runs/*.h5',
-    are joined along their first axis.
+    are joined along their first axis, an unlimited netCDF dimension, or --along.
     """
     from arraystore.cli import copying
 

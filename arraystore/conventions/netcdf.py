@@ -15,10 +15,23 @@ from arraystore.model.references import Reference
 
 # In lower case. Arrays that disagree on one of these cannot be joined.
 MEANING = {"scale_factor", "add_offset", "units", "unit", "calendar", "timezone"}
-MEANING |= {"_fillvalue", "missing_value", "_unsigned"}
+MEANING |= {
+    "_fillvalue",
+    "missing_value",
+    "_unsigned",
+    "flag_values",
+    "flag_masks",
+    "flag_meanings",
+}
 BOOKKEEPING = {*scales.LINKS, "_Netcdf4Dimid", "_Netcdf4Coordinates"}  # of dimensions
 NON_COORDINATE = "_nc4_non_coord_"  # begins the name of a variable that is named like a dimension
 NUMBERS = {"_FillValue", "missing_value", "scale_factor", "add_offset"}  # stored as arrays of one
+
+
+def simplest(plain: object) -> object:
+    """An attribute's JSON value in a form in which [1.0], 1.0 and 1 are spelled alike."""
+    plain = plain[0] if isinstance(plain, list) and len(plain) == 1 else plain
+    return int(plain) if isinstance(plain, float) and plain.is_integer() else plain
 
 
 def is_bare_dimension(attributes: Mapping[str, Attribute]) -> bool:

@@ -11,6 +11,8 @@ from arraystore.model import dtypes, items
 from arraystore.model.attributes import Attribute
 
 NAMES, OFFSETS, ATTRS = "arraystore_part_names", "arraystore_part_offsets", "arraystore_part_attrs"
+AXIS = "arraystore_part_axis"  # absent for axis 0
+RECORD = (NAMES, OFFSETS, ATTRS, AXIS)
 
 
 class Part(NamedTuple):
@@ -22,27 +24,46 @@ class Part(NamedTuple):
     attrs: dict[str, Any]
 
 
-def recorded(attributes: Mapping[str, Attribute]) -> list[Part]:
-    if NAMES not in attributes or OFFSETS not in attributes:
+def axis_of(attributes: Mapping[str, Attribute]) -> int:
+    """The axis along which the recorded parts lie."""
+    return int(_listed(attributes[AXIS])[0]) if AXIS in attributes else 0
+
+
+def _listed(attribute: Attribute) -> np.ndarray:
+    """Tools such as xarray write a list of one back as a scalar."""
+    return np.array(attribute.value(), object, ndmin=1)
+
+
+def recorded(attributes: Mapping[str, Attribute], axis: int = 0) -> list[Part]:
+    """The parts along one axis."""
+    if NAMES not in attributes or OFFSETS not in attributes or axis_of(attributes) != axis:
         return []
-    names, offsets = attributes[NAMES].value(), np.asarray(attributes[OFFSETS].value()).tolist()
-    own = attributes[ATTRS].value() if ATTRS in attributes else ["{}"] * len(names)
+    names, offsets = _listed(attributes[NAMES]), _listed(attributes[OFFSETS]).tolist()
+    own = _listed(attributes[ATTRS]).tolist() if ATTRS in attributes else ["{}"] * len(names)
     return list(map(Part, names, offsets, offsets[1:], map(json.loads, own)))
 
 
-def as_attributes(parts: Sequence[Part]) -> dict[str, Attribute]:
-    def text(values: list[str]) -> Attribute:
-        return Attribute(items.objects(values, (len(values),), dtypes.TEXT), dtypes.TEXT)
+def record(
+    names: Sequence[str], offsets: Sequence[int] | np.ndarray, attrs: Sequence[str], axis: int
+) -> dict[str, Attribute]:
+    """The attributes for these parts. Each of `attrs` is the text of a JSON object."""
 
-    offsets = np.array([parts[0].start, *(part.stop for part in parts)], np.int64)
-    found = {NAMES: text([part.name for part in parts]), OFFSETS: Attribute(offsets, offsets.dtype)}
-    if any(part.attrs for part in parts):
-        found[ATTRS] = text([json.dumps(part.attrs) for part in parts])
-    return found
+    def text(values: Sequence[str]) -> Attribute:
+        return Attribute(items.objects(list(values), (len(values),), dtypes.TEXT), dtypes.TEXT)
+
+    found = {NAMES: text(names), OFFSETS: Attribute.of(np.array(offsets, np.int64))}
+    if any(own != "{}" for own in attrs):
+        found[ATTRS] = text(attrs)
+    return found | ({AXIS: Attribute.of(np.int64(axis))} if axis else {})
+
+
+def as_attributes(parts: Sequence[Part], axis: int = 0) -> dict[str, Attribute]:
+    offsets = [parts[0].start, *(part.stop for part in parts)]
+    return record([p.name for p in parts], offsets, [json.dumps(p.attrs) for p in parts], axis)
 
 
 def covering(parts: Sequence[Part], length: int) -> list[Part]:
-    """The parts of an array that may have changed length. Appended rows are a nameless part."""
+    """The parts of an array that may have changed length. Rows past the last are a nameless part."""
     kept = [
         p._replace(stop=min(p.stop, length)) for p in parts if p.start < length or p.stop == length
     ]
@@ -50,18 +71,28 @@ def covering(parts: Sequence[Part], length: int) -> list[Part]:
     return [*kept, Part("", end, length, {})] if end < length else kept
 
 
-def selected(attributes: dict[str, Attribute], rows: Sequence[int] | None) -> dict[str, Attribute]:
-    """The attributes of a view that has these ascending rows. With None, the parts are dropped."""
-    parts = recorded(attributes)
-    kept = {
-        name: value for name, value in attributes.items() if name not in (NAMES, OFFSETS, ATTRS)
-    }
-    if parts and rows is not None:
+def without(attributes: Mapping[str, Attribute]) -> dict[str, Attribute]:
+    return {name: value for name, value in attributes.items() if name not in RECORD}
 
-        def before(row: int) -> int:
-            return bisect.bisect_left(rows, row)
 
-        kept |= as_attributes(
-            [p._replace(start=before(p.start), stop=before(p.stop)) for p in parts]
-        )
-    return kept
+def selected(parts: Sequence[Part], rows: range | np.ndarray, axis: int) -> dict[str, Attribute]:
+    """The record for a view that has these rows along `axis`. `parts` must cover them.
+
+    Each run of rows from one part is a part. Where the rows keep their order or reverse it, the
+    parts that give no rows stay too, as empty ones.
+    """
+    edges = [0, *(part.stop for part in parts)]
+    owners: Sequence[int] = range(len(parts))
+    if isinstance(rows, range) and rows.step < 0:
+        offsets = [len(rows) - bisect.bisect_left(rows[::-1], edge) for edge in edges[::-1]]
+        owners = owners[::-1]
+    elif isinstance(rows, range):
+        offsets = [bisect.bisect_left(rows, edge) for edge in edges]
+    elif (rows[1:] >= rows[:-1]).all():
+        offsets = np.searchsorted(rows, edges).tolist()
+    else:
+        each = np.searchsorted(edges, rows, "right") - 1
+        starts = np.flatnonzero(np.diff(each, prepend=-1))
+        owners, offsets = each[starts].tolist(), [*starts.tolist(), len(rows)]
+    texts = [json.dumps(part.attrs) for part in parts]
+    return record([parts[n].name for n in owners], offsets, [texts[n] for n in owners], axis)

@@ -1,6 +1,5 @@
 """Whatever a user gives a job as its source, as nodes or as a stream of batches."""
 
-import fnmatch
 import glob
 import os
 import sys
@@ -12,10 +11,12 @@ from arraystore.array import Array
 from arraystore.errors import NoSuchFileError, NoSuchMemberError, UsageError, WrongTypeError
 from arraystore.formats import detect, tables
 from arraystore.group import Group
-from arraystore.model.nodes import ArrayNode, GroupNode, Node, SoftLink, join_path, split_path
+from arraystore.model.nodes import ArrayNode, GroupNode, Node, SoftLink, join_path
 from arraystore.model.references import UNNAMED
 from arraystore.sources import joining
 from arraystore.sources.filters import Choice
+from arraystore.sources.joining.axes import Along, checked
+from arraystore.sources.joining.groups import Groups
 from arraystore.sources.streams import Stream
 from arraystore.sources.tree import Item, Outside, Tree
 from arraystore.virtual.memory import MemoryArray, MemoryGroup
@@ -73,35 +74,42 @@ def expand(pattern: str | os.PathLike) -> list[str] | None:
     raise NoSuchFileError(f"no file matches {text}")
 
 
-def named_parts(parts: Any, follow_external: bool = False) -> list[tuple[str, Node]]:
-    """The parts to join: a list, a pattern of paths, or the members of a group or dict."""
+def named_parts(parts: Any, follow_external: bool = False) -> Iterator[tuple[str, Node]]:
+    """The parts to join: a list, a pattern of paths, or the members of a group or dict.
+
+    Each is opened when its turn comes, since only so many files can be open at once.
+    """
     if is_path(parts):
         parts = expand(parts) or [parts]
     if isinstance(parts, Mapping):
-        names = list(parts) if isinstance(parts, dict) else sorted(parts, key=joining.natural)
-        return [(str(name), as_node(parts[name], follow_external)) for name in names]
+        for name in parts if isinstance(parts, dict) else sorted(parts, key=joining.natural):
+            yield str(name), as_node(parts[name], follow_external)
+        return
     if not isinstance(parts, Iterable) or hasattr(parts, "shape"):
         raise WrongTypeError(
             f"expected a list of arrays, groups or paths, not {type(parts).__name__}"
         )
-    found = []
     for number, part in enumerate(parts):
         node = as_node(part, follow_external)
         name = os.fspath(part) if is_path(part) else node.location or str(number)
         inside = node.location and node.name != "/" and not node.location.endswith(node.name)
-        found.append((f"{name}:{node.name[1:]}" if inside else name, node))
-    return found
+        yield f"{name}:{node.name[1:]}" if inside else name, node
 
 
-def _matching(node: Node, pattern: list[str], prefix: str = "") -> Iterator[tuple[str, Node]]:
+def joined(
+    parts: Any,
+    choice: Choice,
+    pattern: str | None,
+    along: Along,
+    follow_external: bool = False,
+) -> Node:
+    """Join what `named_parts` takes, or with a `pattern` the groups within that which match it."""
     if not pattern:
-        yield prefix, node
-    elif isinstance(node, GroupNode):
-        names = node.names()
-        # An exact name, such as "v[m]", is not also a pattern.
-        found = pattern[:1] if pattern[0] in names else fnmatch.filter(names, pattern[0])
-        for name in sorted(found, key=joining.natural):
-            yield from _matching(node.find(name), pattern[1:], f"{prefix}/{name}")
+        return joining.join(named_parts(parts, follow_external), choice, along)
+    is_one = isinstance(parts, Mapping) or hasattr(parts, "shape")
+    is_one |= is_path(parts) and expand(parts) is None
+    groups = Groups(pattern, named_parts([parts] if is_one else parts, follow_external), is_one)
+    return joining.join(groups, choice, along, left_out=groups.left_out)
 
 
 class Source:
@@ -114,7 +122,9 @@ class Source:
         join: str | None = None,
         follow_external: bool = False,
         table: Mapping[str, Any] | None = None,
+        along: Along = None,
     ) -> None:
+        self._along = checked(along)
         self._given, self._choice, self._join = given, choice or Choice(), join
         self._follow_external, self._table = follow_external, dict(table or {})
         self.stream: Stream | None = None
@@ -140,10 +150,15 @@ class Source:
             self._choice.exclude,
             self._table,
         ]
+        # Finished conversions record this recipe, so an option adds to it only when it is used.
+        self.recipe += [] if along is None else [{"along": self._along}]
 
     def survey(self, comparing: bool = False) -> Tree:
         """Open the source and list its chosen objects. Refuses unreadable ones, unless `comparing`."""
-        if self.paths and tables.are_tables(self._unresolved):
+        are_tables = self.paths and tables.are_tables(self._unresolved)
+        if self._along not in (None, 0) and (are_tables or self._is_stream()):
+            raise UsageError("tables and streams are joined by rows, so along does not apply")
+        if are_tables:
             table = tables.open_table(self._unresolved, self._names, self._table)
             columns = self._choice.chosen(table.columns, self.label)
             self.stream = Stream(*table.read(columns))
@@ -155,7 +170,9 @@ class Source:
             self.stream = Stream(self._given)
             tree = Tree(self.stream.root, self._choice)
         elif self._many or self._join:
-            tree = Tree(joining.join(self._parts(), self._choice), by_name=comparing)
+            parts = self._names or self._given
+            root = joined(parts, self._choice, self._join, self._along, self._follow_external)
+            tree = Tree(root, by_name=comparing)
         else:
             root = as_node(self._given, self._follow_external)
             tree = Tree(root, self._choice, by_name=comparing, outside=self.outside)
@@ -190,18 +207,3 @@ class Source:
                 f"cannot read arrays from an object of type {type(given).__name__}"
             )
         return not hasattr(given, "__array__")
-
-    def _parts(self) -> list[tuple[str, Node]]:
-        given = self._names or (self._given if self._many else [self._given])
-        named = named_parts(given, self._follow_external)
-        if not self._join:
-            return named
-        found = []
-        for name, node in named:
-            inner = list(_matching(node, split_path(self._join)))
-            if not inner:
-                raise NoSuchMemberError(f"nothing in {name} matches join={self._join!r}")
-            found += [
-                (f"{name}:{path[1:]}" if self._many else path[1:], part) for path, part in inner
-            ]
-        return found

@@ -10,7 +10,7 @@ import numpy as np
 from arraystore.errors import StaleError, UsageError
 from arraystore.indexing.selection import Box, Key, Selection, Shape, blank
 from arraystore.model.attributes import Attribute
-from arraystore.model.nodes import ArrayNode
+from arraystore.model.nodes import ArrayNode, GroupNode
 from arraystore.virtual.views import derived_origin
 
 
@@ -18,6 +18,7 @@ class Joined(ArrayNode):
     """Parts of like type and shape, end to end along one axis. Their lengths are fixed when joined."""
 
     why_read_only = "not all of its parts were opened with mode 'r+'"
+    top: GroupNode | None = None  # the joined tree, in which its dimension scales are found
 
     def __init__(
         self,
@@ -140,13 +141,24 @@ class Joined(ArrayNode):
     def attributes(self) -> Mapping[str, Attribute]:
         return self._attributes
 
+    def add_attributes(self, more: Mapping[str, Attribute]) -> None:
+        self._attributes |= more
+
+    def root(self) -> GroupNode | None:
+        return self.top
+
     def dimension_names(self) -> list[str | None] | None:
         return self.parts[0].dimension_names()
 
     def origin(self) -> dict[str, Any]:
         alike = all(part.dtype == self.dtype for part in self.parts)
-        origin = derived_origin(self.parts[0].origin(), same_rank=True)
-        return origin if alike else {k: v for k, v in origin.items() if k in ("chunks", "filters")}
+        first = self.parts[0].origin()
+        origin = derived_origin(first, same_rank=True)
+        if not alike:
+            origin = {k: v for k, v in origin.items() if k in ("chunks", "filters")}
+        if "chunks" in origin and None in first.get("maxshape", ()):
+            origin["maxshape"] = first["maxshape"]  # so that an unlimited dimension stays so
+        return origin
 
     def files(self) -> list[str] | None:
         found = [part.files() for part in self.parts]

@@ -1,6 +1,6 @@
 """A lazy view of another array."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -99,14 +99,18 @@ class View(ArrayNode):
         mapped = np.expand_dims(mapped, tuple(a for a in range(len(self.shape)) if a not in axes))
         return mapped if mapped.shape == self.shape else np.broadcast_to(mapped, self.shape)
 
-    def _rows(self) -> Sequence[int] | None:
-        """The base's row for each of this view's, if they are in ascending order."""
-        first = self.index.coordinates[0] if self.index.coordinates else None
-        if isinstance(first, Stride) and first.axis == 0 and first.values.step > 0:
-            return first.values
-        if isinstance(first, np.ndarray) and first.size == len(first) == self.shape[0]:
-            return first.ravel() if (np.diff(first.ravel()) >= 0).all() else None  # type: ignore[return-value]
-        return None
+    def _parts(self, attributes: Mapping[str, Attribute]) -> dict[str, Attribute]:
+        """The base's parts, along the one axis of this view that runs through them."""
+        axis = parts.axis_of(attributes)
+        if not (found := parts.recorded(attributes, axis)) or axis >= len(self.base.shape):
+            return {}
+        found, rows = parts.covering(found, self.base.shape[axis]), self.index.coordinates[axis]
+        if not found or isinstance(rows, int):
+            return {}
+        if isinstance(rows, Stride):
+            return parts.selected(found, rows.values, rows.axis)
+        runs = [a for a, n in enumerate(self.shape) if rows.shape[a] == n == rows.size]
+        return parts.selected(found, rows.ravel(), runs[0]) if runs else {}
 
     def chunk_edges(self) -> np.ndarray | None:
         edges, first = self.base.chunk_edges(), self.index.coordinates[:1]
@@ -119,7 +123,7 @@ class View(ArrayNode):
 
     def attributes(self) -> Mapping[str, Attribute]:
         found = {n: a for n, a in self.base.attributes().items() if n not in scales.ABOUT_AXES}
-        return parts.selected(found, self._rows())
+        return parts.without(found) | self._parts(found)
 
     def change_attributes(self, changes: Mapping[str, Attribute | None]) -> None:
         self.base.change_attributes(changes)

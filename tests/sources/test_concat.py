@@ -91,7 +91,7 @@ def test_strings_widen_and_byte_orders_even_out():
 def test_parts_follow_a_slice_and_an_append(tmp_path):
     joined = ars.concat({"a": np.arange(5), "b": np.arange(5)})
     assert [part[:3] for part in joined.lazy[3::2].parts] == [("a", 0, 1), ("b", 1, 4)]
-    assert joined.lazy[::-1].parts == []
+    assert [part[:3] for part in joined.lazy[::-1].parts] == [("b", 0, 5), ("a", 5, 10)]
     ars.convert(joined, tmp_path / "s")
     array = ars.open(tmp_path / "s", "r+")
     array.append([1])

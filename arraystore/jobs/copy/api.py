@@ -24,6 +24,7 @@ def convert(
     include: Patterns = None,
     exclude: Patterns = None,
     join: str | None = None,
+    along: str | int | None = None,
     chunks: Chunks = None,
     compression: str | None = None,
     csv: Mapping[str, Any] | None = None,
@@ -38,7 +39,7 @@ def convert(
 
     `source` is a path, a list or pattern of paths to join, a `Group` or `Array`, an h5py object,
     any sliceable array, a dict of these, or an iterator of batches. `format` is "memmap", or
-    "zarr" if `chunks` or `compression` is given.
+    "zarr" if `chunks` or `compression` is given. `along` is the dimension or axis of a join.
 
     The destination appears whole or not at all. If it is a finished conversion of the same
     unchanged files with the same options, it is returned as it is.
@@ -46,7 +47,7 @@ def convert(
     path = detect.path_of(dest)
     sink = store_sink(path, format, chunks, compression)
     suffixes.warn_if_misnamed_store(path)
-    given = Source(source, Choice(include, exclude), join, follow_external, csv)
+    given = Source(source, Choice(include, exclude), join, follow_external, csv, along)
     copy(given, sink, Job(path, overwrite, Budget.of(executor, workers, memory), progress))
     return wrap(detect.open_path(path))
 
@@ -58,6 +59,7 @@ def export(
     include: Patterns = None,
     exclude: Patterns = None,
     join: str | None = None,
+    along: str | int | None = None,
     chunks: Chunks = None,
     compression: str | None = None,
     csv: Mapping[str, Any] | None = None,
@@ -75,6 +77,6 @@ def export(
     """
     path = detect.path_of(dest)
     sink = hdf5_sink(path, chunks, compression)
-    given = Source(source, Choice(include, exclude), join, follow_external, csv)
+    given = Source(source, Choice(include, exclude), join, follow_external, csv, along)
     copy(given, sink, Job(path, overwrite, Budget.of(executor, workers, memory), progress))
     return wrap(detect.open_path(path))

@@ -20,6 +20,8 @@ from arraystore.jobs.publish.job import Inputs
 from arraystore.jobs.publish.losses import warn_of_lost_members
 from arraystore.jobs.sinks.base import Sink
 from arraystore.jobs.sinks.store import Layout, StoreSink
+from arraystore.jobs.transform.parts import carry
+from arraystore.jobs.transform.splitting import Grid
 from arraystore.model import dtypes, parts
 from arraystore.model.nodes import ArrayNode, GroupNode, Node, SoftLink, join_path
 from arraystore.sources.streams import as_root
@@ -116,8 +118,11 @@ class Output:
             attribute.has_references for item in old for attribute in item.attributes.values()
         )
 
-    def prepare(self, results: Mapping[str, ArrayNode], same_rows: bool) -> tuple[Tree, Sink]:
-        """`same_rows` says that each row of the results stands where its source's row did."""
+    def carry_parts(self, tree: Tree, grid: Grid, lengths: list[int]) -> None:
+        if suffixes.named_kind(self.dest) != "npy":
+            carry(self._source.arrays, tree.arrays, grid, lengths)
+
+    def prepare(self, results: Mapping[str, ArrayNode]) -> tuple[Tree, Sink]:
         old = self._old
         if list(results) == ["/"] and old is not None and len(old.arrays) == 1:
             results = {old.arrays[0].path: results["/"]}
@@ -129,11 +134,8 @@ class Output:
         tree = in_group(Tree(root)) if self.is_hdf5 else Tree(root)
         if old is not None:
             _inherit(old, tree)
-        record = parts.recorded(self._source.arrays[0].attributes)
         for item in tree.arrays:
-            item.attributes = parts.selected(item.attributes, None)
-            if record and same_rows and suffixes.named_kind(self.dest) != "npy":
-                item.attributes |= parts.as_attributes(record)
+            item.attributes = parts.without(item.attributes)
         if not self._warned:
             self._warned = True
             warn_of_lost_members(self.dest, tree, "to keep them, stop now and write elsewhere")

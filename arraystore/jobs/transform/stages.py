@@ -19,7 +19,7 @@ from arraystore.jobs.runtime.tasks import Task, TaskResult
 from arraystore.jobs.sinks import scratch
 from arraystore.jobs.transform.output import Output
 from arraystore.jobs.transform.splitting import COPIES_IN_FUNC, BlockTask, Grid, along, slice_bytes
-from arraystore.model import dtypes, parts
+from arraystore.model import dtypes
 from arraystore.model.nodes import ArrayNode
 from arraystore.virtual.joined import Joined
 from arraystore.virtual.memory import Growing
@@ -79,8 +79,9 @@ class Transform:
             for path, array in zip(self._direct_fields, direct.arrays, strict=True):
                 placed[path] = opened if array.item.path == "/" else opened.find(array.item.path)
         nodes = {path: self._joined(path, fields, placed.get(path)) for path in fields}
-        out = f"{work}/joined"
-        return out, transfer.run_copy(self._plan(nodes), runner, out, f"{work}/scratch", None)
+        out, plan = f"{work}/joined", self._plan(nodes)
+        self._carry_parts(plan)
+        return out, transfer.run_copy(plan, runner, out, f"{work}/scratch", None)
 
     def _stage_sources(self, runner: Runner) -> None:
         lazy = {name: node for name, node in self.sources.items() if dask_array(node) is not None}
@@ -117,11 +118,11 @@ class Transform:
             runner.run(title, tasks(), rows * self.step_bytes, accept)
 
     def _plan(self, nodes: Mapping[str, ArrayNode], block_rows: int | None = None) -> Plan:
-        grid, first = self.grid, next(iter(self.sources.values()))
-        same_rows = all(node.shape[0] == first.shape[0] for node in nodes.values())
-        if not grid.axis:
-            same_rows &= all(note["length"] == len(grid.own(n)) for n, note in self.notes.items())
-        return Plan(*self.output.prepare(nodes, same_rows), self.budget, block_rows)
+        return Plan(*self.output.prepare(nodes), self.budget, block_rows)
+
+    def _carry_parts(self, plan: Plan) -> None:
+        lengths = [self.notes[number]["length"] for number in range(self.grid.count)]
+        self.output.carry_parts(plan.tree, self.grid, lengths)
 
     def _shape(self, others: list[int], length: int) -> Shape:
         return (*others[: self.grid.axis], length, *others[self.grid.axis :])
@@ -181,10 +182,8 @@ class Transform:
                 n for n, note in self.notes.items() if note["length"] and not note.get("placed")
             ]
             runner.run("first blocks", map(placing, waiting), None)
+            self._carry_parts(plan)
         length = last * rows + self.notes[last]["length"]
-        if length != self.grid.length:  # so the source's parts no longer describe the rows
-            for array in plan.arrays:
-                array.item.attributes = parts.selected(array.item.attributes, None)
         filled = {array.item: ((length, *array.shape[1:]), None) for array in plan.arrays}
         return plan.sink.finish(plan.tree, filled, None)
 

@@ -266,11 +266,12 @@ def test_replacing_the_source_keeps_links_groups_and_storage(name, tmp_path):
         assert file["a"].compression == "gzip" and file["a"] == file["hard"]
 
 
-def test_parts_carry_over_only_while_rows_stay_in_place(tmp_path):
+def test_parts_carry_over_where_their_edges_are_known(tmp_path):
     joined = ars.concat([np.arange(10), np.arange(7)])
     made = ars.transform(abs, joined, tmp_path / "a", block=4)
     assert made.parts == joined.parts
-    assert ars.transform(lambda b: b[b != 6], joined, tmp_path / "b", block=4).parts == []
+    fewer = ars.transform(lambda b: b[b != 6], joined, tmp_path / "b", block=4)
+    assert [part[1:3] for part in fewer.parts] == [(0, 9), (9, 15)]
     assert ars.transform(lambda b: b[::2], made, made, overwrite=True, block=4).parts == []
 
 

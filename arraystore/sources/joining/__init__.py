@@ -1,0 +1,55 @@
+"""Join arrays, or groups of like arrays, so that they mean what their parts meant.
+
+`columns` takes in one part after another, `building` makes the joined nodes from what it gathered,
+and `report` collects every mismatch, so that all are listed before any work starts.
+"""
+
+import glob
+from collections.abc import Collection, Iterable
+
+from arraystore.errors import UsageError
+from arraystore.model.nodes import Node
+from arraystore.sources.filters import Choice
+from arraystore.sources.joining.axes import Along, axes_of
+from arraystore.sources.joining.building import build
+from arraystore.sources.joining.columns import Column
+from arraystore.sources.joining.groups import natural as natural
+from arraystore.sources.joining.report import Report
+from arraystore.sources.tree import Tree
+
+
+def join(
+    named: Iterable[tuple[str, Node]],
+    choice: Choice | None = None,
+    along: Along = None,
+    *,
+    onto_first: bool = False,
+    left_out: Collection[str] = (),
+) -> Node:
+    """Join the parts, or raise an error that lists every mismatch. It warns at most once.
+
+    With `onto_first`, the first part is a tree that is to grow, so its times keep their units. If
+    its name is "", the parts that it records keep their names. What is new in each `Joined` array
+    is then `parts[1:]`. `left_out` has the paths that lie outside all parts, for the warning.
+    """
+    choice, report, column = choice or Choice(), Report(), None
+    if any(map(glob.has_magic, choice.include + choice.exclude)):
+        named = list(named)
+        for _, node in named:  # so that a pattern means the same in every part
+            choice.look_up_names(node)
+    for number, (name, node) in enumerate(named):
+        report.names.append(name)
+        tree = Tree(node, choice)
+        report.problems += [f"{path} in {name}: {problem}" for path, problem in tree.problems]
+        if report.problems:
+            continue
+        if column is None:
+            column = Column("/", tree.root, axes_of(tree, along, name))
+        column.add(number, tree.root)
+    if not report.names:
+        raise UsageError("there is nothing to join: no parts were given")
+    report.refuse_problems()
+    assert column is not None
+    joined = build(column, report, onto_first)
+    report.warn(left_out)
+    return joined

@@ -1,0 +1,208 @@
+"""Make the joined nodes from the gathered columns, once the parts are known to agree."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from arraystore.conventions import scales
+from arraystore.indexing.maps import IndexMap
+from arraystore.model import dtypes, parts
+from arraystore.model.attributes import Attribute
+from arraystore.model.nodes import Entry, GroupNode, Node
+from arraystore.sources.anndata.joining import join_encoded
+from arraystore.sources.joining import attributes, indices, series
+from arraystore.sources.joining.attributes import Varying
+from arraystore.sources.joining.columns import ArrayColumn, Column
+from arraystore.sources.joining.report import Report, some
+from arraystore.sources.tree import Item
+from arraystore.virtual.adapted import Shared
+from arraystore.virtual.joined import Joined
+from arraystore.virtual.memory import MemoryGroup
+from arraystore.virtual.views import View
+
+_KEPT_ONCE = (
+    "What lacks the joined dimension is kept once, so it must be the same in every part. If another "
+    "dimension was meant, name it with along (--along)."
+)
+
+
+class _JoinedGroup(MemoryGroup):
+    """It keeps the order of creation, without which netCDF cannot add to an exported file."""
+
+    def __init__(self, shared: dict[str, Attribute], first: Item) -> None:
+        super().__init__(shared)
+        self._origin = {k: v for k, v in first.origin.items() if k.startswith("ordered")}
+
+    def origin(self) -> dict[str, Any]:
+        return dict(self._origin)
+
+
+def build(root: Column, report: Report, keep_units: bool) -> Node:
+    builder = _Builder(report, keep_units)
+    if root.array is not None:
+        series.rebase_times(root, report, keep_units)
+    joined = builder.build(root, {})
+    builder.check_dimensions()
+    report.refuse_problems()
+    assert isinstance(joined, Node)
+    for node in builder.linked if isinstance(joined, GroupNode) else ():
+        assert isinstance(joined, GroupNode)
+        node.top = joined
+    for column in root.walk():
+        series.check_order(column, report)
+    indices.check_indices(builder.arrays, builder.lengths, report)
+    return joined
+
+
+class _Builder:
+    def __init__(self, report: Report, keep_units: bool) -> None:
+        self.report, self._keep_units = report, keep_units
+        self.arrays: dict[str, ArrayColumn] = {}  # the joined ones, by path
+        self.lengths: dict[str, np.ndarray] = {}  # of those, in each part
+        self.linked: list[Joined | Shared] = []  # those that name other objects of the tree
+        self._texts: dict[tuple[int, ...], list[str]] = {}
+
+    def build(self, column: Column, inherited: Varying) -> Entry | None:
+        report, first = self.report, column.first
+        if not report.agree(column.path, "the object", column.kinds):
+            return None
+        if not isinstance(first, Item):
+            return first
+        if column.encoded is not None:
+            return self._encoded(column, column.encoded)
+        shared, own = attributes.split(column, report)
+        if column.array is not None:
+            return self._array(column, column.array, shared, own, inherited)
+        if not isinstance(first.node, GroupNode):
+            return first.node
+        series.rebase_times(column, report, self._keep_units)
+        group, before = _JoinedGroup(shared, first), len(self.arrays)
+        for name, member in column.members.items():
+            if (entry := self.build(member, inherited | own)) is not None:
+                group.members[name] = entry
+        self._note_varying(column, own, are_kept=len(self.arrays) > before)
+        return group
+
+    def _encoded(self, column: Column, found: list[Item]) -> Node | None:
+        problems, known = self.report.problems, len(self.report.problems)
+        if any(below.array and below.array.axis for below in _beneath(column)):
+            problems.append(f"{column.path} is encoded by AnnData's rules, and joins only by rows")
+            return None
+        joined = join_encoded(self.report.names, column.path, found, problems)
+        if joined is None and len(problems) == known:
+            problems.append(f"{column.path} is not encoded in the same way in every part")
+        return joined
+
+    def _note_varying(self, column: Column, own: Varying, are_kept: bool) -> None:
+        shown = [f"{name!r} of {column.path}" for name in own]
+        if are_kept:
+            self.report.varying += shown
+        elif shown:
+            self.report.doubts.append(
+                f"attributes that differ between the parts are left out: {some(shown, 20)}"
+            )
+
+    def _array(
+        self,
+        column: Column,
+        array: ArrayColumn,
+        shared: dict[str, Attribute],
+        own: Varying,
+        inherited: Varying,
+    ) -> Node | None:
+        report, path = self.report, column.path
+        facts = {"the shape": array.shapes, "the type": array.types, "the dimensions": array.names}
+        agreed = [report.agree(path, what, values) for what, values in facts.items()]
+        if array.unequal:
+            others = some(report.names[number] for number in array.unequal)
+            report.problems.append(
+                f"{path}: the values in {others} differ from {report.names[0]}'s"
+            )
+        if array.axis is None and (array.unequal or array.shapes.others):
+            report.advice.append(_KEPT_ONCE)
+        if not all(agreed):
+            return None
+        node: Joined | Shared
+        if array.axis is None:
+            self._note_varying(column, own, are_kept=False)
+            files = None if array.files is None else list(array.files)
+            node = Shared(array.first, shared | array.inner.get(0, {}), files)
+        else:
+            node = self._joined(column, array, array.axis, shared, own, inherited)
+        refers = shared.keys() & scales.LINKS or "named_type" in column.item.origin
+        # References among the values lead into one part, and must not be taken for joined paths.
+        if refers and not dtypes.has_references(node.dtype):
+            self.linked.append(node)
+        return node
+
+    def _joined(
+        self,
+        column: Column,
+        array: ArrayColumn,
+        axis: int,
+        shared: dict[str, Attribute],
+        own: Varying,
+        inherited: Varying,
+    ) -> Joined:
+        # A scalar gives one row, so that each part's number or name is kept.
+        nodes = [node if node.shape else View(node, IndexMap((1,), ())) for node in array.nodes]
+        joined = Joined(nodes, axis, shared)
+        joined.dtype = max((node.dtype for node in nodes), key=lambda dtype: dtype.itemsize)
+        if array.is_bare:
+            return joined
+        self.arrays[column.path], self.lengths[column.path] = array, np.diff(joined.edges)
+        record = self._rows_in_common(column, array, axis)
+        self._note_varying(column, own, are_kept=not record)
+        joined.add_attributes(record or self._record(array, joined, inherited | own))
+        return joined
+
+    def _rows_in_common(
+        self, column: Column, array: ArrayColumn, axis: int
+    ) -> dict[str, Attribute]:
+        """Episodes that lie across the joined axis stay, if every part has the same."""
+        across = {n: r for n, r in array.inner.items() if parts.axis_of(r) != axis}
+        if len({tuple(record[parts.OFFSETS].plain()) for record in across.values()}) == 1:
+            return next(iter(across.values()))
+        if across:
+            self.report.doubts.append(
+                f"the parts that {column.path} had along another axis are left out, as they differ"
+            )
+        return {}
+
+    def _record(self, array: ArrayColumn, joined: Joined, own: Varying) -> dict[str, Attribute]:
+        """The attributes that say where each part lies. A part's own parts take its place."""
+        names, key = self.report.names, tuple(map(id, own.values()))
+        if key not in self._texts:  # Most arrays have only their groups' attributes.
+            self._texts[key] = attributes.of_each_part(own, len(names))
+        if not array.inner:
+            return parts.record(names, joined.edges, self._texts[key], joined.axis)
+        found, edges = [], joined.edges.tolist()
+        for number, (name, text) in enumerate(zip(names, self._texts[key], strict=True)):
+            start, length = edges[number], edges[number + 1] - edges[number]
+            within = parts.covering(
+                parts.recorded(array.inner.get(number, {}), joined.axis), length
+            )
+            for inner, first, stop, more in within or [parts.Part("", 0, 0, {})]:
+                label = ":".join(filter(None, (name, inner)))
+                found.append(
+                    parts.Part(label, start + first, start + stop, json.loads(text) | more)
+                )
+        return parts.as_attributes(found, joined.axis)
+
+    def check_dimensions(self) -> None:
+        """Arrays on one dimension must be equally long in each part, or their rows would slip."""
+        leaders: dict[tuple[str, str], str] = {}
+        for path, array in self.arrays.items():
+            if array.dimension is None:
+                continue
+            leader = leaders.setdefault((path.rpartition("/")[0], array.dimension), path)
+            if (odd := np.flatnonzero(self.lengths[path] != self.lengths[leader])).size:
+                self.report.problems.append(
+                    f"{path} and {leader} differ in their length along {array.dimension!r} in "
+                    f"{some(self.report.names[number] for number in odd)}"
+                )
+
+
+def _beneath(column: Column) -> list[Column]:
+    return [column, *(below for member in column.members.values() for below in _beneath(member))]

@@ -1,0 +1,134 @@
+"""Bring the times of all parts to one unit and date, and see that they run forwards."""
+
+import json
+
+import numpy as np
+
+from arraystore.conventions import times
+from arraystore.errors import UsageError
+from arraystore.model.attributes import Attribute
+from arraystore.model.nodes import ArrayNode
+from arraystore.sources.joining.columns import Column, blocks_of
+from arraystore.sources.joining.report import PerPart, Report, some
+from arraystore.virtual.adapted import Rebased
+
+_DECODE = (
+    "To join times that cannot be rebased exactly, write the files with the same units and a type "
+    "that holds them all, such as int64 seconds."
+)
+
+
+def rebase_times(group: Column, report: Report, keep_units: bool) -> None:
+    """Where the times in a group's columns differ in their units, change the columns to agree.
+
+    The first part's units are taken if every time fits them exactly, and else the longest unit
+    since the same date that does.
+    """
+    for column in group.members.values() if group.array is None else [group]:
+        units = column.attributes.get("units")
+        if not _is_plain_series(column) or units is None or not units.others:
+            continue
+        each = [column.value("units", number) for number in range(len(report.names))]
+        if not all(map(times.is_time, each)):
+            continue
+        # CF lets the bounds of a time coordinate go without units and a calendar of their own.
+        named = (column.value(role, 0) for role in ("bounds", "climatology"))
+        bounds = [group.members.get(name) for name in named if isinstance(name, str)]
+        family = [column, *(c for c in bounds if c and c is not column and _is_plain_series(c))]
+        try:
+            _rebase(family, list(map(str, each)), report.names, keep_units)
+        except UsageError as error:
+            report.problems.append(f"{column.path}: {error}")
+            report.advice.append(_DECODE)
+            units.others.clear()  # It has been reported.
+
+
+def _is_plain_series(column: Column) -> bool:
+    """Whether a column is joined, and holds numbers that are not packed."""
+    array = column.array
+    if array is None or array.axis is None or column.kinds.others:
+        return False
+    packed = column.attributes.keys() & {"scale_factor", "add_offset", "_Unsigned"}
+    return not packed and all(node.dtype.kind in "iuf" for node in array.nodes)
+
+
+def _rebase(family: list[Column], units: list[str], names: list[str], keep_units: bool) -> None:
+    calendar, errors = times.calendar_name(family[0].value("calendar", 0)), []
+    for target in [units[0], *([] if keep_units else times.finer_units(units[0]))]:
+        try:
+            found = [_rebased(column, units, target, calendar, names) for column in family]
+        except UsageError as error:
+            errors.append(error)
+            continue
+        for column, nodes in zip(family, found, strict=True):
+            _adopt(column, nodes, target)
+        return
+    raise errors[0]
+
+
+def _rebased(
+    column: Column, units: list[str], target: str, calendar: str, names: list[str]
+) -> list[ArrayNode]:
+    """Each part in the target's units. Every time is converted here once, to prove that it can be."""
+    assert column.array is not None
+    first, found = column.array.first, list[ArrayNode]()
+    missing = times.missing_values(column.item.attributes, first.fill)
+    for number, node in enumerate(column.array.nodes):
+        own = str(column.value("units", number) or units[number])
+        try:
+            if own != target or node.dtype != first.dtype:
+                rebasing = times.Rebasing.between(own, target, calendar, missing)
+                node = Rebased(node, rebasing, first.dtype)
+                for box in blocks_of(node):
+                    node.read_box(box)
+        except UsageError as error:
+            raise UsageError(
+                f"the times in {names[number]} have the units {own!r}, and cannot be rebased to "
+                f"{target!r}: {error}"
+            ) from None
+        found.append(node)
+    return found
+
+
+def _adopt(column: Column, nodes: list[ArrayNode], units: str) -> None:
+    assert column.array is not None
+    column.array.nodes = nodes
+    column.array.types.others.clear()
+    attributes = column.item.attributes
+    if "units" in column.attributes:
+        if column.value("units", 0) != units:
+            attributes["units"] = Attribute.of(np.bytes_(units.encode()))
+        column.attributes["units"] = PerPart(json.dumps(units))
+    for name in times.RANGES:  # Readers would hide the times that lie outside the old range.
+        if name in column.attributes and not column.attributes[name].others:
+            del column.attributes[name]
+
+
+def check_order(column: Column, report: Report) -> None:
+    """Note where a time coordinate fails to advance from one part to the next, or runs backwards."""
+    array, name = column.array, column.path.rpartition("/")[2]
+    if array is None or array.is_bare or len(array.dimensions) != 1 or array.axis is None:
+        return
+    dated = times.is_time(column.value("units", 0)) or array.first.dtype.kind == "M"
+    signs = [name.lower() == "time", dated, (name or array.first.name[1:]) == array.dimension]
+    if sum(signs) < 2 or array.first.dtype.kind not in "iufM":
+        return
+    missing = times.missing_values(column.item.attributes, array.first.fill)
+    latest, odd = None, dict[str, None]()
+    for part, node in zip(report.names, array.nodes, strict=True):
+        is_start = True
+        for values in map(node.read_box, blocks_of(node)):
+            values = values.astype(np.int64) if values.dtype.kind == "M" else values
+            if not (values := values[times.are_times(values, missing)]).size:
+                continue
+            behind = latest is not None and (
+                values[0] <= latest if is_start else values[0] < latest
+            )
+            if behind or (values[1:] < values[:-1]).any():
+                odd[part] = None
+            latest, is_start = values[-1], False
+    if odd:
+        report.doubts.append(
+            f"the times of {column.path} overlap or run backwards in {some(odd)}; check the order "
+            "of the parts, and whether one is there twice"
+        )

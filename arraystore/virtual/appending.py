@@ -1,0 +1,95 @@
+"""What appended rows must keep: the meaning of their numbers, and the parts that they form."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from arraystore.conventions import netcdf, times
+from arraystore.errors import UsageError, warn
+from arraystore.model import parts
+from arraystore.model.attributes import Attribute
+from arraystore.model.nodes import ArrayNode, GroupNode
+
+Attributes = Mapping[str, Attribute]
+_PACKING = ("scale_factor", "add_offset")
+
+
+def in_units_of(target: ArrayNode, source: ArrayNode, values: np.ndarray) -> np.ndarray:
+    """The values of `source` as `target` must store them. Refuses if they would be misread."""
+    ours, theirs = _meaning(target), _meaning(source)
+    differing = [name for name in ours if name in theirs and ours[name] != theirs[name]]
+    differing += [name for name in _PACKING if name in ours and name not in theirs and theirs]
+    old, new = theirs.get("units"), ours.get("units")
+    packed = [name for name in _PACKING if name in ours or name in theirs]
+    is_time = times.is_time(old) and times.is_time(new) and not packed
+    rebased = (
+        is_time and "units" in differing and {values.dtype.kind, target.dtype.kind} <= {*"iuf"}
+    )
+    if differing := [name for name in differing if not (rebased and name == "units")]:
+        shown = "; ".join(f"{n} is {theirs.get(n)!r} and not {ours[n]!r}" for n in differing)
+        raise UsageError(
+            f"cannot append {source.label} to {target.label}: its {shown}. Convert the values "
+            "yourself, and append them as a NumPy array"
+        )
+    if lost := [name for name in packed if name not in ours]:
+        warn(f"{source.label} is packed, and {target.label} lacks its {' and '.join(lost)}")
+    if not rebased:
+        return values
+    missing = times.missing_values(source.attributes(), source.fill)
+    missing += times.missing_values(target.attributes(), target.fill)
+    try:
+        rebasing = times.Rebasing.between(str(old), str(new), str(ours["calendar"]), missing)
+        return rebasing.apply(values, target.dtype)
+    except UsageError as error:
+        raise UsageError(
+            f"cannot append {source.label}, whose units are {old!r}, to times in {new!r}: {error}. "
+            "Join the two with convert, which can choose a shorter unit"
+        ) from None
+
+
+def _meaning(node: ArrayNode) -> dict[str, object]:
+    """The attributes that give an array's numbers their meaning."""
+    attributes = node.attributes()
+    names = [name for name in attributes if name.lower() in netcdf.MEANING]
+    found = {name: netcdf.simplest(attributes[name].plain()) for name in names}
+    if "units" not in found:
+        found |= _of_bounded(node)
+    if times.is_time(found.get("units")):
+        found["calendar"] = times.calendar_name(found.get("calendar"))
+    return found
+
+
+def _of_bounded(node: ArrayNode) -> dict[str, object]:
+    """CF's bounds have the units and calendar of the coordinate that names them."""
+    root, (parent, _, name) = node.root(), node.name.rpartition("/")
+    if root is None or len(node.shape) != 2 or node.shape[1] != 2:
+        return {}
+    # The coordinate of a dimension has that dimension's name.
+    dimension = (node.dimension_names() or [None])[0]
+    group = root.find(parent) if dimension else None
+    owner = group.entry(dimension) if dimension and isinstance(group, GroupNode) else None
+    attributes = owner.attributes() if isinstance(owner, ArrayNode) else {}
+    if name not in [attributes[n].plain() for n in ("bounds", "climatology") if n in attributes]:
+        return {}
+    return {n: attributes[n].plain() for n in ("units", "calendar") if n in attributes}
+
+
+def append(target: ArrayNode, values: np.ndarray, source: ArrayNode | None) -> None:
+    """Add rows. If either side has parts, they are a new part, or bring their own."""
+    given: Attributes = source.attributes() if source else {}
+    if parts.NAMES not in given and parts.NAMES not in target.attributes():
+        target.append(values)
+        return
+    with target.locked():  # so that the rows begin where their record says
+        attributes, start = target.attributes(), target.shape[0]
+        if not parts.axis_of(attributes):
+            name = source.name[1:] if source else ""
+            new = parts.recorded(given) or [parts.Part(name, 0, len(values), {})]
+            moved = [
+                part._replace(start=start + part.start, stop=start + part.stop)
+                for part in parts.covering(new, len(values))
+            ]
+            # The record goes first. After a crash, parts that lie past the end are ignored.
+            record = [*parts.covering(parts.recorded(attributes), start), *moved]
+            target.change_attributes({parts.ATTRS: None} | parts.as_attributes(record))
+        target.append(values)
