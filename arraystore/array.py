@@ -13,7 +13,7 @@ from arraystore.attrs import Attrs
 from arraystore.errors import BadIndexError, UsageError, WrongTypeError
 from arraystore.indexing import keys
 from arraystore.indexing.selection import Shape, blank
-from arraystore.model import dtypes, items, parts
+from arraystore.model import capabilities, dtypes, items, parts
 from arraystore.model.nodes import ArrayNode
 from arraystore.model.references import Reference, region_key
 from arraystore.storage import signatures
@@ -221,7 +221,7 @@ class Array:
 
     def memmap(self) -> np.ndarray:
         """The elements as a NumPy array on the file itself, writable if this array is."""
-        return self._node.memmap()
+        return capabilities.memmap(self._node)
 
     def _check_resizable(self) -> None:
         if not self._node.writable:
@@ -254,7 +254,8 @@ class Array:
     def resize(self, length: int) -> None:
         """Change the number of rows. New rows hold the fill value."""
         self._check_resizable()
-        self._node.resize(length := whole(length, "the new number of rows", 0))
+        length = whole(length, "the new number of rows", 0)
+        capabilities.resizable(self._node).resize(length)
         if (found := parts.recorded(self._node.attributes())) and found[-1].stop > length:
             # Rows that are added later must not count as a part's.
             cut = [p._replace(start=min(p.start, length), stop=min(p.stop, length)) for p in found]
@@ -262,9 +263,7 @@ class Array:
 
     def locked(self) -> AbstractContextManager[None]:
         """Exclude everyone else who asks for this lock, for a read-modify-write. It is re-entrant."""
-        if not self._node.writable:
-            raise self._node.read_only()
-        return self._node.locked()
+        return capabilities.writable(self._node).locked()
 
     def __dask_tokenize__(self) -> Any:
         paths = self._node.files()

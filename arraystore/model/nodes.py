@@ -6,17 +6,17 @@ Nodes pickle by reference. A subclass overrides what its format can do; the rest
 import math
 import operator
 from collections.abc import Hashable, Iterator, Mapping, Sized
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from arraystore.engines.mapped import Region
-from arraystore.errors import NoSuchMemberError, ReadOnlyError, UnsupportedError
+from arraystore.errors import NoSuchMemberError, ReadOnlyError
 from arraystore.indexing.keys import checked_index, checked_indices
-from arraystore.indexing.selection import Box, Selection, Shape, boxes, grid_shape, run_shape
+from arraystore.indexing.selection import Box, Selection, boxes, grid_shape, run_shape
 from arraystore.model import items
 from arraystore.model.attributes import Attribute
+from arraystore.model.hints import StorageHints
 from arraystore.model.references import Reference
 from arraystore.model.runs import Runs
 
@@ -102,20 +102,17 @@ class TypeNode(Node):
     dtype: np.dtype
 
 
-class ArrayNode(Node):
-    """An array. `read` is all that a format must offer; `take` and `row` are its short cuts."""
+class ArrayNode(Node, StorageHints):
+    """An array that can be read. A format must offer `shape`, `dtype` and `read`.
+
+    The other ways of reading are short cuts, whose defaults go through `read`. Writing, growing and
+    mapping are the protocols in `capabilities`.
+    """
 
     dtype: np.dtype
-    chunks: Shape | None = None  # the unit of decoding; None where any range is as cheap
     null = False  # HDF5's null dataspace, which `shape` shows as (0,)
-    route = "memory"  # the path that reads take, for `info`
     given_fill: np.ndarray | None = None  # for nodes that have no fill value of their own
-    item_bytes: float | None = None  # the stored size of an element, if known without reading
     local = False  # whether only this process can read it
-
-    @property
-    def shape(self) -> Shape:
-        raise NotImplementedError
 
     @property
     def fill(self) -> np.ndarray:
@@ -169,46 +166,8 @@ class ArrayNode(Node):
         """`self[row][start:stop]` for each of some ragged rows of numbers, in a 1-D array."""
         return Runs.of(self.take(rows), self.dtype, starts, stops)
 
-    def write(self, selection: Selection, block: np.ndarray) -> None:
-        raise self.read_only()
-
-    def append(self, rows: np.ndarray) -> None:
-        raise self._fixed_length()
-
-    def resize(self, length: int) -> None:
-        raise self._fixed_length()
-
-    def _fixed_length(self) -> Exception:
-        return UnsupportedError(
-            f"only a whole array in a store can change length, not {self.label}"
-        )
-
-    def locked(self) -> AbstractContextManager[None]:
-        raise self.read_only()
-
-    def memmap(self) -> np.ndarray:
-        raise UnsupportedError(
-            f"{self.label} cannot be mapped, since its elements do not lie plainly in one file; "
-            "slice it instead, or convert it with format='memmap'"
-        )
-
-    def stored(self) -> tuple[Shape, np.ndarray] | None:
-        """None if dense; else a grid, and the coordinates of its cells that may not be all fill."""
-        return None
-
-    def stored_bytes(self) -> int | None:
-        return None
-
-    def element_sizes(self) -> Iterator[np.ndarray] | None:
-        """The bytes of every variable-length element, a run at a time, if known without reading."""
-        return None
-
     def dimension_names(self) -> list[str | None] | None:
         return None
-
-    def chunk_edges(self) -> np.ndarray | None:
-        """The first row of each run of rows that is decoded together."""
-        return None if self.chunks is None else np.arange(0, self.shape[0], self.chunks[0])
 
     def narrowed(self, box: Box) -> tuple["ArrayNode", Box]:
         """The smallest node that serves `box`, to send to another process, and the box within it."""

@@ -17,7 +17,7 @@ class Adapted(ArrayNode):
     def __init__(self, base: ArrayNode) -> None:
         self.base, self.dtype, self.name, self.chunks = base, base.dtype, base.name, base.chunks
         self.route, self.local, self.null = base.route, base.local, base.null
-        self.location = base.location
+        self.location, self.in_memory = base.location, base.in_memory
 
     @property
     def shape(self) -> Shape:

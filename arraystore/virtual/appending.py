@@ -6,7 +6,7 @@ import numpy as np
 
 from arraystore.conventions import netcdf, times
 from arraystore.errors import UsageError, warn
-from arraystore.model import parts
+from arraystore.model import capabilities, parts
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode
 
@@ -76,11 +76,12 @@ def _of_bounded(node: ArrayNode) -> dict[str, object]:
 
 def append(target: ArrayNode, values: np.ndarray, source: ArrayNode | None) -> None:
     """Add rows. If either side has parts, they are a new part, or bring their own."""
+    growing = capabilities.resizable(target)
     given: Attributes = source.attributes() if source else {}
     if parts.NAMES not in given and parts.NAMES not in target.attributes():
-        target.append(values)
+        growing.append(values)
         return
-    with target.locked():  # so that the rows begin where their record says
+    with capabilities.writable(target).locked():  # so that rows begin where their record says
         attributes, start = target.attributes(), target.shape[0]
         if not parts.axis_of(attributes):
             name = source.name[1:] if source else ""
@@ -92,4 +93,4 @@ def append(target: ArrayNode, values: np.ndarray, source: ArrayNode | None) -> N
             # The record goes first. After a crash, parts that lie past the end are ignored.
             record = [*parts.covering(parts.recorded(attributes), start), *moved]
             target.change_attributes({parts.ATTRS: None} | parts.as_attributes(record))
-        target.append(values)
+        growing.append(values)

@@ -9,6 +9,7 @@ import numpy as np
 
 from arraystore.errors import StaleError, UsageError
 from arraystore.indexing.selection import Box, Key, Selection, Shape, blank
+from arraystore.model import capabilities
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode
 from arraystore.virtual.views import derived_origin
@@ -34,6 +35,7 @@ class Joined(ArrayNode):
         self.chunks = next((part.chunks for part in parts if part.chunks), None)
         self.route = ", ".join(sorted({part.route for part in parts}))
         self.writable = all(part.writable for part in parts)
+        self.in_memory = all(part.in_memory for part in parts)
         self.local = any(part.local for part in parts)
 
     @property
@@ -110,10 +112,10 @@ class Joined(ArrayNode):
                     f"{part.label} has the type {part.dtype}, which is too narrow for these values"
                 )
         for part, inner, outer in split:
-            part.write(inner, block[outer].astype(part.dtype, copy=False))
+            capabilities.writable(part).write(inner, block[outer].astype(part.dtype, copy=False))
 
     def locked(self) -> AbstractContextManager[None]:
-        return self.parts[0].locked()
+        return capabilities.writable(self.parts[0]).locked()
 
     def narrowed(self, box: Box) -> tuple[ArrayNode, Box]:
         split = self._split(Selection.of_box(box))

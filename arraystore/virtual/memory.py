@@ -65,6 +65,8 @@ def in_memory(value: Any) -> np.ndarray:
 class MemoryArray(ArrayNode):
     """Anything with `shape`, `dtype` and slicing."""
 
+    in_memory = True
+
     def __init__(self, data: Any, dtype: np.dtype | None = None) -> None:
         lazy = all(hasattr(data, name) for name in ("shape", "dtype", "__getitem__"))
         lazy = lazy and isinstance(data.dtype, np.dtype) and not isinstance(data, np.generic)

@@ -10,7 +10,7 @@ from arraystore.conventions import scales
 from arraystore.errors import StaleError, UnsupportedError
 from arraystore.indexing.maps import IndexMap, Stride, Transfer
 from arraystore.indexing.selection import Selection, Shape
-from arraystore.model import parts
+from arraystore.model import capabilities, parts
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode
 
@@ -25,7 +25,7 @@ def read_map(node: ArrayNode, index: IndexMap) -> np.ndarray:
 def write_map(node: ArrayNode, index: IndexMap, values: np.ndarray) -> None:
     if 0 not in index.shape:
         transfer = Transfer(index)
-        node.write(transfer.selection, transfer.to_block(values))
+        capabilities.writable(node).write(transfer.selection, transfer.to_block(values))
 
 
 def derived_origin(origin: dict[str, Any], same_rank: bool) -> dict[str, Any]:
@@ -45,7 +45,7 @@ class View(ArrayNode):
         self.base: ArrayNode = base
         self.index: IndexMap = index
         self.dtype, self.name, self.location = base.dtype, base.name, base.location
-        self.route, self.local = base.route, base.local
+        self.route, self.local, self.in_memory = base.route, base.local, base.in_memory
         self.writable, self.why_read_only = base.writable, base.why_read_only
         self._base_rows = base.shape[:1]
         if base.chunks is not None:
@@ -79,7 +79,7 @@ class View(ArrayNode):
         write_map(self.base, self._in_base(selection), block)
 
     def locked(self) -> AbstractContextManager[None]:
-        return self.base.locked()
+        return capabilities.writable(self.base).locked()
 
     def memmap(self) -> np.ndarray:
         key: list[Any] = []
@@ -95,7 +95,7 @@ class View(ArrayNode):
                 key.append(c)
         if 0 in self.shape:
             return np.empty(self.shape, self.dtype)
-        mapped = self.base.memmap()[(*key, ...)].transpose(np.argsort(axes).tolist())
+        mapped = capabilities.memmap(self.base)[(*key, ...)].transpose(np.argsort(axes).tolist())
         mapped = np.expand_dims(mapped, tuple(a for a in range(len(self.shape)) if a not in axes))
         return mapped if mapped.shape == self.shape else np.broadcast_to(mapped, self.shape)
 

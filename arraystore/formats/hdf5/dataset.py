@@ -241,6 +241,6 @@ class Hdf5Dataset(DatasetNode):
         own, others = super().files(), [] if self._problem else self._other_files()
         return None if own is None or others is None else own + others
 
-    def memmap(self) -> np.ndarray:
+    def memmap(self) -> np.ndarray | None:
         region = self.region()
-        return npy.map_region(region, writable=False) if region else super().memmap()
+        return npy.map_region(region, writable=False) if region else None

@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -69,6 +69,7 @@ class ZarrArray(StoredNode, ArrayNode):
         self.dtype = version.dtype
         self.null = bool(documents.private(version.metadata).get("null"))
         self.route = "mapped" if document.store.use_map else "pread"
+        self.uses_fallback = version.layout is None  # whether zarr-python reads it for us
         if version.layout is None:
             self.chunks, self.route = version.fallback.chunks, "zarr-python"
         elif not version.mappable:
@@ -283,17 +284,14 @@ class ZarrArray(StoredNode, ArrayNode):
             sharded.commit(self.document, self._layout(), length)
 
     @contextmanager
-    def _held(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         with self.document.lock(".lock-user"):
             self.document.confirm()
             yield
 
-    def locked(self) -> AbstractContextManager[None]:
-        return self._held()
-
-    def memmap(self) -> np.ndarray:
+    def memmap(self) -> np.ndarray | None:
         region = self._writable_region()[1] if self.writable else self._rows_of(self._now())
-        return npy.map_region(region, self.writable) if region else super().memmap()
+        return npy.map_region(region, self.writable) if region else None
 
     def codec(self) -> Codec | None:
         """Its compressor, if it has one that the engines know."""

@@ -102,7 +102,7 @@ class Grid:
 
     def crosses(self, array: ArrayNode) -> bool:
         """Whether reading blocks straight from an array would decode or scan it several times."""
-        in_memory = array.route == "memory" and array.chunks is None
+        in_memory = array.in_memory and array.chunks is None
         if self.count == 1 or array.dtype.hasobject or in_memory or dask_array(array) is not None:
             return False
         if array.chunks is None:

@@ -115,7 +115,7 @@ def _narrowed_down(node: ArrayNode, box: Box, error: ArrayStoreError) -> Iterato
 
 def _shard_shape(node: ArrayNode) -> Shape | None:
     """The elements in one file of a Zarr array that our engines read."""
-    if not isinstance(node, ZarrArray) or node.route == "zarr-python":
+    if not isinstance(node, ZarrArray) or node.uses_fallback:
         return None
     try:
         grid = node.document.current().get("chunk_grid")

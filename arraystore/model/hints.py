@@ -1,0 +1,35 @@
+"""What an array may tell planners and `info` about how it is stored. No read depends on it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from arraystore.indexing.selection import Shape
+
+
+class StorageHints:
+    """Every default is safe, so a format overrides only what it can tell without reading."""
+
+    chunks: Shape | None = None  # the unit of decoding; None where any range is as cheap
+    in_memory = False  # whether reading it touches no file
+    route = "memory"  # how `info` names the path that reads take; it is only ever displayed
+    item_bytes: float | None = None  # the stored size of an element
+
+    @property
+    def shape(self) -> Shape:
+        raise NotImplementedError
+
+    def stored(self) -> tuple[Shape, np.ndarray] | None:
+        """None if dense; else a grid, and the coordinates of its cells that may not be all fill."""
+        return None
+
+    def stored_bytes(self) -> int | None:
+        return None
+
+    def element_sizes(self) -> Iterator[np.ndarray] | None:
+        """The bytes of every variable-length element, a run at a time."""
+        return None
+
+    def chunk_edges(self) -> np.ndarray | None:
+        """The first row of each run of rows that is decoded together."""
+        return None if self.chunks is None else np.arange(0, self.shape[0], self.chunks[0])
