@@ -167,7 +167,11 @@ def packed_tokens(folder):
         loaders = {OURS: ars.Loader(packed, 64, shuffle=True, to="torch")}
         loaders |= data_loaders("DataLoader over np.memmap", theirs, 64)
         loaders["a loop over np.memmap"] = SlicingLoop(theirs, 64)
-        yield compare(f"Packed tokens, rows of {label}", loaders, 360, 1, "np.memmap")
+        yield compare(f"Packed tokens, from rows of {label}", loaders, 360, 1)
+    # The peers' file was packed beforehand, and here so is ours.
+    blocks = ars.convert(iter(ars.Loader(packed, 4096)), folder / "blocks")
+    loaders[OURS] = ars.Loader(blocks, 64, shuffle=True, to="torch")
+    yield compare("Packed tokens, converted after packing", loaders, 360, 1, "np.memmap")
 
 
 def quietly(case):

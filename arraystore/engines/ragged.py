@@ -10,7 +10,9 @@ from arraystore.storage.files import Buffer
 FEWEST_CHUNKS = 12
 
 
-def locate(chunks: Sequence[Buffer], count: int, trailer: int) -> tuple[bytes, np.ndarray] | None:
+def locate(
+    chunks: Sequence[Buffer], count: int, trailer: int
+) -> tuple[memoryview, np.ndarray] | None:
     """The chunks end to end, and where in that each item's length is, with a last row for the ends.
 
     Each chunk has `count` items and then `trailer` bytes. None if their lengths do not add up.
@@ -29,4 +31,4 @@ def locate(chunks: Sequence[Buffer], count: int, trailer: int) -> tuple[bytes, n
     except IndexError:
         return None
     is_sound = ((edges[-1] == ends - trailer) & (numbers[edges[0] - 4] == count)).all()
-    return (data, edges) if is_sound else None
+    return (memoryview(data), edges) if is_sound else None

@@ -85,12 +85,12 @@ def unstacked(batch: Any) -> Iterator[Any]:
 
 
 def divided(batch: Any, sizes: Sequence[int]) -> list[Any]:
-    """Consecutive batches of these sizes. Each is a copy, so that it keeps no other alive."""
+    """Consecutive batches of these sizes, as views that do not overlap."""
     if isinstance(batch, dict | tuple):
         fields = [divided(batch[key], sizes) for key in _keys(batch)]
         return [_rebuilt(batch, list(own)) for own in zip(*fields, strict=True)]
     edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [batch[start:stop].copy() for start, stop in edges]
+    return [batch[start:stop] for start, stop in edges]
 
 
 def merged(pieces: Sequence[Any], places: Sequence[np.ndarray]) -> Any:
