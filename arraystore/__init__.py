@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from arraystore.jobs.verify.api import verify
     from arraystore.model.references import Reference
     from arraystore.opening import concat, open
+    from arraystore.sparse import SparseArray
     from arraystore.training.dataset import Dataset
     from arraystore.training.loader import Loader
 
@@ -32,6 +33,7 @@ __all__ = [
     "Group",
     "Loader",
     "Reference",
+    "SparseArray",
     "concat",
     "convert",
     "export",
@@ -47,6 +49,7 @@ _HOMES = {
     "Group": "group",
     "Loader": "training.loader",
     "Reference": "model.references",
+    "SparseArray": "sparse",
     "concat": "opening",
     "convert": "jobs.copy.api",
     "export": "jobs.copy.api",

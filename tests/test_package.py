@@ -11,8 +11,8 @@ import arraystore as ars
 
 PACKAGE = Path(ars.__file__).parent
 LAYERS = [
-    {"__main__"}, {"cli"}, {"bench"}, {"training", "opening"}, {"jobs"}, {"sources"}, {"group"},
-    {"array"}, {"attrs"}, {"formats"}, {"virtual"}, {"conventions"}, {"model"}, {"engines"},
+    {"__main__"}, {"cli"}, {"bench"}, {"training", "opening"}, {"sparse"}, {"jobs"}, {"sources"},
+    {"group"}, {"array"}, {"attrs"}, {"formats"}, {"virtual"}, {"conventions"}, {"model"}, {"engines"},
     {"storage"}, {"indexing"}, {"units", "caching", "forking"}, {"errors"},
 ]  # fmt: skip
 HEAVY = {
@@ -25,6 +25,7 @@ HEAVY = {
     "rich",
     "loky",
     "matplotlib",
+    "scipy",
 }
 
 
@@ -46,7 +47,8 @@ def test_imports_point_down_the_layers():
 
 
 def test_the_public_names_are_these():
-    names = "Array ArrayStoreError Dataset Group Loader Reference concat convert export open transform verify"
+    names = "Array ArrayStoreError Dataset Group Loader Reference SparseArray"
+    names += " concat convert export open transform verify"
     assert ars.__all__ == names.split()
     assert all(getattr(ars, name).__doc__ for name in ars.__all__)
 
@@ -78,6 +80,7 @@ def test_no_library_is_loaded_before_it_is_needed(code, unwanted, tmp_path):
     ("module", "code", "extra"),
     [
         ("torch", "a.Loader([[1]], to='torch')", "torch"),
+        ("scipy", "a.SparseArray({})", "sparse"),
         ("matplotlib", "sys.argv[1:] = 'bench x --plot p.png'.split(); main()", "plot"),
         ("distributed", "sys.argv[1:] = 'convert x y --scheduler z'.split(); main()", "dask"),
     ],

@@ -38,6 +38,7 @@ _SHARE = MIB  # a thread is worth waking for this much copying
 # A batch that has to wait for the disk takes longer than this, so the next one looks again.
 _TRUSTED_SECONDS = 0.001
 _SMALL_ROW = 32 * KIB
+_SHORT_RUN = 48  # rows; shorter runs are quicker to gather one row at a time than to slice
 _MAPPED_WINDOW = 16 * MIB
 _KEPT_MAPPED = 1024 * MIB  # which takes 2 MiB of page tables
 _READ_WINDOW = 256 * KIB
@@ -142,6 +143,20 @@ class Region:
 
         threads.spread(copy, range(0, count, step))
         return out
+
+    def runs(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """The rows from each start to its stop, end to end. The bounds must have been checked."""
+        lengths, size = stops - starts, self.row_bytes
+        total, mapped = int(lengths.sum()), self.view()
+        if total <= _SHORT_RUN * len(starts):
+            return self.take(run_positions(starts, lengths))
+        bounds = zip(starts.tolist(), stops.tolist(), strict=True)
+        if readahead.is_cold(self.file.fd, self.offset + int(starts[lengths.argmax()]) * size):
+            offsets = self.offset + starts * size
+            readahead.announce(self.file.fd, offsets.tolist(), (lengths * size).tolist())
+        if mapped is None:
+            return np.concatenate([self.run(slice(a, b)) for a, b in bounds], dtype=self.dtype)
+        return np.concatenate([mapped[a:b] for a, b in bounds], dtype=self.dtype)
 
     def _announce(self, rows: np.ndarray) -> None:
         rows = np.unique(rows)
@@ -267,6 +282,12 @@ class Region:
             if low < high:
                 found.append([low // self.row_bytes, -(-high // self.row_bytes)])
         return found
+
+
+def run_positions(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Every index in some runs, end to end."""
+    places = lengths.cumsum() - lengths
+    return np.repeat(starts - places, lengths) + np.arange(lengths.sum())
 
 
 def _run_length(selection: Selection, shape: Shape) -> int:

@@ -19,7 +19,9 @@ from arraystore.sources.joining.axes import Along, checked
 from arraystore.sources.joining.groups import Groups
 from arraystore.sources.streams import Stream
 from arraystore.sources.tree import Item, Outside, Tree
+from arraystore.virtual.by_rows import by_rows
 from arraystore.virtual.memory import MemoryArray, MemoryGroup
+from arraystore.virtual.sparse import SparseRows, as_group, from_scipy, is_scipy
 
 
 def is_path(value: object) -> bool:
@@ -31,14 +33,24 @@ def _is_h5py(value: object) -> bool:
     return h5py is not None and isinstance(value, h5py.Group | h5py.Dataset)
 
 
+def _is_sparse(value: object) -> bool:
+    """Whether it is one of SciPy's matrices or a `SparseArray`."""
+    return is_scipy(value) or isinstance(getattr(value, "_node", None), SparseRows)
+
+
 def _is_stored(value: object) -> bool:
-    return isinstance(value, Array | Group | os.PathLike) or _is_h5py(value)
+    return isinstance(value, Array | Group | os.PathLike) or _is_h5py(value) or _is_sparse(value)
 
 
 def as_node(value: Any, follow_external: bool = False) -> Node:
     """A path, an object of ours or of h5py, an array, or a dict of these."""
     if isinstance(value, Array | Group):
         return value._node
+    if is_scipy(value):
+        return as_group(by_rows(from_scipy(value)))
+    if _is_sparse(value):
+        rows = value._node
+        return rows if rows.dense else as_group(rows.matrix, rows.attributes())
     if is_path(value):
         return detect.open_given(value, follow_external=follow_external)
     if _is_h5py(value):

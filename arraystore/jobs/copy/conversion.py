@@ -20,6 +20,7 @@ from arraystore.model.nodes import ArrayNode
 from arraystore.sources.source import Source
 from arraystore.sources.tree import Tree
 from arraystore.storage import signatures, staging
+from arraystore.virtual.by_rows import sorting_in
 from arraystore.virtual.memory import MemoryGroup
 
 
@@ -75,7 +76,8 @@ def survey(source: Source) -> tuple[Tree, Inputs]:
 
 def prepare(source: Source, sink: Sink, job: Job) -> tuple[Plan, Inputs]:
     """Survey the source and plan the copy, refusing whatever is sure to fail."""
-    tree, inputs = survey(source)
+    with sorting_in(os.path.dirname(job.dest), job.budget.memory // 2):
+        tree, inputs = survey(source)
     destination.check_apart(
         job.dest, [*(inputs.paths or ()), *(item.node.location for item in tree.items)]
     )

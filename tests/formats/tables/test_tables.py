@@ -582,14 +582,14 @@ def test_the_quote_option_settles_lines_that_could_be_rows(read, quote, expected
     assert contents(read('text\n"a\nb"\n', "in.tsv", quote=quote)) == {"text": expected}
 
 
-def test_data_frames_and_sparse_matrices_in_memory_are_refused_and_not_cast(tmp_path):
+def test_data_frames_and_sparse_batches_in_memory_are_refused_and_not_cast(tmp_path):
     columns = {"id": [2**53 + 1, 2**53 + 3], "v": [1.5, 2]}
     for frame in (pandas.DataFrame(columns), pa.table(columns)):
         for source in (frame, {"x": frame}, iter([frame])):
             with pytest.raises(TypeError, match="dict of its columns"):
                 ars.convert(source, tmp_path / "d")
     with pytest.raises(TypeError, match="toarray"):
-        ars.convert(scipy.sparse.eye(3, format="csr"), tmp_path / "d")
+        ars.convert(iter([scipy.sparse.eye(3, format="csr")]), tmp_path / "d")
     assert ars.convert(dict(pandas.DataFrame(columns)), tmp_path / "d")["id"][1] == 2**53 + 3
 
 

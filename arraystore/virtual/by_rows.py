@@ -1,0 +1,208 @@
+"""A CSC or dense matrix in CSR form, sorted on disk so that memory stays within a budget.
+
+The sort runs when the result is first read, in three passes. The first counts each row's values,
+which fixes the bands of rows that fit in memory. The second deals the values out to their bands in
+a scratch file. The third puts each band in order. The file has no name, so none is ever left behind.
+"""
+
+import itertools
+import os
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from arraystore.conventions import sparse
+from arraystore.conventions.sparse import Matrix
+from arraystore.engines.mapped import Region
+from arraystore.errors import StaleError, naming
+from arraystore.indexing.selection import Selection, Shape, boxes, run_shape
+from arraystore.model.nodes import ArrayNode
+from arraystore.storage.files import File
+from arraystore.units import MIB
+from arraystore.virtual.sparse import check_indices
+
+_BYTES_PER_VALUE = 128  # a value, its row and column, their sorted copies and the sort's own arrays
+_MOST_VALUES = 1 << 21  # in memory at once; more would be no quicker
+
+
+class Scratch:
+    """Room on disk for sorted matrices, and the memory with which to sort one at a time."""
+
+    def __init__(self, directory: str | None = None, memory: int = 256 * MIB) -> None:
+        self._directory, self._memory = directory, memory
+        self.block = max(1024, min(_MOST_VALUES, memory // _BYTES_PER_VALUE))
+        self._by_process: dict[int, _Space] = {}
+
+    def __reduce__(self) -> Any:
+        return Scratch, (self._directory, self._memory)
+
+    def space(self) -> "_Space":
+        """This process's own file. A forked child must not write to its parent's."""
+        return self._by_process.setdefault(os.getpid(), _Space(self._directory))
+
+
+class _Space:
+    def __init__(self, directory: str | None) -> None:
+        self.lock, self.sorted = threading.Lock(), dict["_Sort", dict[str, Region]]()
+        self._directory, self._end = directory, 0
+        self._file: File | None = None
+
+    def region(self, length: int, dtype: np.dtype) -> Region:
+        if self._file is None:
+            with (
+                naming(self._directory or tempfile.gettempdir()),
+                tempfile.NamedTemporaryFile(
+                    prefix=".arraystore-sort-", dir=self._directory
+                ) as made,
+            ):
+                self._file = File(made.name, os.O_RDWR)
+        found = Region(self._file, self._end, (length,), dtype, use_map=False)
+        self._end = found.end
+        return found
+
+
+_scratch: ContextVar[Scratch | None] = ContextVar("scratch", default=None)
+
+
+@contextmanager
+def sorting_in(directory: str | None, memory: int) -> Iterator[None]:
+    """Let the matrices that `by_rows` makes within the block use this directory and memory."""
+    token = _scratch.set(Scratch(directory, memory))
+    try:
+        yield
+    finally:
+        _scratch.reset(token)
+
+
+def by_rows(source: Matrix | ArrayNode) -> Matrix:
+    """Any matrix in CSR form. A dense one is read once at once, to count what is not zero."""
+    if isinstance(source, Matrix) and source.by_rows:
+        return source
+    sort = _Sort(source, _scratch.get() or Scratch())
+    data, indices, indptr = (_Sorted(sort, name) for name in sparse.ARRAYS)
+    return Matrix(sort.shape, data, indices, indptr, sort.count, source.label)
+
+
+class _Entries(NamedTuple):
+    """Some values with their places. Within a row, columns ascend from block to block."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+    values: np.ndarray
+
+
+def _csc_entries(matrix: Matrix, block: int) -> Iterator[_Entries]:
+    indptr = matrix.indptr.read_box((slice(0, matrix.shape[1] + 1),)).astype(np.int64)
+    if (indptr[1:] < indptr[:-1]).any():
+        raise matrix.damaged("indptr does not ascend")
+    for box in boxes((matrix.count,), (block,)):
+        rows = matrix.indices.read_box(box)
+        check_indices(matrix, rows, matrix.shape[0])
+        counts = np.diff(indptr.clip(box[0].start, box[0].stop))
+        columns = np.repeat(np.arange(matrix.shape[1]), counts)
+        yield _Entries(rows.astype(np.intp), columns, matrix.data.read_box(box))
+
+
+def _dense_entries(node: ArrayNode, block: int) -> Iterator[_Entries]:
+    for box in boxes(node.shape, run_shape(node.shape, 1, block)):
+        values = node.read_box(box)
+        rows, columns = values.nonzero()
+        yield _Entries(rows + box[0].start, columns + box[1].start, values[rows, columns])
+
+
+class _Sort:
+    def __init__(self, source: Matrix | ArrayNode, scratch: Scratch) -> None:
+        self._source, self._scratch = source, scratch
+        self.shape = source.shape[0], source.shape[1]
+        if isinstance(source, Matrix):
+            self.inputs, self.count = list(source.arrays.values()), source.count
+        else:
+            self.inputs, self.count = [source], sum(len(found.rows) for found in self._entries())
+        self.types = {
+            "data": self.inputs[0].dtype,
+            "indices": sparse.index_type(max(self.shape)),
+            "indptr": sparse.index_type(max(*self.shape, self.count)),
+        }
+
+    def _entries(self) -> Iterator[_Entries]:
+        if isinstance(self._source, Matrix):
+            return _csc_entries(self._source, self._scratch.block)
+        return _dense_entries(self._source, self._scratch.block)
+
+    def result(self) -> dict[str, Region]:
+        space = self._scratch.space()
+        with space.lock:
+            if self not in space.sorted:
+                space.sorted[self] = self._run(space)
+            return space.sorted[self]
+
+    def _run(self, space: _Space) -> dict[str, Region]:
+        indptr = np.zeros(self.shape[0] + 1, np.int64)
+        for found in self._entries():
+            np.add.at(indptr[1:], found.rows, 1)
+        np.cumsum(indptr, out=indptr)
+        wanted = np.arange(0, self.count, self._scratch.block)
+        firsts = np.unique(indptr.searchsorted(wanted, "right") - 1)  # each band's first row
+        edges = np.append(indptr[firsts], self.count)
+        types = self.types["indices"], self.types["indices"], self.types["data"]
+        rows, columns, values = (space.region(self.count, dtype) for dtype in types)
+        self._deal(firsts, edges, (rows, columns, values))
+        for low, high in itertools.pairwise(edges.tolist()):
+            order = rows.run(slice(low, high)).argsort(kind="stable")
+            for region in (columns, values):
+                _put(region, low, region.run(slice(low, high))[order])
+        offsets = space.region(len(indptr), self.types["indptr"])
+        _put(offsets, 0, indptr)
+        return {"data": values, "indices": columns, "indptr": offsets}
+
+    def _deal(self, firsts: np.ndarray, edges: np.ndarray, regions: tuple[Region, ...]) -> None:
+        """Append each value, with its row and column, to its band."""
+        ends = edges[:-1].copy()
+        for found in self._entries():
+            bands = firsts.searchsorted(found.rows, "right") - 1
+            order, counts = bands.argsort(kind="stable"), np.bincount(bands, minlength=len(firsts))
+            starts = counts.cumsum() - counts
+            for region, column in zip(regions, found, strict=True):
+                dealt = column[order]
+                for band in np.flatnonzero(counts):
+                    _put(region, int(ends[band]), dealt[starts[band] :][: counts[band]])
+            ends += counts
+        if (ends != edges[1:]).any():
+            raise StaleError(f"{self._source.label} changed while it was being sorted by rows")
+
+
+def _put(region: Region, start: int, values: np.ndarray) -> None:
+    data = values.astype(region.dtype, copy=False).view(np.uint8).data
+    region.file.write(region.offset + start * region.row_bytes, data)
+
+
+class _Sorted(ArrayNode):
+    """One of the three arrays of a sort's result."""
+
+    local = True  # another process would have to sort again
+
+    def __init__(self, sort: _Sort, name: str) -> None:
+        self._sort, self._array, self.dtype = sort, name, sort.types[name]
+
+    @property
+    def shape(self) -> Shape:
+        return (self._sort.shape[0] + 1 if self._array == "indptr" else self._sort.count,)
+
+    @property
+    def label(self) -> str:
+        return self._sort.inputs[0].label
+
+    def read(self, selection: Selection) -> np.ndarray:
+        return self._sort.result()[self._array].read(selection)
+
+    def files(self) -> list[str] | None:
+        found = [node.files() for node in self._sort.inputs]
+        return None if None in found else [path for paths in found for path in paths or ()]
+
+    def recipe(self) -> Any:
+        return ["by rows", self._array, [node.recipe() for node in self._sort.inputs]]

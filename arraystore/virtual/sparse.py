@@ -1,0 +1,183 @@
+"""Rows of a sparse matrix, and SciPy's matrices as nodes.
+
+SciPy trusts the offsets and column numbers that it is given, and reads or writes out of bounds if
+they are wrong. So every batch is checked here, before SciPy sees it.
+"""
+
+import itertools
+import sys
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from arraystore.conventions import sparse
+from arraystore.conventions.sparse import Matrix
+from arraystore.engines import threads
+from arraystore.engines.mapped import run_positions
+from arraystore.errors import WrongTypeError, optional
+from arraystore.indexing.keys import checked_indices
+from arraystore.indexing.selection import Box, Selection, Shape, gather_boxes
+from arraystore.model.attributes import Attribute
+from arraystore.model.nodes import ArrayNode
+from arraystore.virtual.memory import MemoryArray, MemoryGroup
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+_LONGEST_SPAN = 1 << 20  # elements that are read in one call for the sake of some runs among them
+_NEAR = 4096  # elements that cost about as much to read as one more call does
+
+
+def is_scipy(value: object) -> bool:
+    module = sys.modules.get("scipy.sparse")
+    return module is not None and bool(module.issparse(value))
+
+
+def from_scipy(value: Any) -> Matrix:
+    """A SciPy matrix or array. One in CSR or CSC form is not copied."""
+    if value.ndim != 2:
+        raise WrongTypeError(
+            f"a sparse array must have two axes, and this has the shape {value.shape}; reshape it"
+        )
+    value = value if value.format in ("csr", "csc") else value.tocsr()
+    data, indices, indptr = (MemoryArray(getattr(value, name)) for name in sparse.ARRAYS)
+    shape = int(value.shape[0]), int(value.shape[1])
+    return Matrix(shape, data, indices, indptr, int(value.nnz), "in memory", value.format == "csr")
+
+
+def _other_than_statements(attributes: Mapping[str, Attribute]) -> dict[str, Attribute]:
+    return {name: attributes[name] for name in attributes if name not in sparse.STATEMENTS}
+
+
+def as_group(matrix: Matrix, attributes: Mapping[str, Attribute] | None = None) -> MemoryGroup:
+    """A matrix in AnnData's encoding. Those `attributes` that state another encoding are dropped."""
+    group = MemoryGroup(_other_than_statements(attributes or {}) | matrix.attributes())
+    group.members.update(matrix.arrays)
+    return group
+
+
+class SparseRows(ArrayNode):
+    """A CSR matrix as an array. Reads give dense values, except for `sparse_rows`."""
+
+    def __init__(self, matrix: Matrix, attributes: Mapping[str, Attribute], dense: bool) -> None:
+        self.matrix, self.dense = matrix, dense
+        self._attributes = _other_than_statements(attributes)
+        self.dtype = np.dtype(matrix.data.dtype.type)  # SciPy needs the machine's byte order
+        self.route = matrix.data.route
+        self.local = any(node.local for node in matrix.arrays.values())
+
+    @property
+    def shape(self) -> Shape:
+        return self.matrix.shape
+
+    @property
+    def label(self) -> str:
+        return self.matrix.label
+
+    def attributes(self) -> Mapping[str, Attribute]:
+        return self._attributes
+
+    def sparse_rows(self, rows: np.ndarray) -> "csr_array":
+        """Whole rows, from a 1-D integer array whose bounds have not been checked."""
+        matrix, width = self.matrix, self.matrix.shape[1]
+        starts, stops = self._bounds(checked_indices(rows, matrix.shape[0]))
+        indices, data = (read_runs(node, starts, stops) for node in (matrix.indices, matrix.data))
+        check_indices(matrix, indices, width)
+        index_type = sparse.index_type(max(len(data), len(rows), width))
+        indptr = np.zeros(len(rows) + 1, index_type)
+        np.cumsum(stops - starts, out=indptr[1:])
+        # SciPy has no float16, and float32 holds each such number exactly.
+        data = data.astype(np.float32 if self.dtype == np.float16 else self.dtype, copy=False)
+        arrays = data, indices.astype(index_type, copy=False), indptr
+        return scipy_sparse().csr_array(arrays, shape=(len(rows), width))
+
+    def _bounds(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where each row's values start and stop."""
+        matrix = self.matrix
+        found = matrix.indptr.take(np.concatenate([rows, rows + 1])).astype(np.intp)
+        starts, stops = found[: len(rows)], found[len(rows) :]
+        if (wrong := (starts < 0) | (starts > stops) | (stops > matrix.count)).any():
+            at = wrong.argmax()
+            raise matrix.damaged(
+                f"indptr puts row {rows[at]} at {starts[at]} to {stops[at]} of {matrix.count} values"
+            )
+        return starts, stops
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        return self.sparse_rows(rows).toarray().astype(self.dtype, copy=False)
+
+    def read(self, selection: Selection) -> np.ndarray:
+        if isinstance(rows := selection.rows(self.shape), np.ndarray):
+            return self.take(rows)
+        return gather_boxes(selection, (1, max(1, self.shape[1])), self.dtype, self._dense_box)
+
+    def _dense_box(self, box: Box) -> np.ndarray:
+        found = self.sparse_rows(np.arange(box[0].start, box[0].stop, box[0].step))
+        return found[:, box[1]].toarray().astype(self.dtype, copy=False)
+
+    def chunk_edges(self) -> np.ndarray | None:
+        """The rows in which the chunks of `data` begin."""
+        edges = self.matrix.data.chunk_edges()
+        if edges is None or not self.shape[0]:
+            return None
+        starts = self.matrix.indptr.read_box((slice(0, self.shape[0]),))
+        return np.union1d([0], starts.searchsorted(edges).clip(0, self.shape[0] - 1))
+
+    def files(self) -> list[str] | None:
+        found = [node.files() for node in self.matrix.arrays.values()]
+        return None if None in found else [path for paths in found for path in paths or ()]
+
+    def recipe(self) -> Any:
+        return [self.shape, [node.recipe() for node in self.matrix.arrays.values()]]
+
+    def problem(self) -> str | None:
+        return next(filter(None, (node.problem() for node in self.matrix.arrays.values())), None)
+
+
+def scipy_sparse() -> Any:
+    return sys.modules.get("scipy.sparse") or optional("scipy.sparse", "sparse", "a SparseArray")
+
+
+def check_indices(matrix: Matrix, indices: np.ndarray, length: int) -> None:
+    """Refuse `indices` that do not all lie on an axis of this length."""
+    if not indices.size:
+        return
+    # Seen as unsigned, a negative number is larger than any other, so one pass finds both faults.
+    largest = int(indices.view(indices.dtype.str.replace("i", "u")).max())
+    if largest >= min(length, np.iinfo(indices.dtype).max + 1):
+        low, high = int(indices.min()), int(indices.max())
+        raise matrix.damaged(f"indices has {low if low < 0 else high}, on an axis of {length}")
+
+
+def read_runs(node: ArrayNode, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """The elements of a 1-D array from each start to its stop, end to end."""
+    region = node.region()
+    if region is not None and stops.max(initial=0) <= region.shape[0]:
+        return region.runs(starts, stops)
+    lengths = stops - starts
+    out, places = np.empty(lengths.sum(), node.dtype), lengths.cumsum() - lengths
+
+    def read(runs: np.ndarray) -> None:
+        low = int(starts[runs[0]])
+        span = node.read_box((slice(low, int(stops[runs].max())),))
+        firsts, counts = starts[runs] - low, lengths[runs]
+        if counts.mean() < 64:
+            out[run_positions(places[runs], counts)] = span[run_positions(firsts, counts)]
+            return
+        for to, at, n in zip(places[runs].tolist(), firsts.tolist(), counts.tolist(), strict=True):
+            out[to : to + n] = span[at : at + n]
+
+    threads.spread(read, _neighbours(starts, stops, (node.chunks or (_NEAR,))[0]))
+    return out
+
+
+def _neighbours(starts: np.ndarray, stops: np.ndarray, chunk: int) -> Iterator[np.ndarray]:
+    """The numbers of the runs that are not empty, in ascending groups that share chunks."""
+    order = np.flatnonzero(stops > starts)
+    order = order[starts[order].argsort(kind="stable")]
+    first, last = starts[order] // chunk, (stops[order] - 1) // chunk
+    spans = first // max(1, _LONGEST_SPAN // chunk)
+    cuts = np.flatnonzero((first[1:] > last[:-1]) | (spans[1:] > spans[:-1])) + 1
+    edges = [0, *cuts.tolist(), len(order)] if len(order) else []
+    return (order[low:high] for low, high in itertools.pairwise(edges))
