@@ -7,11 +7,22 @@ from pathlib import Path
 
 def main():
     # Imported here, since spawned workers run this module too.
-    from benchmarks import jobs, loading, reads, report, sampling, scaling, verifying, writes
+    from benchmarks import (
+        jobs,
+        joining,
+        loading,
+        reads,
+        report,
+        sampling,
+        scaling,
+        verifying,
+        writes,
+    )
 
     cases = reads.CASES | jobs.CASES | writes.CASES | loading.CASES | scaling.CASES
     cases |= verifying.CASES
     cases |= sampling.CASES
+    cases |= joining.CASES
     known = " ".join(cases).split()
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(known)}; all by default")

@@ -77,14 +77,15 @@ class Joined(ArrayNode):
             return found
         wanted = range(key[place].start, key[place].stop, key[place].step)
         first, last = np.searchsorted(self.edges, [wanted[0], wanted[-1]], "right") - 1
-        for number in range(first, last + 1):
-            low, high = self.edges[number : number + 2].tolist()
-            skip, end = (len(range(wanted.start, edge, wanted.step)) for edge in (low, high))
+        edges, step = self.edges[first : last + 2].tolist(), wanted.step
+        before, after = key[:place], key[place + 1 :]
+        leading = (slice(None),) * (place - count + bool(count))
+        for number, (low, high) in enumerate(itertools.pairwise(edges), first):
+            skip, end = len(range(wanted.start, low, step)), len(range(wanted.start, high, step))
             if own := wanted[skip:end]:
-                part = slice(own[0] - low, own[-1] - low + 1, own.step)
-                inner = Selection(order, (*key[:place], part, *key[place + 1 :]), count)
-                outer = (*[slice(None)] * (place - count + bool(count)), slice(skip, end))
-                found.append((self._part(number), inner, outer))
+                part = slice(own[0] - low, own[-1] - low + 1, step)
+                inner = Selection(order, (*before, part, *after), count)
+                found.append((self._part(number), inner, (*leading, slice(skip, end))))
         return found
 
     def read(self, selection: Selection) -> np.ndarray:
@@ -118,13 +119,13 @@ class Joined(ArrayNode):
         return capabilities.writable(self.parts[0]).locked()
 
     def narrowed(self, box: Box) -> tuple[ArrayNode, Box]:
-        split = self._split(Selection.of_box(box))
-        if not split:
+        if any(part.start >= part.stop for part in box):
             return self, box
-        start = split[0][1].key[self.axis].start
-        span = slice(start, start + box[self.axis].stop - box[self.axis].start, 1)
-        first = int(np.searchsorted(self.edges, box[self.axis].start, "right")) - 1
-        last = int(np.searchsorted(self.edges, box[self.axis].stop, "left"))
+        along = box[self.axis]
+        first = int(np.searchsorted(self.edges, along.start, "right")) - 1
+        last = int(np.searchsorted(self.edges, along.stop, "left"))
+        skipped = int(self.edges[first])
+        span = slice(along.start - skipped, along.stop - skipped, 1)
         narrow = Joined(self.parts[first:last], self.axis)
         # The old edges stand: a part that has grown since would shift those after it.
         narrow.edges, narrow.dtype = self.edges[first : last + 1] - self.edges[first], self.dtype

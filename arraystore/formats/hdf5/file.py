@@ -134,6 +134,7 @@ class Hdf5File:
     borrowed: Handle | None = None
     flusher: int | None = None  # the process in which `borrowed` is open for writing
     on_disk, live = True, False
+    _key: tuple[int, int] | None = None  # of its handle in the cache
 
     def __init__(self, place: Place, group: GroupClass, use_map: bool, watching: bool) -> None:
         """Only a process that is `watching` looks for writers: to a worker, its parent would be one."""
@@ -219,7 +220,7 @@ class Hdf5File:
         if self.borrowed is not None and (self.borrowed.id.valid or not self.on_disk):
             return self.borrowed
         status = self.raw().status
-        key = status.st_dev, status.st_ino
+        key = self._key = status.st_dev, status.st_ino
         with phil:
             handle = _handles.get(key)
             contents = self.live or self.stamp, self.place.home
@@ -229,6 +230,10 @@ class Hdf5File:
         if recent is not handle:
             _recent.keep(key, handle, 1 << 20)
         return handle
+
+    def release(self) -> None:
+        """Stop keeping the file open in libhdf5, which takes half a MiB. It reopens when needed."""
+        _recent.pop(self._key, None)
 
     def _reopen(self, key: tuple[int, int], contents: Hashable) -> Handle:
         old = _handles.pop(key, None)  # first, so that a refusal leaves no closed handle behind

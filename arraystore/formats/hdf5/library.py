@@ -4,6 +4,7 @@ They reach the very library that h5py loaded, and hold h5py's lock, as its own c
 """
 
 import ctypes
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -45,6 +46,7 @@ def reclaim(memory: h5t.TypeID, space: h5s.SpaceID, image: np.ndarray) -> None:
     call("H5Treclaim" if has("H5Treclaim") else "H5Dvlen_reclaim", memory, space, DEFAULT, image)
 
 
+@functools.cache
 def private_access() -> h5p.PropFAID:
     """File access that takes no lock and shares nothing with the program's own use of h5py.
 

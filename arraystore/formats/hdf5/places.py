@@ -25,13 +25,14 @@ class Place(NamedTuple):
 
     @classmethod
     def of(cls, path: str, confined: bool) -> "Place":
-        named, real = _anchored(path), os.path.realpath(path)
+        named = _anchored(path)
+        real = os.path.realpath(named) if os.path.islink(named) else os.path.normpath(named)
         trees = os.path.dirname(named), os.path.dirname(real)
         return cls(named, real, trees if confined else None)
 
     @property
     def home(self) -> str:
-        return os.path.dirname(self.named)
+        return self.named.rpartition("/")[0] or "/"
 
     def is_current(self) -> bool:
         """Whether the name still leads to the same path."""

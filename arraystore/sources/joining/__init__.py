@@ -5,7 +5,9 @@ and `report` collects every mismatch, so that all are listed before any work sta
 """
 
 import glob
+import sys
 from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING
 
 from arraystore.errors import UsageError
 from arraystore.model.nodes import Node
@@ -16,6 +18,9 @@ from arraystore.sources.joining.columns import Column
 from arraystore.sources.joining.groups import natural as natural
 from arraystore.sources.joining.report import Report
 from arraystore.sources.tree import Tree
+
+if TYPE_CHECKING:
+    from arraystore.sources.joining.layouts import Layout
 
 
 def join(
@@ -32,20 +37,25 @@ def join(
     its name is "", the parts that it records keep their names. What is new in each `Joined` array
     is then `parts[1:]`. `left_out` has the paths that lie outside all parts, for the warning.
     """
-    choice, report, column = choice or Choice(), Report(), None
+    choice, report = choice or Choice(), Report()
+    column: Column | None = None
+    layout: Layout | None = None
     if any(map(glob.has_magic, choice.include + choice.exclude)):
         named = list(named)
         for _, node in named:  # so that a pattern means the same in every part
             choice.look_up_names(node)
     for number, (name, node) in enumerate(named):
         report.names.append(name)
-        tree = Tree(node, choice)
-        report.problems += [f"{path} in {name}: {problem}" for path, problem in tree.problems]
-        if report.problems:
-            continue
-        if column is None:
-            column = Column("/", tree.root, axes_of(tree, along, name))
-        column.add(number, tree.root)
+        if layout is None or (root := layout.survey(node)) is None:
+            tree = Tree(node, choice)
+            root = tree.root
+            report.problems += [f"{path} in {name}: {problem}" for path, problem in tree.problems]
+            if column is None and not report.problems:
+                column = Column("/", root, axes_of(tree, along, name))
+            if number == onto_first and column is not None:
+                layout = _layout(tree, choice, column)
+        if column is not None and not report.problems:
+            column.add(number, root)
     if not report.names:
         raise UsageError("there is nothing to join: no parts were given")
     report.refuse_problems()
@@ -53,3 +63,12 @@ def join(
     joined = build(column, report, onto_first)
     report.warn(left_out)
     return joined
+
+
+def _layout(tree: Tree, choice: Choice, column: Column) -> "Layout | None":
+    """The short cut for further HDF5 parts. AnnData's rules need the full survey of each."""
+    if "h5py" not in sys.modules or any(each.encoded is not None for each in column.walk()):
+        return None
+    from arraystore.sources.joining.layouts import Layout  # which needs h5py
+
+    return Layout.of(tree, choice)

@@ -100,6 +100,7 @@ class ArrayColumn:
         self.shapes = PerPart(self._shape(self.first.shape))
         self.types = PerPart(_comparable(self.first.dtype))
         self.names = PerPart(str(self.dimensions))
+        self._spelled: dict[tuple[int, ...], str] = {}
         self.unequal: list[int] = []  # the parts whose values are not the first part's
         self.files: dict[str, None] | None = {}
 
@@ -114,7 +115,9 @@ class ArrayColumn:
 
     def add(self, number: int, item: Item) -> None:
         node = item.array
-        self.shapes.add(number, self._shape(node.shape))
+        if (shape := node.shape) not in self._spelled:
+            self._spelled[shape] = self._shape(shape)
+        self.shapes.add(number, self._spelled[shape])
         if node.dtype is not self.first.dtype:
             self.types.add(number, _comparable(node.dtype))
         if any(self.dimensions):

@@ -1,0 +1,104 @@
+"""Survey an HDF5 part quickly, by checking it against the layout of the first part.
+
+A part that departs from that layout in any way is given up on, and gets the full survey.
+"""
+
+from h5py import h5d, h5g
+
+from arraystore.errors import ArrayStoreError
+from arraystore.formats.hdf5 import library, repeats
+from arraystore.formats.hdf5.dataset import Hdf5Dataset
+from arraystore.formats.hdf5.file import Hdf5File
+from arraystore.formats.hdf5.group import Hdf5Group
+from arraystore.formats.hdf5.node import Hdf5Node
+from arraystore.model import dtypes
+from arraystore.model.nodes import Node, join_path
+from arraystore.sources.filters import Choice
+from arraystore.sources.tree import Item, Tree
+
+
+class _Unlike(Exception):
+    """An object needs the full survey."""
+
+
+class Layout:
+    """One object of the first part, with all that is chosen beneath it."""
+
+    _last_file: Hdf5File | None = None
+
+    def __init__(self, item: Item, choice: Choice) -> None:
+        node = item.node
+        plain = not any(attribute.has_references for attribute in item.attributes.values())
+        if not plain or not isinstance(node, Hdf5Dataset | Hdf5Group) or not node.file.direct:
+            raise _Unlike
+        self._item, self._attributes = item, repeats.AttributeModel(node, item.attributes)
+        self._model = repeats.Model(node) if isinstance(node, Hdf5Dataset) else None
+        self._members: dict[bytes, tuple[str, Layout]] = {}
+        self._passed_over: list[bytes] = []  # A group of such a name could hold what is included.
+        if isinstance(node, Hdf5Dataset):
+            return
+        links = repeats.hard_links(node.open())
+        self._names = links.keys()
+        for raw, address in links.items():
+            name = library.decoded(raw)
+            path, member = join_path(item.path, name), item.members.get(name)
+            if isinstance(member, Item) and item.owns(name) and address is not None:
+                self._members[raw] = name, Layout(member, choice)
+            elif member is not None:
+                raise _Unlike
+            elif not choice.excludes(path) and choice.may_include_under(path):
+                self._passed_over.append(raw)
+
+    @classmethod
+    def of(cls, tree: Tree, choice: Choice) -> "Layout | None":
+        try:
+            with library.reading(tree.root.node.label):
+                return cls(tree.root, choice)
+        except (_Unlike, ArrayStoreError):
+            return None
+
+    def survey(self, node: Node) -> Item | None:
+        """What a `Tree` would find, but with the first part's origins. None if that is not sure."""
+        if not isinstance(node, Hdf5Node) or not node.file.direct:
+            return None
+        if self._last_file is not None and self._last_file is not node.file:
+            self._last_file.release()
+        self._last_file = node.file
+        try:
+            with library.reading(node.location):
+                if node.file.handle().user_block_size:
+                    return None
+                return self._visit(node.open(), node.file, node.name, set())
+        except (_Unlike, ArrayStoreError):  # The full survey says what cannot be read.
+            return None
+
+    def _visit(self, opened: library.ObjectID, file: Hdf5File, path: str, seen: set[int]) -> Item:
+        kind = h5g.GroupID if self._model is None else h5d.DatasetID
+        attributes = self._attributes.read(opened, file, path) if type(opened) is kind else None
+        if attributes is None:
+            raise _Unlike
+        first = self._item
+        if self._model is not None:
+            node = self._model.repeat(opened, file, path) or _surveyed(file, path)
+            return Item(node, first.path, attributes, first.origin)
+        links = repeats.hard_links(opened)
+        if links.keys() != self._names:
+            raise _Unlike
+        for raw in self._passed_over:
+            if links[raw] is None or h5g.get_objinfo(opened, raw).type != h5g.DATASET:
+                raise _Unlike
+        item = Item(Hdf5Group(file, path), first.path, attributes, first.origin)
+        for raw, (name, layout) in self._members.items():
+            if (address := links[raw]) is None or address in seen:
+                raise _Unlike
+            seen.add(address)
+            member = (h5g if layout._model is None else h5d).open(opened, raw)
+            item.members[name] = layout._visit(member, file, join_path(path, name), seen)
+        return item
+
+
+def _surveyed(file: Hdf5File, path: str) -> Hdf5Dataset:
+    node = Hdf5Dataset(file, path)
+    if node.problem() or dtypes.has_references(node.dtype):
+        raise _Unlike
+    return node
