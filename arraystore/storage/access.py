@@ -5,8 +5,10 @@ The writer's umask and group would otherwise shut the other users of a shared st
 
 import errno
 import os
+import shutil
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from arraystore.storage import system
@@ -53,6 +55,25 @@ def of_first(*paths: str) -> Access | None:
         with suppress(FileNotFoundError, NotADirectoryError):
             return Access.of(os.stat(path))
     return None
+
+
+@contextmanager
+def keeping(path: str, neighbour: str) -> Iterator[None]:
+    like = of_first(path, neighbour)
+    yield
+    if like and os.path.lexists(path):
+        like.apply(path)
+
+
+def inherit(new: str, old: str) -> None:
+    """Copy the mode and extended attributes, which hold ACLs, and the owners as far as allowed."""
+    status, times = os.stat(old), os.stat(new)
+    for owner in (status.st_uid, -1):
+        with suppress(OSError):
+            os.chown(new, owner, status.st_gid)
+            break
+    shutil.copystat(old, new)
+    os.utime(new, ns=(times.st_atime_ns, times.st_mtime_ns))
 
 
 def make_directory(path: str) -> None:

@@ -6,26 +6,27 @@ import os
 from collections.abc import Iterator
 
 from arraystore.storage import system
-from arraystore.storage.files import File
+from arraystore.storage.files import LocalFile
+from arraystore.storage.location import Location
 from arraystore.units import MIB
 
 _FICLONE = 0x40049409
 _STEP = 16 * MIB
 
 
-def clone(source: str, dest: str) -> None:
+def clone(source: Location, dest: Location) -> None:
     """Make `dest`, which must not exist: a reflink if possible, or else a copy with the same holes."""
-    old = File(source)
-    new = File(dest, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
-    os.fchmod(new.fd, old.status.st_mode & 0o777 | 0o600)  # so that private data stays private
+    old = LocalFile(source)
+    new = LocalFile(dest, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+    os.fchmod(new.fd, os.fstat(old.fd).st_mode & 0o777 | 0o600)  # so that private data stays private
     if _reflink(old, new):
         return
-    new.truncate(old.status.st_size)
-    for start, stop in _data_ranges(old):
+    new.truncate(old.size)
+    for start, stop in old.data_ranges(0, old.size):
         copy_range(old, new, start, stop)
 
 
-def copy_range(old: File, new: File, start: int, stop: int) -> None:
+def copy_range(old: LocalFile, new: LocalFile, start: int, stop: int) -> None:
     """Copy bytes to the same offsets in another file, keeping the disk at work meanwhile."""
     while start < stop:
         size = min(_STEP, stop - start)
@@ -40,21 +41,8 @@ def copy_range(old: File, new: File, start: int, stop: int) -> None:
         start += count
 
 
-def _reflink(old: File, new: File) -> bool:
+def _reflink(old: LocalFile, new: LocalFile) -> bool:
     try:
         return system.LINUX and fcntl.ioctl(new.fd, _FICLONE, old.fd) == 0
     except OSError:
         return False
-
-
-def _data_ranges(file: File) -> Iterator[tuple[int, int]]:
-    """The parts of a file that are not holes: all of it, if the file system cannot tell."""
-    stop, size = 0, file.status.st_size
-    while stop < size and (start := system.next_data(file.fd, stop, size)) < size:
-        try:
-            stop = min(os.lseek(file.fd, start, os.SEEK_HOLE), size)
-        except OSError as error:
-            if error.errno not in {*system.UNSUPPORTED, errno.ENXIO}:
-                raise
-            stop = size
-        yield start, stop

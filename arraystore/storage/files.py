@@ -1,30 +1,30 @@
-"""Byte ranges of local files: the one seam through which the engines read and write.
-
-All access is positional, so a descriptor can be shared by threads and across `fork`.
-Errors name the file, and a short read is an error.
-"""
+"""Open files on a local disk, and making what is written to them durable."""
 
 import errno
+import fcntl
+import functools
+import mmap
 import os
 import stat
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import numpy as np
 
 from arraystore.errors import DamagedError, naming, storage_error
-from arraystore.storage import access, system
+from arraystore.storage import access, signatures, system
 from arraystore.storage.paths import confined
-from arraystore.storage.paths import is_within as is_within
+from arraystore.storage.file import Buffer, File, Status, as_bytes
+from arraystore.storage.location import Location
+from arraystore.units import KIB
 
-Buffer = Any  # anything with the buffer protocol; `collections.abc.Buffer` needs Python 3.12
 MOST_SINGLE_SYNCS = 64
 _LARGEST_CALL = 1 << 30  # macOS refuses reads and writes of 2 GiB
 _MOST_VECTORS = 1024
-_TICK_NS = 20_000_000
+_LARGEST_ADVICE = 128 * KIB  # Linux cuts a longer one down to the device's read-ahead window
+_last_reads = 0
 
 
 class _Device:
@@ -37,18 +37,16 @@ class _Device:
 _devices: weakref.WeakValueDictionary[int, _Device] = weakref.WeakValueDictionary()
 
 
-class File:
+class LocalFile(File):
     """An open regular file, closed when the last reference to it goes.
 
-    What was read from it may be cached for as long as it `is_current`.
-    It is `indirect` if its path can come to mean other bytes with no trace on the descriptor:
-    a symbolic link can be pointed elsewhere, and an overlay copies a file up to its top layer
-    on the first write, which leaves earlier descriptors and mappings with the old one.
+    It is `indirect` behind a symbolic link, which can be pointed elsewhere, and on an overlay. That
+    copies a file up on the first write, and leaves earlier descriptors and mappings with the old one.
     """
 
-    __slots__ = ("_device", "_opened", "fd", "indirect", "path", "settled", "status")
+    mappable = True
 
-    def __init__(self, path: str, flags: int = os.O_RDONLY, *, within: str | None = None) -> None:
+    def __init__(self, path: Location, flags: int = os.O_RDONLY, *, within: str | None = None) -> None:
         """Open `path`. With `within`, refuse a symbolic link that leads out of that directory."""
         self.fd, self.path = -1, path
         self._opened, self.indirect = time.time_ns(), False
@@ -62,37 +60,38 @@ class File:
                 self.fd = os.open(confined(path, within), flags, 0o666)
                 self.indirect = True
             self.refresh()
-            number = self.status.st_dev
+            number = self._stat.st_dev
             self._device = _devices.get(number) or _devices.setdefault(number, _Device(self.fd))
-            self.indirect |= self._device.layered and not flags & (os.O_RDWR | os.O_WRONLY)
+            self.layered = self._device.layered
+            self.indirect |= self.layered and not flags & (os.O_RDWR | os.O_WRONLY)
         except OSError as error:
             raise storage_error(error, path) from None
-        if not stat.S_ISREG(self.status.st_mode):
+        if not stat.S_ISREG(self._stat.st_mode):
             raise DamagedError(f"{path} is not a regular file")
+        self.try_read = functools.partial(os.preadv, self.fd)  # type: ignore[method-assign]
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self.fd >= 0:
             close(self.fd)
 
-    def __reduce__(self) -> Any:
-        raise TypeError("an open file cannot be pickled")
-
     @property
-    def layered(self) -> bool:
-        return self._device.layered
+    def status(self) -> Status:
+        return status_of(self._stat)
 
-    def refresh(self) -> None:
-        """Take `status` anew."""
+    def refresh(self, *, settle: bool = False) -> None:
+        since = time.time_ns() if settle and not self.indirect else self._opened
         status = os.fstat(self.fd)
-        self.settled, self.status = is_settled(status, self._opened), status
+        self.settled, self._stat, self.size = _is_settled(status, since), status, status.st_size
+
+    def birth(self) -> float | None:
+        return system.birth(self.fd)
 
     def changed(self, by_path: bool = False) -> bool:
-        """Whether the file was written, cut, replaced or removed since `status` was taken.
+        """A program can set the time of modification back, but that moves the time of change.
 
-        A program can set the time of modification back, but that moves the time of change.
         Without `by_path`, the replacement of an `indirect` file goes unseen.
         """
-        then = self.status
+        then = self._stat
         try:
             if by_path and self.indirect:
                 if (now := os.stat(self.path)).st_ino != then.st_ino:
@@ -109,28 +108,41 @@ class File:
             or not now.st_nlink  # it may have been replaced between the open and the first `fstat`
         )
 
-    def is_current(self) -> bool:
-        """Whether what was read from it is still what its path gives."""
-        return self.settled and not self.changed(True)
-
-    def detached(self) -> bool:
-        """Whether it must be opened again, because a mapping of it may no longer show writes."""
-        return self.indirect and not self.is_current()
-
     def still_named(self) -> bool:
-        """Whether `path` still leads to this file."""
         try:
-            return os.path.samestat(os.stat(self.path), self.status)
+            return os.path.samestat(os.stat(self.path), self._stat)
         except (FileNotFoundError, NotADirectoryError):
             return False
 
-    def size(self) -> int:
+    def has_aliases(self) -> bool:
+        return self.indirect or self._stat.st_nlink != 1
+
+    def reaches(self, end: int) -> bool:
+        try:
+            now = os.fstat(self.fd)
+        except OSError:
+            return False
+        return 0 < now.st_nlink == self._stat.st_nlink and now.st_size >= end
+
+    def watch(self) -> Callable[[], bool] | None:
+        moment, then = time.time_ns(), os.fstat(self.fd)
+        fd, written, changed = self.fd, then.st_mtime_ns, then.st_ctime_ns
+
+        def unchanged() -> bool:
+            try:
+                now = os.fstat(fd)
+            except OSError:
+                return False
+            return now.st_ctime_ns == changed and now.st_mtime_ns == written
+
+        return unchanged if _is_settled(then, moment) else None
+
+    def current_size(self) -> int:
         return os.fstat(self.fd).st_size
 
-    def cut_short(self, needed: int) -> DamagedError:
-        return DamagedError(
-            f"{self.path} is cut short: it has {self.size()} bytes, and {needed} are needed"
-        )
+    def read_some(self, offset: int, size: int) -> bytes:
+        with naming(self.path):
+            return os.pread(self.fd, size, offset)
 
     def read(self, offset: int, size: int) -> bytes:
         try:
@@ -143,20 +155,7 @@ class File:
             raise self.cut_short(offset + size)
         return data + self.read(offset + len(data), size - len(data))
 
-    def read_ranges(self, offsets: list[int], sizes: list[int]) -> list[bytes]:
-        """Read several ranges, in one call if they are small and lie close together."""
-        total = sum(sizes)
-        if len(sizes) > 2 and total < len(sizes) << 14:
-            start, stop = offsets[0], offsets[-1] + sizes[-1]
-            if stop - start <= 2 * total and offsets == sorted(offsets):
-                data = self.read(start, max(map(int.__add__, offsets, sizes)) - start)
-                return [
-                    data[o - start : o - start + n] for o, n in zip(offsets, sizes, strict=True)
-                ]
-        return list(map(self.read, offsets, sizes))
-
     def read_into(self, offset: int, out: np.ndarray) -> None:
-        """Fill a contiguous array."""
         view: Buffer = as_bytes(out)
         while view.size:
             try:
@@ -177,7 +176,6 @@ class File:
             raise storage_error(error, self.path) from None
 
     def write_all(self, offset: int, parts: Sequence[Buffer]) -> int:
-        """Write buffers one after another, and return where they end."""
         for first in range(0, len(parts), _MOST_VECTORS):
             some = parts[first : first + _MOST_VECTORS]
             size = sum(map(len, some))
@@ -200,42 +198,100 @@ class File:
         with naming(self.path):
             system.sync(self.fd)
 
+    def data_ranges(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        while start < stop and (first := system.next_data(self.fd, start, stop)) < stop:
+            try:
+                start = min(os.lseek(self.fd, first, os.SEEK_HOLE), stop)
+            except OSError as error:
+                if error.errno not in {*system.UNSUPPORTED, errno.ENXIO}:
+                    raise
+                start = stop
+            yield first, start
 
-def as_bytes(array: np.ndarray) -> np.ndarray:
-    """The bytes of an array in C order: a view if it is contiguous."""
-    if not array.flags.c_contiguous:
-        copy = np.zeros(array.shape, array.dtype)
-        copy[...] = array
-        array = copy
-    return array.reshape(-1).view(np.uint8)
+    def is_cold(self, offset: int) -> bool:
+        """A partly cached file shows in that the process has gone to the disk since the last look."""
+        global _last_reads
+        before, _last_reads = _last_reads, system.disk_reads()
+        return before != _last_reads or not system.is_cached(self.fd, offset)
+
+    def announce(self, offsets: Iterable[int], sizes: Iterable[int]) -> None:
+        for offset, size in zip(offsets, sizes, strict=False):
+            for done in range(0, size, _LARGEST_ADVICE):
+                system.will_need(self.fd, offset + done, min(size - done, _LARGEST_ADVICE))
+
+    def may_map(self, start: int, stop: int) -> bool:
+        with naming(self.path):
+            return system.may_map(self.fd, start, stop)
+
+    def reserve(self, offset: int, size: int) -> bool:
+        with naming(self.path):
+            return system.reserve(self.fd, offset, size)
+
+    def map(self, offset: int, size: int, writable: bool = False) -> mmap.mmap:
+        with naming(self.path):
+            how = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
+            return mmap.mmap(self.fd, size, access=how, offset=offset)
+
+    def memmap(
+        self, offset: int, shape: tuple[int, ...], dtype: np.dtype, writable: bool
+    ) -> np.ndarray:
+        with naming(self.path), open(self.fd, "r+b" if writable else "rb", closefd=False) as stream:
+            stream.raw.name = str(self.path)  # type: ignore[attr-defined]
+            return np.memmap(stream, dtype, "r+" if writable else "r", offset, shape)
+
+    def expose_mapped_writes(self) -> bool:
+        with naming(self.path):
+            return system.clean_pages(self.fd)
+
+    def is_locked(self) -> bool:
+        try:
+            fcntl.flock(self.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:  # Any other error means a file system without locks.
+            return isinstance(error, BlockingIOError)
+        fcntl.flock(self.fd, fcntl.LOCK_UN)  # Closing would not do, if a fork has a copy.
+        return False
+
+    def descriptors(self, writing: bool) -> list[int]:
+        found = []
+        for fd in map(int, os.listdir("/dev/fd")):
+            with suppress(OSError):
+                writes = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+                if (writes or not writing) and os.path.samestat(os.fstat(fd), self._stat):
+                    found.append(fd)
+        return found
 
 
-def create(path: str, *parts: Buffer, like: access.Access | None = None) -> File:
-    """Give a file exactly these contents, and the permissions of `like` if that is given.
+def status_of(found: os.stat_result) -> Status:
+    return Status(
+        found.st_ino,
+        found.st_size,
+        found.st_mtime_ns,
+        found.st_ctime_ns,
+        device=found.st_dev,
+        stored=min(found.st_size, found.st_blocks * 512),
+        writable=bool(found.st_mode & 0o222),
+    )
 
-    Repeating the call, even concurrently, does no harm.
-    """
-    file = File(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW)
+
+def create(path: Location, *parts: Buffer, like: access.Access | None = None) -> File:
+    file = LocalFile(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW)
     if like is not None:
         with naming(path):
             like.apply(path)
     end = file.write_all(0, parts)
-    if file.status.st_size > end:
+    if file.size > end:
         file.truncate(end)
     return file
 
 
 def replace(
-    path: str, parts: Sequence[Buffer], confirm: Callable[[], object], tag: str, neighbour: str = ""
+    path: Location, parts: Sequence[Buffer], confirm: Callable[[], object], tag: str, neighbour: str = ""
 ) -> None:
-    """Replace a file in one durable step. It keeps its permissions, or if new takes its neighbour's.
+    """Write beside the file and rename, reusing the name that a killed writer left behind.
 
-    `confirm` runs once the new contents lie in the directory, and raises if that directory is
-    not the one meant. If the directory is swapped later, the rename finds nothing to move.
-    Writers with the same `tag` must take turns, and so reuse what a killed one left behind.
+    If the directory is swapped after `confirm`, the rename finds nothing to move.
     """
-    directory, name = os.path.split(path)
-    temporary = f"{directory}/.{name}.{tag}.tmp"
+    temporary = path.parent / f".{path.name}.{tag}.tmp"
     try:
         with naming(path):
             like = access.of_first(path, neighbour)
@@ -249,7 +305,7 @@ def replace(
         with suppress(OSError):
             os.unlink(temporary)
         raise
-    sync_paths([directory])
+    sync_paths([path.parent])
 
 
 def sync_paths(paths: Iterable[str]) -> None:
@@ -274,13 +330,13 @@ def _opened(path: str) -> Iterator[int]:
             os.close(fd)
 
 
-def is_settled(status: os.stat_result, since: int | None = None) -> bool:
-    """Whether any change to a file from now on, or `since` a moment, must give it other times than these.
+def _is_settled(status: os.stat_result, since: int) -> bool:
+    """Whether any change to a file `since` a moment must give it other times than these.
 
     File times advance in ticks, so two writes in one tick can leave the same time.
     """
     written, changed = status.st_mtime_ns, status.st_ctime_ns
-    tick = _TICK_NS if changed % 10**9 else 2 * 10**9
+    tick = signatures.tick(changed)
     # A time that is well ahead is of another host's clock, which says nothing about ours.
     now = time.time_ns()
-    return all(not (since or now) - tick <= at <= now + tick for at in (written, changed))
+    return all(not since - tick <= at <= now + tick for at in (written, changed))

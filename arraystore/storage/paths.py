@@ -8,9 +8,12 @@ import errno
 import os
 import stat
 from collections.abc import Iterator
+from typing import TypeVar
 
+from arraystore.storage.location import Location, is_within
 from arraystore.errors import DamagedError, ReadOnlyError, naming, storage_error
 
+_L = TypeVar("_L", bound=Location)
 _ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG}
 
 
@@ -28,11 +31,6 @@ def _status(path: str) -> os.stat_result | None:
 def exists(path: str) -> bool:
     """Whether there is a file, a directory or a link. Raise if that cannot be found out."""
     return _status(path) is not None
-
-
-def is_within(path: str, directory: str) -> bool:
-    """Whether one resolved path is another or lies under it."""
-    return path == directory or path.startswith(directory.rstrip("/") + "/")
 
 
 def confined(path: str, within: str) -> str:
@@ -74,7 +72,7 @@ def check_unshared(path: str, root: str) -> None:
         )
 
 
-def walk(directory: str, within: str, above: tuple[str, ...] = ()) -> Iterator[os.DirEntry[str]]:
+def walk(directory: _L, within: str, *, regular: bool = False, above: tuple[str, ...] = ()) -> Iterator[_L]:
     """Everything under a directory but its subdirectories, through links that stay `within`."""
     if (real := os.path.realpath(directory)) in above:
         raise DamagedError(f"{directory} is a link to a directory that holds it")
@@ -87,6 +85,8 @@ def walk(directory: str, within: str, above: tuple[str, ...] = ()) -> Iterator[o
             if entry.is_symlink():
                 confined(entry.path, within)
             if entry.is_dir():
-                yield from walk(entry.path, within, (*above, real))
+                yield from walk(directory.at(entry.path), within, regular=regular, above=(*above, real))
+            elif regular and not entry.is_file() and exists(entry.path):
+                raise DamagedError(f"{entry.path} is not a regular file")
             else:
-                yield entry
+                yield directory.at(entry.path)

@@ -14,82 +14,57 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from arraystore.errors import naming
+from arraystore.errors import ReadOnlyError, naming
 from arraystore.storage import system
-from arraystore.storage.files import File
+from arraystore.storage.file import File, Status
+from arraystore.storage.location import Location
 from arraystore.units import MIB
 
 _TICK_NS = 20_000_000  # file times advance in steps of up to 10 ms
 _COARSE_TICK_NS = 2 * 10**9  # or, where they have no fractions, of up to two seconds
 
 
-@dataclass(frozen=True)
-class Signature:
-    """The state of one file. Two are equal if its contents are, whatever `chmod` did between."""
-
-    inode: int
-    size: int
-    modified: int
-    status_changed: int = field(compare=False)
-    checksum: str | None = None
-
-    def numbers(self) -> list[int]:
-        return [self.inode, self.size, self.modified, self.status_changed]
-
-
-def take(paths: Iterable[str]) -> list[Signature | None]:
+def take(paths: Iterable[Location]) -> list[Status | None]:
     """For each file, a signature that any later change to it alters; None if it is absent."""
-    found = [(path, glance(path)) for path in paths]
+    found = [(path, path.status()) for path in paths]
     now = time.time_ns()
     times = [s.status_changed for _, s in found if s is not None and s.status_changed <= now]
-    if (wait := max((t + _tick(t) - now for t in times), default=0)) > 0:
+    if (wait := max((t + tick(t) - now for t in times), default=0)) > 0:
         time.sleep(wait / 1e9)
     return [signature and _armed(path, signature) for path, signature in found]
 
 
-def glance(path: str) -> Signature | None:
-    """A file's times and size alone. A difference proves a change, but equality proves nothing."""
-    with naming(path):
-        try:
-            status = os.stat(path)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-    return Signature(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-
-def has_changed(path: str, taken: Signature | None) -> bool:
+def has_changed(path: Location, taken: Status | None) -> bool:
     """Whether a file has been written, replaced, made or removed since `take`."""
     if taken is None or taken.checksum is None:
-        return glance(path) != taken
-    return glance(path) != replace(taken, checksum=None) or _checksum(File(path)) != taken.checksum
+        return path.status() != taken
+    return path.status() != replace(taken, checksum=None) or _checksum(path.open()) != taken.checksum
 
 
-def _tick(file_time: int) -> int:
+def tick(file_time: int) -> int:
+    """How far the clock must move on before a file can be given a later time than this."""
     return _TICK_NS if file_time % 10**9 else _COARSE_TICK_NS
 
 
-def _armed(path: str, signature: Signature) -> Signature:
-    # What cannot be opened cannot be read by the job either, so its times are enough.
-    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+def _armed(path: Location, signature: Status) -> Status:
+    if not path.is_file():
         return signature
-    file = File(path)
-    with naming(path):
-        if system.clean_pages(file.fd):
-            return signature
-    return replace(signature, checksum=_checksum(file))
+    try:
+        file = path.open()
+    except ReadOnlyError:  # The job cannot read it either, so its times are enough.
+        return signature
+    return signature if file.expose_mapped_writes() else replace(signature, checksum=_checksum(file))
 
 
 def _checksum(file: File) -> str:
     """A digest of the CRC of each MiB. A hole counts as the zeros that a mapped read makes of it."""
     import google_crc32c
 
-    digest, block = hashlib.sha256(), np.empty(MIB, np.uint8)
-    offset, size = 0, file.status.st_size
+    digest, done = hashlib.sha256(), 0
     with naming(file.path):
-        while (offset := system.next_data(file.fd, offset, size)) < size:
-            offset -= offset % MIB
-            data = block[: os.preadv(file.fd, [block.data], offset)]
-            if data.max(initial=0):
-                digest.update(f"{offset}:{google_crc32c.value(data)} ".encode())
-            offset += MIB
+        for start, stop in file.data_ranges(0, file.size):
+            for offset in range(max(done, start - start % MIB), stop, MIB):
+                data, done = file.read_some(offset, MIB), offset + MIB
+                if np.frombuffer(data, np.uint8).any():
+                    digest.update(f"{offset}:{google_crc32c.value(data)} ".encode())
     return digest.hexdigest()

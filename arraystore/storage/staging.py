@@ -20,10 +20,10 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from arraystore.storage.location import STAGING_SUFFIX, Location, Staging
 from arraystore.errors import ExistsError, NoSuchFileError, StaleError, WorkerLostError, naming
 from arraystore.storage import access, files, locks, system
 
-STAGING_SUFFIX = ".arraystore-partial"
 _BEING_REMOVED = ".arraystore-replaced"
 HEARTBEAT_SECONDS = 1.0
 ABANDONED_SECONDS = 10.0
@@ -37,15 +37,12 @@ def directory_for(dest: str) -> str:
     return f"{parent}/.{name}{STAGING_SUFFIX}"
 
 
-class Staging:
-    """The right to build a destination. Get one from `claim`."""
-
-    def __init__(self, dest: str, has_lock: bool) -> None:
+class LocalStaging(Staging):
+    def __init__(self, dest: Location, has_lock: bool) -> None:
         self.dest, self._has_lock, self._top = dest, has_lock, directory_for(dest)
         self._host = system.host_id() if has_lock else "unlocked"
-        self.work = f"{self._top}/{self._host}-{os.urandom(6).hex()}"
+        self.work = dest.at(f"{self._top}/{self._host}-{os.urandom(6).hex()}")
         self.resumable = False
-        self.worth_keeping = False  # whether a job that failed has finished work to resume from
         self._abandoned: list[str] = []
 
     @property
@@ -104,7 +101,25 @@ class Staging:
             return is_vacant(self.dest)
         return os.path.lexists(f"{work}/old") and not os.path.lexists(self.dest)
 
-    def replace(self, built: str) -> None:
+    def publish(self, built: Location, *, replace: bool, neighbour: str | None = None) -> None:
+        if replace:
+            access.hand_on(self.dest, built)
+            self._replace(built)
+            self.dest.parent.sync()
+            return
+        if neighbour:
+            access.adopt(built, neighbour)
+        built.move(self.dest)
+
+    def publish_if_vacant(self, built: Location) -> None:
+        try:
+            os.rename(built, self.dest)  # which replaces an empty directory, and nothing else
+        except OSError:
+            if is_vacant(self.dest):
+                raise
+        self.dest.parent.sync()
+
+    def _replace(self, built: str) -> None:
         """Put finished, synced output in the place of the destination, in as few steps as can be."""
         # Renamed first, so that no later job can take an old version for output to resume.
         ready = f"{self.work}/ready-{os.urandom(4).hex()}"
@@ -118,7 +133,7 @@ class Staging:
             # An overlay cannot rename a directory of a lower layer, so that has to be removed.
             os.rename(ready, f"{self.work}/new")
             files.sync_paths([self.work])
-            files.create(f"{self.dest}/{_BEING_REMOVED}")
+            files.create(self.dest / _BEING_REMOVED)
             files.sync_paths([self.dest])
             self._remove_and_rename(f"{self.work}/new")
 
@@ -142,11 +157,10 @@ class Staging:
         system.rename_new(new, self.dest)
 
     def adopt(self, fingerprint: str | None) -> None:
-        """Take over abandoned work of the same job, and remove any other."""
         self.resumable = fingerprint is not None
         same = (path for path in self._abandoned if fingerprint and _job_of(path) == fingerprint)
         if not any(map(self._take_over, same)):
-            files.create(f"{self.work}/job", (fingerprint or "").encode())
+            files.create(self.work / "job", (fingerprint or "").encode())
         access.shield(self.work, self.dest)
         for path in self._abandoned:
             _discard(path)
@@ -166,7 +180,6 @@ class Staging:
         return True
 
     def empty(self) -> None:
-        """Remove output that nothing vouches for."""
         for name in set(os.listdir(self.work)) - {"job"}:
             path = f"{self.work}/{name}"
             if os.path.isdir(path):
@@ -176,7 +189,6 @@ class Staging:
         os.mkdir(f"{self.work}/scratch")
 
     def confirm(self) -> None:
-        """Raise if the work was taken away, since tasks would have begun it anew with gaps."""
         if not os.path.exists(f"{self.work}/job"):
             raise StaleError(
                 f"the work in {self._top} was removed, or taken over by a job on another host, "
@@ -228,23 +240,15 @@ def remove_in_place(directory: str) -> None:
 
 
 def is_vacant(dest: str) -> bool:
-    """Whether a path is absent, an empty directory, or the remains of one that is being replaced."""
     if not os.path.isdir(dest):
         return not os.path.lexists(dest)
     return os.path.lexists(f"{dest}/{_BEING_REMOVED}") or not os.listdir(dest)
 
 
 def set_aside(dest: str) -> list[str]:
-    """Where the only whole version is, if a replacement of `dest` has not finished."""
     top = glob.escape(directory_for(dest))
     old = [] if os.path.lexists(dest) else glob.glob(f"{top}/*/old")
     return old + [new for new in glob.glob(f"{top}/*/new") if is_vacant(dest)]
-
-
-def clear(dest: str) -> None:
-    """Wait for any job at work on `dest`. Put back what one set aside, and remove what one left."""
-    with claim(dest):
-        pass
 
 
 def _remove_if_empty(directory: str) -> None:
@@ -270,11 +274,10 @@ def _lock(stack: ExitStack, top: str) -> bool:
 
 
 @contextmanager
-def claim(dest: str) -> Iterator[Staging]:
-    """Wait for the turn to build `dest`. Work is kept only if the job can resume from it."""
+def claim(dest: Location) -> Iterator[Staging]:
     with ExitStack() as stack:
         with naming(dest):
-            staging = Staging(dest, _lock(stack, directory_for(dest)))
+            staging = LocalStaging(dest, _lock(stack, directory_for(dest)))
         stop, keep = threading.Event(), False
 
         def beat() -> None:

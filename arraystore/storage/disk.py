@@ -1,0 +1,160 @@
+"""The back end for local files."""
+
+import errno
+import glob
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import BinaryIO, Literal, Self
+
+from arraystore.errors import NoSuchFileError, ReadOnlyError, UsageError, naming
+from arraystore.storage import access, cloning, files, locks, paths, staging, system
+from arraystore.storage.file import Buffer, File, Status
+from arraystore.storage.location import DirectoryId, Location
+
+_FLAGS = {"r": os.O_RDONLY, "r+": os.O_RDWR, "a": os.O_RDWR | os.O_CREAT}
+
+
+class LocalLocation(Location):
+    __slots__ = ()
+
+    exists, check_unshared, walk = paths.exists, paths.check_unshared, paths.walk
+    create, clone, locked = files.create, cloning.clone, locks.locked
+    keeping_access, inherit_access = access.keeping, access.inherit
+    claim, set_aside, is_vacant = staging.claim, staging.set_aside, staging.is_vacant
+    mark, set_mark = system.file_mark, system.mark_file
+
+    def status(self) -> Status | None:
+        with naming(self), suppress(FileNotFoundError, NotADirectoryError):
+            return files.status_of(os.stat(self))
+        return None
+
+    def is_file(self) -> bool:
+        return os.path.isfile(self)
+
+    def is_dir(self) -> bool:
+        return os.path.isdir(self)
+
+    def is_link(self) -> bool:
+        return os.path.islink(self)
+
+    def is_writable(self) -> bool:
+        return access.find_read_only(self) is None
+
+    def names(self) -> list[str]:
+        return os.listdir(self)
+
+    def glob(self) -> list[Self]:
+        return list(map(self.at, glob.glob(self, recursive=True)))
+
+    def absolute(self) -> Self:
+        return self.at(os.path.abspath(self))
+
+    def resolved(self) -> Self:
+        return self.at(os.path.realpath(self))
+
+    def confined(self, within: str) -> Self:
+        return self.at(paths.confined(self, within))
+
+    def directory_id(self, layered: bool) -> DirectoryId:
+        status = os.stat(self)
+        if layered:  # A write copies the directory up, which gives it a new time of birth.
+            return DirectoryId(None, status.st_ino, None)
+        return DirectoryId((system.host_id(), status.st_dev), status.st_ino, system.birth(self))
+
+    def open(self, mode: Literal["r", "r+", "a"] = "r", *, within: str | None = None) -> File:
+        return files.LocalFile(self, _FLAGS[mode], within=within)
+
+    def stream(self) -> BinaryIO:
+        return open(self, "rb")
+
+    def local_path(self) -> str:
+        return str(self)
+
+    def replace_file(
+        self,
+        parts: Sequence[Buffer],
+        confirm: Callable[[], object] = lambda: None,
+        tag: str = "",
+        neighbour: str = "",
+    ) -> None:
+        files.replace(self, parts, confirm, system.host_id() + tag, neighbour)
+
+    def remove(self) -> None:
+        os.unlink(self)
+
+    def sync(self, paths: Iterable[str] | None = None) -> None:
+        files.sync_paths([self] if paths is None else paths)
+
+    def make_directories(self, *, published: bool = False) -> None:
+        if not published:
+            os.makedirs(self, exist_ok=True)
+        elif not self.is_dir():
+            self.parent.make_directories(published=True)
+            with suppress(FileExistsError):
+                access.make_directory(self)
+            self.parent.sync()
+
+    def move(self, dest: Location, *, replace: bool = False) -> None:
+        (os.rename if replace else system.rename_new)(self, dest)
+        dest.parent.sync()
+
+    def build_tree(
+        self, build: Callable[[Self], list[str]], confirm: Callable[[], object], neighbour: str
+    ) -> None:
+        hidden = self.at(neighbour).parent / ".arraystore-new"
+        shutil.rmtree(hidden, ignore_errors=True)
+        access.make_directory(hidden)
+        try:
+            built = build(hidden)
+            access.adopt(hidden, neighbour)
+            self.sync(built)
+            confirm()
+            hidden.move(self)
+        finally:
+            shutil.rmtree(hidden, ignore_errors=True)
+
+    def remove_tree(self, group: str, markers: Iterable[str]) -> None:
+        doomed = self.at(group) / f".arraystore-old-{os.urandom(6).hex()}"
+        try:
+            self.move(doomed, replace=True)
+        except OSError as error:
+            if error.errno != errno.EXDEV:  # An overlay cannot rename a lower layer's directory.
+                raise
+            for marker in filter(paths.exists, (self / name for name in markers)):
+                marker.remove()
+            (doomed := self).sync()
+        shutil.rmtree(doomed)
+
+    def unfinished(self) -> str | None:
+        return top if os.path.isdir(top := staging.directory_for(self)) else None
+
+    def check_place(self) -> None:
+        if not self.parent.is_dir():
+            raise NoSuchFileError(
+                f"cannot write {self}: the directory {self.parent} does not exist"
+            )
+        if self.set_aside():
+            self.clear()
+
+    def check_removable(self) -> None:
+        with naming(self):
+            protected = access.find_read_only(self)
+        if protected:
+            raise ReadOnlyError(
+                errno.EROFS if os.statvfs(self).f_flag & os.ST_RDONLY else errno.EACCES,
+                f"overwrite will not replace {self}, since this is read-only; write elsewhere, or "
+                "make it writable first (in DVC or git-annex, unprotect or unlock it)",
+                protected,
+            )
+        # On an overlay any file may seem to be on another device than its directory.
+        if self.is_dir() and os.path.ismount(self):
+            raise UsageError(f"{self} is a mount point, which cannot be replaced; write inside it")
+
+    def free_space(self) -> int | None:
+        with suppress(OSError):
+            usage = shutil.disk_usage(self.parent)
+            if usage.free or usage.total:  # Many FUSE file systems report a size of zero.
+                return usage.free
+        return None

@@ -1,0 +1,203 @@
+"""An open file, whichever back end holds it.
+
+All access is positional, so threads and forked children can share one. Errors name the file, and
+a short read is an error. The methods that have a body suit a back end with no page cache, no
+mapping and no other writers.
+"""
+
+from __future__ import annotations
+
+import mmap
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from arraystore.errors import DamagedError, UnsupportedError
+
+if TYPE_CHECKING:
+    from arraystore.storage.location import Location
+
+Buffer = Any  # anything with the buffer protocol; `collections.abc.Buffer` needs Python 3.12
+
+
+@dataclass(frozen=True)
+class Status:
+    """The state of a file or directory. Two are equal if its contents are, whatever `chmod` did."""
+
+    identity: int | str  # an inode number or an ETag
+    size: int
+    modified: int = 0  # in nanoseconds, as is the next
+    status_changed: int = field(default=0, compare=False)
+    checksum: str | None = None  # only where the rest cannot show a change; see `signatures`
+    device: int | str = field(default=0, compare=False)
+    stored: int = field(default=0, compare=False)  # the size without holes
+    writable: bool = field(default=True, compare=False)
+
+    def numbers(self) -> list[int | str]:
+        return [self.identity, self.size, self.modified, self.status_changed]
+
+    def is_same_file(self, other: Status | None) -> bool:
+        return other is not None and (self.device, self.identity) == (other.device, other.identity)
+
+
+class File:
+    """One version of a file. What was read from it may be cached for as long as it `is_current`."""
+
+    path: Location
+    size: int  # as of `status`
+    settled = True  # whether any change is sure to show in `changed`
+    indirect = False  # whether its path can come to mean other bytes with no trace on this file
+    layered = False  # whether it may take another identity when it is first written
+    mappable = False
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an open file cannot be pickled")
+
+    @property
+    @abstractmethod
+    def status(self) -> Status:
+        """Its state when it was opened or last refreshed."""
+
+    @abstractmethod
+    def read(self, offset: int, size: int) -> bytes: ...
+
+    @abstractmethod
+    def write(self, offset: int, data: Buffer) -> None: ...
+
+    @abstractmethod
+    def truncate(self, size: int) -> None: ...
+
+    @abstractmethod
+    def sync(self) -> None:
+        """Return once what was written is durable."""
+
+    def refresh(self, *, settle: bool = False) -> None:
+        """Take `status` anew. With `settle`, nothing that was read before is relied on any more."""
+
+    def changed(self, by_path: bool = False) -> bool:
+        """Whether the file was written, cut, replaced or removed since `status` was taken."""
+        return self.path.status() != self.status
+
+    def is_current(self) -> bool:
+        return self.settled and not self.changed(True)
+
+    def detached(self) -> bool:
+        """Whether it must be opened again, because a mapping of it may no longer show writes."""
+        return self.indirect and not self.is_current()
+
+    def still_named(self) -> bool:
+        """Whether `path` still leads to this file."""
+        return self.status.is_same_file(self.path.status())
+
+    def birth(self) -> float | None:
+        """When it was made, if that is known. Its identity may be that of a removed file."""
+        return None
+
+    def has_aliases(self) -> bool:
+        """Whether another directory may hold this very file."""
+        return False
+
+    def reaches(self, end: int) -> bool:
+        """Whether it has kept its names, and has at least `end` bytes."""
+        return self.size >= end and not self.changed()
+
+    def watch(self) -> Callable[[], bool] | None:
+        """The quickest test that it is still as it is now, or None if a change might not show."""
+        return self.is_current
+
+    def current_size(self) -> int:
+        return self.size
+
+    def cut_short(self, needed: int) -> DamagedError:
+        return DamagedError(
+            f"{self.path} is cut short: it has {self.current_size()} bytes, and {needed} are needed"
+        )
+
+    def read_some(self, offset: int, size: int) -> bytes:
+        """Like `read`, but stop at the end of the file."""
+        return self.read(offset, max(0, min(size, self.size - offset)))
+
+    def read_ranges(self, offsets: list[int], sizes: list[int]) -> list[bytes]:
+        """Read several ranges, in one call if they are small and lie close together."""
+        total = sum(sizes)
+        if len(sizes) > 2 and total < len(sizes) << 14:
+            start, stop = offsets[0], offsets[-1] + sizes[-1]
+            if stop - start <= 2 * total and offsets == sorted(offsets):
+                data = self.read(start, max(map(int.__add__, offsets, sizes)) - start)
+                return [
+                    data[o - start : o - start + n] for o, n in zip(offsets, sizes, strict=True)
+                ]
+        return list(map(self.read, offsets, sizes))
+
+    def read_into(self, offset: int, out: np.ndarray) -> None:
+        """Fill a contiguous array."""
+        as_bytes(out)[:] = np.frombuffer(self.read(offset, out.nbytes), np.uint8)
+
+    def read_rows(self, offsets: list[int], out: np.ndarray) -> None:
+        """Fill each row of a contiguous array from an offset of its own."""
+        for offset, row in zip(offsets, out, strict=True):
+            self.read_into(offset, row)
+
+    def try_read(self, buffers: Sequence[Buffer], offset: int, /) -> int:
+        """A bare `preadv`, for hot paths. If it falls short or raises, use `read_into`."""
+        return 0
+
+    def write_all(self, offset: int, parts: Sequence[Buffer]) -> int:
+        """Write buffers one after another, and return where they end."""
+        self.write(offset, data := b"".join(parts))
+        return offset + len(data)
+
+    def start_writeback(self, offset: int = 0, size: int = 0) -> None:
+        """Start making a range durable, so that `sync` has little left to wait for."""
+
+    def data_ranges(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """The parts of a range that are not holes: all of it, if the back end cannot tell."""
+        if start < stop:
+            yield start, stop
+
+    def is_cold(self, offset: int) -> bool:
+        """Whether reads near `offset` would wait for a disk, and so are worth announcing."""
+        return False
+
+    def announce(self, offsets: Iterable[int], sizes: Iterable[int]) -> None:
+        """Start fetching ranges that are about to be read."""
+
+    def may_map(self, start: int, stop: int) -> bool:
+        """Whether reading a range through a mapping is possible and safe."""
+        return False
+
+    def reserve(self, offset: int, size: int) -> bool:
+        """Allocate a range, and say whether it is now safe to write through a mapping."""
+        return False
+
+    def map(self, offset: int, size: int, writable: bool = False) -> mmap.mmap:
+        raise UnsupportedError(f"{self.path} cannot be mapped; convert it to a local store")
+
+    def memmap(
+        self, offset: int, shape: tuple[int, ...], dtype: np.dtype, writable: bool
+    ) -> np.ndarray:
+        raise UnsupportedError(f"{self.path} cannot be mapped; convert it to a local store")
+
+    def expose_mapped_writes(self) -> bool:
+        """Make any later write through a mapping change the status. False if that is impossible."""
+        return True
+
+    def is_locked(self) -> bool:
+        """Whether a writer, in any process, holds the file's exclusive lock."""
+        return False
+
+    def descriptors(self, writing: bool) -> list[int]:
+        """All that this process has open on the file, or only those that are open for `writing`."""
+        return []
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """The bytes of an array in C order: a view if it is contiguous."""
+    if not array.flags.c_contiguous:
+        copy = np.zeros(array.shape, array.dtype)
+        copy[...] = array
+        array = copy
+    return array.reshape(-1).view(np.uint8)

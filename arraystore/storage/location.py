@@ -1,0 +1,263 @@
+"""A path that knows its back end: the one way to stored bytes from outside this folder.
+
+A back end subclasses `Location`, `File` and `Staging`, and implements what is abstract. The methods
+that have a body suit one with no links, permissions, directories, renames or locks. Whatever it
+needs to reach its files, such as credentials, lives on the location and so travels in pickles.
+"""
+
+import os
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import BinaryIO, Literal, NamedTuple, Self
+
+from arraystore.errors import UnsupportedError
+from arraystore.storage.file import Buffer, File, Status
+
+STAGING_SUFFIX = ".arraystore-partial"
+Ranges = tuple[File, list[int], list[int]]  # a file, with offsets and sizes
+
+
+def is_within(path: str, directory: str) -> bool:
+    """Whether one resolved path is another or lies under it."""
+    return path == directory or path.startswith(directory.rstrip("/") + "/")
+
+
+class DirectoryId(NamedTuple):
+    """What tells a directory from a copy of it that has taken its name."""
+
+    device: tuple[str, int] | None = None  # With its host; None where inode numbers do not last.
+    inode: int = 0
+    birth: float | None = None
+
+
+class Location(str):
+    """It prints, sorts and hashes as its path. Extend it with `/`: an f-string loses the back end."""
+
+    __slots__ = ()
+
+    def at(self, path: str) -> Self:
+        """Another path in the same back end, with the same options."""
+        return type(self)(path)
+
+    def __truediv__(self, name: str) -> Self:
+        return self.at(f"{self}/{name}")
+
+    @property
+    def parent(self) -> Self:
+        """The directory that holds it. The top of a back end is its own parent."""
+        return self.at(os.path.dirname(self))
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self)
+
+    def _lacks(self, what: str) -> UnsupportedError:
+        return UnsupportedError(f"this needs {what}, which {self} lacks; work on a local copy")
+
+    # Status and listing. None of these but `is_file` and `is_dir` takes an error for an absence.
+
+    @abstractmethod
+    def status(self) -> Status | None:
+        """The state of what it leads to, or None if that is absent."""
+
+    @abstractmethod
+    def is_file(self) -> bool: ...
+
+    @abstractmethod
+    def is_dir(self) -> bool: ...
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The entries of a directory, in any order."""
+
+    @abstractmethod
+    def walk(self, within: str, *, regular: bool = False) -> Iterator[Self]:
+        """The files under a directory, through links that stay `within`. `regular` refuses pipes."""
+
+    @abstractmethod
+    def glob(self) -> list[Self]:
+        """What it matches as a pattern, in which `**` spans directories."""
+
+    def exists(self) -> bool:
+        """Whether there is a file, a directory or a link, even one that dangles."""
+        return self.status() is not None
+
+    def directory_id(self, layered: bool) -> DirectoryId:
+        return DirectoryId()
+
+    # Reading and writing.
+
+    @abstractmethod
+    def open(self, mode: Literal["r", "r+", "a"] = "r", *, within: str | None = None) -> File:
+        """Open a file; mode "a" makes it if need be. Refuse a link that leads out of `within`."""
+
+    @abstractmethod
+    def stream(self) -> BinaryIO:
+        """Open a file for a library that reads file objects."""
+
+    def local_path(self) -> str:
+        """The path for a library that opens it by itself."""
+        raise self._lacks("a path on a local disk")
+
+    def read_batch(self, requests: Iterable[Ranges]) -> list[bytes]:
+        """Read ranges of several files of this back end, which may fetch them all at once."""
+        found = []
+        for file, offsets, sizes in requests:
+            found += file.read_ranges(offsets, sizes)
+        return found
+
+    @abstractmethod
+    def create(self, *parts: Buffer) -> File:
+        """Give an unpublished file these contents. Repeating that, even concurrently, is harmless."""
+
+    @abstractmethod
+    def replace_file(
+        self,
+        parts: Sequence[Buffer],
+        confirm: Callable[[], object] = lambda: None,
+        tag: str = "",
+        neighbour: str = "",
+    ) -> None:
+        """Replace a file in one durable step. It keeps its permissions, or takes its neighbour's.
+
+        `confirm` runs just before that step, and raises if the directory is not the one meant.
+        Writers on one host with the same `tag` must take turns.
+        """
+
+    @abstractmethod
+    def remove(self) -> None:
+        """Remove a file or a link."""
+
+    def sync(self, paths: Iterable[str] | None = None) -> None:
+        """Make files and directories of this back end durable: `paths`, or else this one."""
+
+    def make_directories(self, *, published: bool = False) -> None:
+        """Make a directory and those above it: if `published`, durably and as open as its parent."""
+
+    # Changes to a published tree, which a back end may lack.
+
+    def locked(
+        self, *, create: bool = True, neighbour: str = "", directory: bool = False
+    ) -> AbstractContextManager[None]:
+        """Hold the lock of a file or `directory`. A new lock file is as open as its `neighbour`."""
+        raise self._lacks("file locks")
+
+    def move(self, dest: "Location", *, replace: bool = False) -> None:
+        """Rename in one step, and make the new name durable."""
+        raise self._lacks("renaming")
+
+    def build_tree(
+        self, build: Callable[[Self], list[str]], confirm: Callable[[], object], neighbour: str
+    ) -> None:
+        """Make a directory appear whole. `build` fills a hidden one, and returns what to sync."""
+        raise self._lacks("renaming")
+
+    def remove_tree(self, group: str, markers: Iterable[str]) -> None:
+        """Take a directory out of `group` in one step, if need be by removing its `markers` first."""
+        raise self._lacks("renaming")
+
+    def clone(self, dest: "Location") -> None:
+        """Copy a file to a new name, as cheaply as can be."""
+        raise self._lacks("cloning")
+
+    # Links and permissions.
+
+    def is_link(self) -> bool:
+        return False
+
+    def absolute(self) -> Self:
+        return self
+
+    def resolved(self) -> Self:
+        """The same place, absolute and free of links."""
+        return self
+
+    def confined(self, within: str) -> Self:
+        """Like `resolved`, but refuse a link that dangles or leads out of `within`."""
+        return self
+
+    def check_unshared(self, root: str) -> None:
+        """Refuse to change a file of the store at `root` if a cache owns its contents."""
+
+    def is_writable(self) -> bool:
+        return True
+
+    def keeping_access(self, neighbour: str) -> AbstractContextManager[None]:
+        """Let a library replace the file, which keeps its permissions or takes its neighbour's."""
+        return nullcontext()
+
+    def inherit_access(self, old: str) -> None:
+        """Take the permissions and owners of the file that this one is about to replace."""
+
+    # As the destination of a job.
+
+    @abstractmethod
+    def claim(self) -> "AbstractContextManager[Staging]":
+        """Wait for the turn to build it. Work is kept only if the job can resume from it."""
+
+    def clear(self) -> None:
+        """Wait for any job at work on it. Put back what one set aside, and remove what one left."""
+        with self.claim():
+            pass
+
+    def unfinished(self) -> str | None:
+        """Where a job that is running, or was stopped, keeps its work."""
+        return None
+
+    def set_aside(self) -> list[str]:
+        """Where the only whole version is, if a replacement has not finished."""
+        return []
+
+    def is_vacant(self) -> bool:
+        """Whether it is absent, an empty directory, or the remains of one that is being replaced."""
+        return not self.exists()
+
+    def check_place(self) -> None:
+        """Refuse a place that cannot be. Put back an old version that a killed job had set aside."""
+
+    def check_removable(self) -> None:
+        """Refuse to replace what is protected from change."""
+
+    def free_space(self) -> int | None:
+        """The bytes that can be written beside it, if that is known."""
+        return None
+
+    def mark(self) -> str | None:
+        """The text that `set_mark` noted."""
+        return None
+
+    def set_mark(self, text: str) -> None:
+        """Note a short text beside a file's contents, if the back end can."""
+
+
+class Staging:
+    """The right to build a destination, in a work directory that no reader takes for it."""
+
+    dest: Location
+    work: Location
+    worth_keeping = False  # whether a job that failed has finished work to resume from
+
+    @abstractmethod
+    def adopt(self, fingerprint: str | None) -> None:
+        """Take over abandoned work of the same job, remove any other, and make `work / "scratch"`."""
+
+    @abstractmethod
+    def empty(self) -> None:
+        """Remove output that nothing vouches for."""
+
+    @abstractmethod
+    def confirm(self) -> None:
+        """Raise if the work was taken away, since tasks would have begun it anew with gaps."""
+
+    @abstractmethod
+    def publish(self, built: Location, *, replace: bool, neighbour: str | None = None) -> None:
+        """Make synced output the destination in one durable step.
+
+        Unless it is to `replace` something, raise `FileExistsError` if the name is taken. It gets
+        the permissions of what it replaces, or of the file `neighbour`.
+        """
+
+    @abstractmethod
+    def publish_if_vacant(self, built: Location) -> None:
+        """Publish a directory, unless someone else has made the destination meanwhile."""
