@@ -9,7 +9,8 @@ from arraystore.formats import detect, suffixes
 from arraystore.formats.zarr import consolidated
 from arraystore.formats.zarr.group import group_document, write_group
 from arraystore.group import wrap
-from arraystore.storage import files, staging
+from arraystore.storage.backends import locate
+from arraystore.storage.location import Location
 
 
 def open(
@@ -31,9 +32,9 @@ def open(
         raise UsageError(f"mode must be 'r', 'r+' or 'a', not {mode!r}")
     if missing not in ("error", "fill"):
         raise UsageError(f"missing must be 'error' or 'fill', not {missing!r}")
-    full = detect.path_of(path)
+    full = locate(path)
     with naming(full):
-        if staging.is_vacant(full):
+        if full.is_vacant():
             _handle_absent(full, mode)
         options = {
             "use_map": mmap,
@@ -43,42 +44,35 @@ def open(
         return wrap(detect.open_given(path, writable=mode != "r", **options))
 
 
-def _handle_absent(path: str, mode: str) -> None:
-    from arraystore.jobs.publish import destination
-
-    if mode != "r" and staging.set_aside(path):
-        staging.clear(path)
-        if not staging.is_vacant(path):
+def _handle_absent(path: Location, mode: str) -> None:
+    if mode != "r" and path.set_aside():
+        path.clear()
+        if not path.is_vacant():
             return
     if mode != "a":
-        if aside := staging.set_aside(path):
+        if aside := path.set_aside():
             raise NoSuchFileError(
                 f"{path} does not exist: a job that was replacing it has moved it to {aside[0]}. "
                 "If that job was killed, run it again, or open with mode 'r+' to put it back"
             )
-        if not os.path.lexists(path) and os.path.isdir(staging.directory_for(path)):
+        if not path.exists() and (work := path.unfinished()):
             raise NoSuchFileError(
                 f"{path} does not exist: the job that writes it is still running, or was stopped "
-                f"and must be run again. Its work is in {staging.directory_for(path)}"
+                f"and must be run again. Its work is in {work}"
             )
         return
     if suffixes.named_kind(path) in ("npy", "hdf5"):
         raise UsageError(
             f"mode 'a' makes a store, and {path} is not named like one; use convert or export"
         )
-    destination.check_place(path)
+    path.check_place()
     suffixes.warn_if_misnamed_store(path)
-    with staging.claim(path) as claimed:
-        built = f"{claimed.work}/out"
-        os.mkdir(built)
-        files.sync_paths(write_group(built, group_document({"top": True})))
-        try:
-            with consolidated.changing(os.path.dirname(path)):
-                os.rename(built, path)  # which replaces an empty directory, and nothing else
-        except OSError:
-            if staging.is_vacant(path):
-                raise
-        files.sync_paths([os.path.dirname(path)])
+    with path.claim() as claimed:
+        built = claimed.work / "out"
+        built.make_directories()
+        built.sync(write_group(built, group_document({"top": True})))
+        with consolidated.changing(path.parent):
+            claimed.publish_if_vacant(built)
 
 
 def concat(

@@ -6,8 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from arraystore.storage import system
-from arraystore.storage.files import File
+from arraystore.storage.backends import local
 
 
 class Timing(NamedTuple):
@@ -61,5 +60,7 @@ def files_under(path: str) -> list[str]:
 
 def chill(path: str) -> bool:
     """Drop a file or directory from the page cache. Return whether that worked for most of it."""
-    outcomes = [(file.size(), system.drop_cache(file.fd)) for file in map(File, files_under(path))]
+    outcomes = [
+        (file.size, file.drop_cache()) for file in (local(p).open() for p in files_under(path))
+    ]
     return max(outcomes)[1]

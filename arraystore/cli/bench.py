@@ -29,6 +29,7 @@ from arraystore.model.references import readable
 from arraystore.sources.filters import Choice
 from arraystore.sources.tree import Item, Tree
 from arraystore.storage import system
+from arraystore.storage.backends import locate
 from arraystore.units import parse_size, show_size, whole
 
 _MOST_DATASETS = 4
@@ -39,10 +40,10 @@ def run(
     file: str, include: tuple[str, ...], sample: str, seconds: float, workers: int | None,
     directory: str | None, as_json: bool, plot: str | None, follow_external: bool,
 ) -> None:  # fmt: skip
-    path, size = detect.path_of(file), parse_size(sample, "sample")
+    path, size = locate(file), parse_size(sample, "sample")
     workers = whole(max(2, min(4, system.usable_cpus())) if workers is None else workers, "workers")
     if plot:
-        _check_plot(detect.path_of(plot), path)
+        _check_plot(locate(plot), path)
     choice = Choice(include)
     tree = Tree(detect.open_given(file, follow_external=follow_external), choice)
     choice.check_used(path)

@@ -1,7 +1,6 @@
 """The `convert` and `export` commands."""
 
 import contextlib
-import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import click
 
 from arraystore.errors import StorageError, UsageError, optional
-from arraystore.formats import chunking, detect
+from arraystore.formats import chunking
 from arraystore.jobs.copy import api, conversion
 from arraystore.jobs.planning.plan import Needs
 from arraystore.jobs.publish import destination
@@ -18,7 +17,8 @@ from arraystore.jobs.runtime.budget import Budget
 from arraystore.sources import joining
 from arraystore.sources.filters import Choice
 from arraystore.sources.source import Source
-from arraystore.storage.files import is_within
+from arraystore.storage.backends import locate
+from arraystore.storage.location import Location, is_within
 from arraystore.units import show_size
 
 
@@ -89,7 +89,7 @@ def run(
 
 
 def _dry_run(command: str, given: Any, dest: str, executor: Any, options: dict[str, Any]) -> str:
-    path, storage = detect.path_of(dest), (options["chunks"], options["compression"])
+    path, storage = locate(dest), (options["chunks"], options["compression"])
     if command == "convert":
         sink = conversion.store_sink(path, options["format"], *storage)
     else:
@@ -99,22 +99,22 @@ def _dry_run(command: str, given: Any, dest: str, executor: Any, options: dict[s
         given, choice, options["join"], options["follow_external"], options["csv"], options["along"]
     )
     budget = Budget.of(executor, options["workers"], options["memory"])
-    destination.check_place(path)
+    path.check_place()
     destination.check_apart(path, source.paths)
     plan, inputs = conversion.prepare(source, sink, Job(path, options["overwrite"], budget, False))
     needs = plan.needs()
     lines = _needed(needs, budget, streamed=source.stream is not None)
     if others := [p for p in inputs.paths or () if _is_other_file(p, source)]:
         lines += ["other files read:", *(f"  {other}" for other in others)]
-    if os.path.lexists(path):
+    if path.exists():
         lines.append(f"{dest} exists{', and would be replaced' if options['overwrite'] else ''}")
     else:
         destination.check_room(path, needs.disk_certain)
     return "\n".join(lines)
 
 
-def _is_other_file(path: str, source: Source) -> bool:
-    return os.path.exists(path) and not any(is_within(path, named) for named in source.paths)
+def _is_other_file(path: Location, source: Source) -> bool:
+    return path.is_reachable() and not any(is_within(path, named) for named in source.paths)
 
 
 def _needed(needs: Needs, budget: Budget, streamed: bool) -> list[str]:

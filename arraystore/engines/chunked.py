@@ -12,7 +12,7 @@ from arraystore.engines import ragged, threads
 from arraystore.engines.chunks import ChunkCoder
 from arraystore.errors import DamagedError
 from arraystore.indexing.selection import Piece, Selection, Shape, blank, pieces
-from arraystore.storage.files import Buffer
+from arraystore.storage.file import Buffer
 from arraystore.units import KIB, MIB
 
 _SMALLEST_GROUP = 64 * KIB

@@ -13,7 +13,7 @@ import numpy as np
 from arraystore.engines.codecs import LARGEST_RAGGED_CHUNK, Chain
 from arraystore.errors import UnsupportedError
 from arraystore.indexing.selection import Shape, blank, boxes, cut, grid_shape, whole_box
-from arraystore.storage.files import Buffer, as_bytes
+from arraystore.storage.file import Buffer, as_bytes
 from arraystore.units import show_size
 
 _NUMBER = struct.Struct("<I")

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from arraystore.forking import fork_safe_lock
-from arraystore.storage.files import Buffer
+from arraystore.storage.file import Buffer
 from arraystore.units import GIB, KIB
 
 LARGEST_RAGGED_CHUNK = GIB

@@ -6,18 +6,15 @@ The caller checks that the file is long enough before each read: a mapping of a 
 short during a read raises a bus error, which Python cannot catch.
 """
 
-import errno
 import itertools
 import math
 import mmap
-import os
 import time
 from typing import Any
 
 import numpy as np
 
 from arraystore.engines import readahead, threads
-from arraystore.errors import naming
 from arraystore.indexing.keys import checked_index, checked_indices
 from arraystore.indexing.selection import (
     Piece,
@@ -30,8 +27,7 @@ from arraystore.indexing.selection import (
     run_shape,
     strides,
 )
-from arraystore.storage import system
-from arraystore.storage.files import File, as_bytes
+from arraystore.storage.file import File, as_bytes
 from arraystore.units import KIB, MIB
 
 _SHARE = MIB  # a thread is worth waking for this much copying
@@ -52,7 +48,7 @@ class Region:
         self, file: File, offset: int, shape: Shape, dtype: np.dtype, *, use_map: bool = True
     ) -> None:
         self.file, self.offset, self.shape, self.dtype = file, offset, shape, dtype
-        self.use_map = use_map
+        self.use_map, self._try_read = use_map and file.mappable, file.try_read
         self.row_shape = shape[1:]
         self.row_bytes = math.prod(self.row_shape) * dtype.itemsize
         self.end = offset + math.prod(shape) * dtype.itemsize
@@ -65,18 +61,15 @@ class Region:
     def _mapped_rows(self) -> np.ndarray:
         """The array as rows of bytes. `np.take` would first copy all of an unaligned typed array."""
         if self._rows is None:
-            self._map, raw = self._map_bytes(self.offset, self.end, mmap.ACCESS_READ)
+            self._map, raw = self._map_bytes(self.offset, self.end, False)
             self._rows = raw.reshape(-1, self.row_bytes)
         return self._rows
 
-    def _map_bytes(self, start: int, stop: int, access: int) -> tuple[mmap.mmap, np.ndarray]:
+    def _map_bytes(self, start: int, stop: int, writable: bool) -> tuple[mmap.mmap, np.ndarray]:
         skip = start % mmap.ALLOCATIONGRANULARITY
-        if self.file.size() < stop:
+        if self.file.current_size() < stop:
             raise self.file.cut_short(stop)
-        with naming(self.file.path):
-            mapping = mmap.mmap(
-                self.file.fd, stop - start + skip, access=access, offset=start - skip
-            )
+        mapping = self.file.map(start - skip, stop - start + skip, writable)
         return mapping, np.frombuffer(mapping, np.uint8, offset=skip)
 
     def row(self, index: int) -> np.ndarray:
@@ -118,7 +111,7 @@ class Region:
             return np.empty(shape, self.dtype)
         # For rows of a MiB or more, the kernel's own read-ahead is quicker than announcing.
         if size < MIB and (now := time.monotonic()) > self._warm_until:
-            if readahead.is_cold(self.file.fd, self.offset + int(rows[-1]) % self.shape[0] * size):
+            if self.file.is_cold(self.offset + int(rows[-1]) % self.shape[0] * size):
                 self._announce(checked_indices(rows, self.shape[0]))
             else:
                 self._warm_until = now + _TRUSTED_SECONDS
@@ -138,8 +131,7 @@ class Region:
             if mapped is not None:
                 mapped.take(some, 0, into, "clip")  # the default mode copies twice
             else:
-                for row, target in zip(some.tolist(), into, strict=True):
-                    self.file.read_into(self.offset + row * size, target)
+                self.file.read_rows((self.offset + some * size).tolist(), into)
 
         threads.spread(copy, range(0, count, step))
         return out
@@ -164,14 +156,14 @@ class Region:
         gaps = np.flatnonzero((np.diff(rows) - 1) * self.row_bytes > mmap.PAGESIZE)
         first, last = rows[np.r_[0, gaps + 1]], rows[np.r_[gaps, -1]]
         offsets, sizes = self.offset + first * self.row_bytes, (last - first + 1) * self.row_bytes
-        readahead.announce(self.file.fd, offsets.tolist(), sizes.tolist())
+        self.file.announce(offsets.tolist(), sizes.tolist())
         if self.row_bytes < _SMALL_ROW:
-            self._sweep.advance(self.file.fd, len(offsets))
+            self._sweep.advance(self.file, len(offsets))
 
     def _read_run(self, offset: int, out: Any) -> None:
         size = out.nbytes
         try:
-            if size < 2 * _SHARE and os.preadv(self.file.fd, (out,), offset) == size:
+            if size < 2 * _SHARE and self._try_read((out,), offset) == size:
                 return
         except (ValueError, OSError):
             pass  # dates have no buffer protocol; and the longer way words any error
@@ -242,10 +234,8 @@ class Region:
             start, shape = self._window(chunk, windows)
             values, size = block[outer], math.prod(shape) * self.dtype.itemsize
             scattered = values.size // _run_length(inner, shape) > max(64, size // (8 * KIB))
-            with naming(self.file.path):
-                mappable = scattered and self.use_map and system.reserve(self.file.fd, start, size)
-            if mappable:
-                raw = self._map_bytes(start, start + size, mmap.ACCESS_WRITE)[1]
+            if scattered and self.use_map and self.file.reserve(start, size):
+                raw = self._map_bytes(start, start + size, True)[1]
                 inner.put(np.ndarray(shape, self.dtype, raw), values)
             else:
                 self._write_runs(start, shape, inner, values)
@@ -269,18 +259,12 @@ class Region:
 
         POSIX promises that a hole reads as zeros, and a system that cannot tell reports none.
         """
-        found, at = list[list[int]](), self.offset
-        while at < self.end:
-            try:
-                first = os.lseek(self.file.fd, at, os.SEEK_DATA)
-            except OSError as error:  # ENXIO: no more data; otherwise the system cannot tell
-                if self.file.size() < self.end:
-                    raise self.file.cut_short(self.end) from None
-                return found if error.errno == errno.ENXIO else [[0, self.shape[0]]]
-            at = os.lseek(self.file.fd, first, os.SEEK_HOLE)
-            low, high = first - self.offset, min(at, self.end) - self.offset
-            if low < high:
-                found.append([low // self.row_bytes, -(-high // self.row_bytes)])
+        found = [
+            [(start - self.offset) // self.row_bytes, -(-(stop - self.offset) // self.row_bytes)]
+            for start, stop in self.file.data_ranges(self.offset, self.end)
+        ]
+        if self.file.current_size() < self.end:
+            raise self.file.cut_short(self.end)
         return found
 
 

@@ -4,7 +4,7 @@ import mmap
 from contextlib import suppress
 from typing import Any
 
-from arraystore.storage.files import File
+from arraystore.storage.file import File
 
 _VISITS_BEFORE_MAPPING = 3  # a file that is opened for one batch is not worth a mapping
 
@@ -17,7 +17,7 @@ class Picker:
     """
 
     def __init__(self, file: File, use_map: bool) -> None:
-        self._file, self._visits = file, 0 if use_map else -(1 << 62)
+        self._file, self._visits = file, 0 if use_map and file.mappable else -(1 << 62)
         self._map: mmap.mmap | None = None
 
     def __getitem__(self, part: slice) -> bytes:
@@ -29,8 +29,7 @@ class Picker:
             self._visits += 1
             if self._visits == _VISITS_BEFORE_MAPPING:
                 with suppress(OSError, ValueError):  # without a mapping it is only slower
-                    size = self._file.status.st_size
-                    self._map = mmap.mmap(self._file.fd, size, access=mmap.ACCESS_READ)
+                    self._map = self._file.map(0, self._file.size)
                     self._map.madvise(mmap.MADV_RANDOM if copying else mmap.MADV_NORMAL)
             return self
         return self._map if copying else memoryview(self._map)

@@ -1,7 +1,6 @@
 """Tell what a path holds by its contents, and open it."""
 
 import os
-import stat
 
 from arraystore.errors import (
     DamagedError,
@@ -10,38 +9,24 @@ from arraystore.errors import (
     StaleError,
     UnknownFormatError,
     UsageError,
-    WrongTypeError,
 )
 from arraystore.formats import npy
 from arraystore.formats.zarr import documents, group
 from arraystore.model.nodes import Node
-from arraystore.storage import paths
-from arraystore.storage.files import File
-from arraystore.storage.staging import STAGING_SUFFIX
+from arraystore.storage.backends import locate, spelled
+from arraystore.storage.location import STAGING_SUFFIX, Location
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
-def path_of(given: object) -> str:
-    """A user's path, made absolute and free of links, so that it means the same in any process."""
-    if not isinstance(given, str | bytes | os.PathLike):
-        raise WrongTypeError(f"expected a path, not {type(given).__name__}")
-    text = os.fsdecode(given)
-    if not text or "\0" in text:
-        raise UsageError(f"{text!r} cannot be a path")
-    if "://" in text and not os.path.exists(text):
-        raise UsageError(f"{text} is a URL, and arraystore reads and writes local paths only")
-    return os.path.realpath(os.path.expanduser(text))
-
-
-def kind_of(path: str) -> str | None:
+def kind_of(path: Location) -> str | None:
     """One of "zarr", "npy", "hdf5" and "parquet", or None."""
-    if os.path.isdir(path):
+    if path.is_dir():
         return "zarr" if documents.metadata_file(path) else None
-    if not paths.exists(path):
+    if not path.exists():
         raise NoSuchFileError(f"no such file or directory: {path}")
-    file = File(path)
-    size = file.status.st_size
+    file = path.open()
+    size = file.size
     start = file.read(0, min(8, size))
     if start.startswith(npy.MAGIC):
         return "npy"
@@ -55,12 +40,12 @@ def kind_of(path: str) -> str | None:
 
 def open_given(given: str | os.PathLike[str], **options: bool) -> Node:
     """Open a user's path. If that is a link, the files that an HDF5 file names lie beside it."""
-    return open_path(path_of(given), os.path.expanduser(os.fsdecode(given)), **options)
+    return open_path(locate(given), spelled(given), **options)
 
 
 def open_path(
-    path: str,
-    named: str | None = None,
+    path: Location,
+    named: Location | None = None,
     *,
     writable: bool = False,
     use_map: bool = True,
@@ -83,16 +68,16 @@ def open_path(
         raise
 
 
-def _version(path: str) -> tuple[int, int] | None:
+def _version(path: Location) -> tuple[int | str, int] | None:
     """What differs once another file or directory has the name, even with a reused inode number."""
     try:
-        status = os.lstat(path)
+        status = path.status()
     except OSError:  # opening it will say why
         return None
-    return status.st_ino, status.st_ctime_ns if stat.S_ISDIR(status.st_mode) else 0
+    return status and (status.identity, status.status_changed if path.is_dir() else 0)
 
 
-def _open(store: documents.Store, named: str) -> Node:
+def _open(store: documents.Store, named: Location) -> Node:
     path, writable, use_map, _, follow_external = store
     kind = kind_of(path)
     if kind == "zarr":
@@ -101,7 +86,7 @@ def _open(store: documents.Store, named: str) -> Node:
         return npy.open_npy(path, writable=writable, use_map=use_map)
     if kind == "parquet":
         raise UsageError(f"{path} is a Parquet file, which cannot be opened in place; convert it")
-    if kind is None and os.path.isdir(path):
+    if kind is None and path.is_dir():
         raise DamagedError(f"{path} is not HDF5, .npy or Zarr: it is a directory without zarr.json")
     if kind is None:
         raise UnknownFormatError(

@@ -2,10 +2,8 @@
 
 import ast
 import math
-import os
 import re
 import struct
-import time
 import warnings
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -19,15 +17,14 @@ from arraystore.errors import (
     StaleError,
     UnsupportedError,
     interpreting,
-    naming,
 )
 from arraystore.indexing.maps import IndexMap, Stride
 from arraystore.indexing.selection import Selection, Shape
 from arraystore.model import dtypes
 from arraystore.model.nodes import ArrayNode
-from arraystore.storage import files, locks, system
 from arraystore.storage.cache import Cache
-from arraystore.storage.files import File
+from arraystore.storage.file import File
+from arraystore.storage.location import Location
 from arraystore.units import KIB
 from arraystore.virtual.views import View
 
@@ -78,8 +75,8 @@ def _literal(text: str) -> Any:
         return ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", text))
 
 
-def _identity(file: File) -> tuple[int, float | None]:
-    return file.status.st_ino, system.birth(file.fd)
+def _identity(file: File) -> tuple[int | str, float | None]:
+    return file.status.identity, file.birth()
 
 
 def read_header(file: File) -> Header:
@@ -109,8 +106,7 @@ def read_header(file: File) -> Header:
 
 def region_in(file: File, offset: int, shape: Shape, dtype: np.dtype, use_map: bool) -> Region:
     """The array that follows a header, read through a mapping if that is both wanted and safe."""
-    with naming(file.path):
-        safe = system.may_map(file.fd, offset, offset + math.prod(shape) * dtype.itemsize)
+    safe = file.may_map(offset, offset + math.prod(shape) * dtype.itemsize)
     return Region(file, offset, shape, dtype, use_map=use_map and safe)
 
 
@@ -118,26 +114,21 @@ def map_region(region: Region, writable: bool) -> np.ndarray:
     """A region as an `np.memmap`. For writing its space is reserved, or a full disk would crash."""
     if region.end == region.offset:
         return np.empty(region.shape, region.dtype)
-    file = region.file
-    with naming(file.path):
-        if writable:
-            system.reserve(file.fd, region.offset, region.end - region.offset)
-        with open(file.fd, "r+b" if writable else "rb", closefd=False) as stream:
-            stream.raw.name = file.path  # type: ignore[attr-defined]
-            mode = "r+" if writable else "r"
-            return np.memmap(stream, region.dtype, mode, region.offset, region.shape)  # type: ignore[call-overload]
+    if writable:
+        region.file.reserve(region.offset, region.end - region.offset)
+    return region.file.memmap(region.offset, region.shape, region.dtype, writable)
 
 
 class NpyArray(ArrayNode):
     """A `.npy` file, with its axes reversed if it is in Fortran order."""
 
     why_read_only = READ_ONLY
-    location: str
+    location: Location
 
-    def __init__(self, path: str, *, writable: bool, use_map: bool) -> None:
+    def __init__(self, path: Location, *, writable: bool, use_map: bool) -> None:
         # An overlay file system makes a new file when one is first opened for writing.
-        file = File(path, os.O_RDWR if writable else os.O_RDONLY)
-        if writable and not file.status.st_mode & 0o222:  # The system lets root write regardless.
+        file = path.open("r+" if writable else "r")
+        if writable and not file.status.writable:  # The system lets root write regardless.
             raise ReadOnlyError(
                 f"cannot change {path}: it is read-only. If it is in a cache, make a copy first, "
                 "as with `git annex unlock` or `dvc unprotect`"
@@ -160,22 +151,21 @@ class NpyArray(ArrayNode):
         region: Region | None = self._open.get(writing)
         if region is not None and region.file.settled and not region.file.changed():
             return region
-        held, moment = region.file if region else None, time.time_ns()
+        held = region.file if region else None
         if held is not None and not held.detached() and held.still_named():
             file = held
-            file.refresh()
-            file.settled |= not file.indirect and files.is_settled(file.status, moment)
+            file.refresh(settle=True)
         else:
-            region, file = None, File(self.location, os.O_RDWR if writing else os.O_RDONLY)
+            region, file = None, self.location.open("r+" if writing else "r")
         self._open.pop(writing, None)
-        if held is not None and file.layered and file.status.st_ino == self._identity[0]:
+        if held is not None and file.layered and file.status.identity == self._identity[0]:
             # No other file can have had the number while we held it, so this one was copied up.
             self._identity = _identity(file)
         if _identity(file) != self._identity or read_header(file) != self.header:
             raise StaleError(f"{self.location} was replaced after it was opened; open it again")
         if region is None:
             region = region_in(file, self.header.size, self.shape, self.dtype, self.use_map)
-        if file.status.st_size < region.end:
+        if file.size < region.end:
             raise file.cut_short(region.end)
         return self._open.keep(writing, region)
 
@@ -189,19 +179,19 @@ class NpyArray(ArrayNode):
         raise UnsupportedError(f"{self.location} is a .npy file, which cannot hold attributes")
 
     def locked(self) -> AbstractContextManager[None]:
-        return locks.locked(self.location, create=False)
+        return self.location.locked(create=False)
 
     def memmap(self) -> np.ndarray:
         return map_region(self.region(self.writable), self.writable)
 
-    def files(self) -> list[str]:
+    def files(self) -> list[Location]:
         return [self.location]
 
     def stored_bytes(self) -> int:
-        return self.region().file.size()
+        return self.region().file.current_size()
 
 
-def open_npy(path: str, *, writable: bool, use_map: bool) -> ArrayNode:
+def open_npy(path: Location, *, writable: bool, use_map: bool) -> ArrayNode:
     node = NpyArray(path, writable=writable, use_map=use_map)
     if not node.header.fortran:
         return node

@@ -12,7 +12,7 @@ from arraystore.errors import OutOfRangeError, UsageError, WrongTypeError
 from arraystore.indexing.selection import Shape
 from arraystore.model import dtypes
 from arraystore.model.references import Reference
-from arraystore.storage.files import as_bytes
+from arraystore.storage.file import as_bytes
 
 
 def objects(items: list[Any], shape: Shape, dtype: np.dtype | type = object) -> np.ndarray:

@@ -19,6 +19,7 @@ from arraystore.model.attributes import Attribute
 from arraystore.model.hints import StorageHints
 from arraystore.model.references import Reference
 from arraystore.model.runs import Runs
+from arraystore.storage.location import Location
 
 DEEPEST_NESTING = 200
 MOST_LINKS_IN_A_ROW = 16  # as in libhdf5
@@ -40,7 +41,7 @@ class Node:
     """Something that has a name and attributes."""
 
     name = "/"  # its path from the root of its file or store
-    location: str | None = None  # its file or directory
+    location: Location | None = None  # its file or directory
     writable = False
     why_read_only = "it is not stored in a form that can be changed"
 
@@ -69,7 +70,7 @@ class Node:
         """The group from which its references and absolute links count."""
         return None
 
-    def files(self) -> list[str] | None:
+    def files(self) -> list[Location] | None:
         """Every file that its own contents depend on, or None if they are not all in files."""
         return None
 
@@ -191,7 +192,7 @@ class GroupNode(Node):
         """What `name` stands for in this group, or None."""
         raise NotImplementedError
 
-    def link_files(self, link: ExternalLink) -> list[str]:
+    def link_files(self, link: ExternalLink) -> list[Location]:
         """The files whose appearing or changing could make a dangling link resolve."""
         return []
 

@@ -3,7 +3,7 @@
 import glob
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +19,8 @@ from arraystore.sources.joining.axes import Along, checked
 from arraystore.sources.joining.groups import Groups
 from arraystore.sources.streams import Stream
 from arraystore.sources.tree import Item, Outside, Tree
+from arraystore.storage.backends import locate, spelled
+from arraystore.storage.location import Location
 from arraystore.virtual.by_rows import by_rows
 from arraystore.virtual.memory import MemoryArray, MemoryGroup
 from arraystore.virtual.sparse import SparseRows, as_group, from_scipy, is_scipy
@@ -76,12 +78,12 @@ def fields_of(tree: Tree) -> dict[str, ArrayNode]:
     return found
 
 
-def expand(pattern: str | os.PathLike) -> list[str] | None:
+def expand(pattern: str | os.PathLike) -> list[Location] | None:
     """The paths that a pattern matches, in natural order. None if it is just a path."""
-    text = os.path.expanduser(os.fspath(pattern))
-    if os.path.lexists(text) or not glob.has_magic(text):
+    text = spelled(pattern)
+    if not glob.has_magic(text) or text.exists():
         return None
-    if found := glob.glob(text, recursive=True):
+    if found := text.glob():
         return sorted(found, key=joining.natural)
     raise NoSuchFileError(f"no file matches {text}")
 
@@ -103,7 +105,7 @@ def named_parts(parts: Any, follow_external: bool = False) -> Iterator[tuple[str
         )
     for number, part in enumerate(parts):
         node = as_node(part, follow_external)
-        name = os.fspath(part) if is_path(part) else node.location or str(number)
+        name = str(os.fspath(part) if is_path(part) else node.location or number)
         inside = node.location and node.name != "/" and not node.location.endswith(node.name)
         yield f"{name}:{node.name[1:]}" if inside else name, node
 
@@ -143,18 +145,17 @@ class Source:
         self.outside: Outside | None = None  # set by a job whose destination has objects already
         self.label = os.fspath(given) if is_path(given) else "the source"
         listed = isinstance(given, list | tuple) and len(given) > 0
+        self._names: Sequence[str] | None = None
         if is_path(given):
             self._names = expand(given)
         elif listed and all(map(is_path, given)):
             self._names = [path for each in given for path in expand(each) or [os.fspath(each)]]
-        else:
-            self._names = None
         self._many = self._names is not None or (listed and all(map(_is_stored, given)))
         # The files or directories named, if the source is given by path.
-        spelled = self._names or ([given] if is_path(given) else [])
-        self.paths = list(map(detect.path_of, spelled))
+        named = self._names or ([given] if is_path(given) else [])
+        self.paths = list(map(locate, named))
         # A table is known by its suffix, which the target of a link may lack.
-        self._unresolved = [os.path.abspath(os.path.expanduser(path)) for path in spelled]
+        self._unresolved = [spelled(path).absolute() for path in named]
         self.recipe: Any = [
             self._names,
             join,
@@ -195,12 +196,16 @@ class Source:
             self.recipe = [self.recipe, [(item.path, item.node.recipe()) for item in tree.items]]
         return tree
 
-    def files(self, tree: Tree) -> list[str] | None:
+    def files(self, tree: Tree) -> list[Location] | None:
         """Every file that the job reads, or None if it reads anything else."""
         if self.stream is not None:
             return self._table_files if self.paths else None
         found = tree.files()
-        return None if found is None else sorted({*found, *filter(os.path.isfile, self.paths)})
+        return (
+            None
+            if found is None
+            else sorted({*found, *(path for path in self.paths if path.is_file())})
+        )
 
     def _is_stream(self) -> bool:
         given = self._given

@@ -5,7 +5,6 @@ import copy
 import errno
 import glob
 import itertools
-import os
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -29,6 +28,7 @@ from arraystore.model.nodes import (
 )
 from arraystore.model.references import UNNAMED, Reference, is_unnamed, readable
 from arraystore.sources.filters import Choice, has_member
+from arraystore.storage.location import Location
 
 # Given a node and the path by which it refers to an object that is not copied, this gives the path
 # of that object in the destination, or "".
@@ -115,7 +115,7 @@ class Tree:
         part.root, part.items = root, items
         return part
 
-    def files(self) -> list[str] | None:
+    def files(self) -> list[Location] | None:
         """Every file that the chosen objects depend on, or None if some are not in files."""
         found = dict.fromkeys(self._link_files)
         for item in self.items:
@@ -248,7 +248,7 @@ class Tree:
             if target is None or target.identity in self._placed:
                 continue
             # Only HDF5 keeps the remains of deleted objects. In a store, damage is an error.
-            in_hdf5 = os.path.isfile(target.location or "")
+            in_hdf5 = target.location is not None and target.location.is_file()
             if in_hdf5 and not _is_readable(target):
                 continue
             name, known = f"{UNNAMED}{next(self._numbers)}", len(self.problems)

@@ -7,11 +7,16 @@ from arraystore.storage.disk import LocalLocation
 from arraystore.storage.location import Location
 
 
+def local(path: str) -> Location:
+    """A path on this host, such as a library reports."""
+    return LocalLocation(path)
+
+
 def spelled(given: str | bytes | os.PathLike[str]) -> Location:
     """A path or a pattern as the user gave it, with its links, and perhaps relative."""
     if isinstance(given, Location):
         return given
-    return LocalLocation(os.path.expanduser(os.fsdecode(given)))
+    return local(os.path.expanduser(os.fsdecode(given)))
 
 
 def locate(given: object) -> Location:

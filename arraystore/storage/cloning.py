@@ -1,9 +1,7 @@
 """Copy a local file as cheaply as its file system allows."""
 
-import errno
 import fcntl
 import os
-from collections.abc import Iterator
 
 from arraystore.storage import system
 from arraystore.storage.files import LocalFile
@@ -18,7 +16,9 @@ def clone(source: Location, dest: Location) -> None:
     """Make `dest`, which must not exist: a reflink if possible, or else a copy with the same holes."""
     old = LocalFile(source)
     new = LocalFile(dest, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
-    os.fchmod(new.fd, os.fstat(old.fd).st_mode & 0o777 | 0o600)  # so that private data stays private
+    os.fchmod(
+        new.fd, os.fstat(old.fd).st_mode & 0o777 | 0o600
+    )  # so that private data stays private
     if _reflink(old, new):
         return
     new.truncate(old.size)

@@ -4,7 +4,7 @@ import errno
 import glob
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import BinaryIO, Literal, Self
 
@@ -38,6 +38,9 @@ class LocalLocation(Location):
 
     def is_link(self) -> bool:
         return os.path.islink(self)
+
+    def is_reachable(self) -> bool:
+        return os.path.exists(self)
 
     def is_writable(self) -> bool:
         return access.find_read_only(self) is None
@@ -101,7 +104,7 @@ class LocalLocation(Location):
         dest.parent.sync()
 
     def build_tree(
-        self, build: Callable[[Self], list[str]], confirm: Callable[[], object], neighbour: str
+        self, build: Callable[[Self], Sequence[str]], confirm: Callable[[], object], neighbour: str
     ) -> None:
         hidden = self.at(neighbour).parent / ".arraystore-new"
         shutil.rmtree(hidden, ignore_errors=True)

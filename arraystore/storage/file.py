@@ -163,7 +163,15 @@ class File:
         return False
 
     def announce(self, offsets: Iterable[int], sizes: Iterable[int]) -> None:
-        """Start fetching ranges that are about to be read."""
+        """Start fetching ranges that are about to be read, if the file `is_cold`.
+
+        They are then fetched side by side and exactly, where page faults would fetch one at a time
+        with a wide margin around each. On a warm cache announcing costs more than the read.
+        """
+
+    def drop_cache(self) -> bool:
+        """Make the next reads cold, for measuring. Return whether that worked."""
+        return False
 
     def may_map(self, start: int, stop: int) -> bool:
         """Whether reading a range through a mapping is possible and safe."""

@@ -15,9 +15,9 @@ import numpy as np
 
 from arraystore.errors import DamagedError, naming, storage_error
 from arraystore.storage import access, signatures, system
-from arraystore.storage.paths import confined
 from arraystore.storage.file import Buffer, File, Status, as_bytes
 from arraystore.storage.location import Location
+from arraystore.storage.paths import confined
 from arraystore.units import KIB
 
 MOST_SINGLE_SYNCS = 64
@@ -46,7 +46,9 @@ class LocalFile(File):
 
     mappable = True
 
-    def __init__(self, path: Location, flags: int = os.O_RDONLY, *, within: str | None = None) -> None:
+    def __init__(
+        self, path: Location, flags: int = os.O_RDONLY, *, within: str | None = None
+    ) -> None:
         """Open `path`. With `within`, refuse a symbolic link that leads out of that directory."""
         self.fd, self.path = -1, path
         self._opened, self.indirect = time.time_ns(), False
@@ -219,6 +221,9 @@ class LocalFile(File):
             for done in range(0, size, _LARGEST_ADVICE):
                 system.will_need(self.fd, offset + done, min(size - done, _LARGEST_ADVICE))
 
+    def drop_cache(self) -> bool:
+        return system.drop_cache(self.fd)
+
     def may_map(self, start: int, stop: int) -> bool:
         with naming(self.path):
             return system.may_map(self.fd, start, stop)
@@ -285,7 +290,11 @@ def create(path: Location, *parts: Buffer, like: access.Access | None = None) ->
 
 
 def replace(
-    path: Location, parts: Sequence[Buffer], confirm: Callable[[], object], tag: str, neighbour: str = ""
+    path: Location,
+    parts: Sequence[Buffer],
+    confirm: Callable[[], object],
+    tag: str,
+    neighbour: str = "",
 ) -> None:
     """Write beside the file and rename, reusing the name that a killed writer left behind.
 

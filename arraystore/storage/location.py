@@ -41,7 +41,7 @@ class Location(str):
         return type(self)(path)
 
     def __truediv__(self, name: str) -> Self:
-        return self.at(f"{self}/{name}")
+        return self.at(f"{self.rstrip('/')}/{name}")
 
     @property
     def parent(self) -> Self:
@@ -55,7 +55,7 @@ class Location(str):
     def _lacks(self, what: str) -> UnsupportedError:
         return UnsupportedError(f"this needs {what}, which {self} lacks; work on a local copy")
 
-    # Status and listing. None of these but `is_file` and `is_dir` takes an error for an absence.
+    # Status and listing. Only those named `is_...` take an error for an absence.
 
     @abstractmethod
     def status(self) -> Status | None:
@@ -148,7 +148,7 @@ class Location(str):
         raise self._lacks("renaming")
 
     def build_tree(
-        self, build: Callable[[Self], list[str]], confirm: Callable[[], object], neighbour: str
+        self, build: Callable[[Self], Sequence[str]], confirm: Callable[[], object], neighbour: str
     ) -> None:
         """Make a directory appear whole. `build` fills a hidden one, and returns what to sync."""
         raise self._lacks("renaming")
@@ -165,6 +165,10 @@ class Location(str):
 
     def is_link(self) -> bool:
         return False
+
+    def is_reachable(self) -> bool:
+        """Whether it leads to anything that we may look at."""
+        return self.is_file() or self.is_dir()
 
     def absolute(self) -> Self:
         return self
@@ -229,6 +233,12 @@ class Location(str):
 
     def set_mark(self, text: str) -> None:
         """Note a short text beside a file's contents, if the back end can."""
+
+
+def sync_all(paths: Sequence[Location]) -> None:
+    """Make files and directories of one back end durable."""
+    if paths:
+        paths[0].sync(paths)
 
 
 class Staging:

@@ -10,8 +10,8 @@ import stat
 from collections.abc import Iterator
 from typing import TypeVar
 
-from arraystore.storage.location import Location, is_within
 from arraystore.errors import DamagedError, ReadOnlyError, naming, storage_error
+from arraystore.storage.location import Location, is_within
 
 _L = TypeVar("_L", bound=Location)
 _ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG}
@@ -72,7 +72,9 @@ def check_unshared(path: str, root: str) -> None:
         )
 
 
-def walk(directory: _L, within: str, *, regular: bool = False, above: tuple[str, ...] = ()) -> Iterator[_L]:
+def walk(
+    directory: _L, within: str, *, regular: bool = False, above: tuple[str, ...] = ()
+) -> Iterator[_L]:
     """Everything under a directory but its subdirectories, through links that stay `within`."""
     if (real := os.path.realpath(directory)) in above:
         raise DamagedError(f"{directory} is a link to a directory that holds it")
@@ -85,7 +87,9 @@ def walk(directory: _L, within: str, *, regular: bool = False, above: tuple[str,
             if entry.is_symlink():
                 confined(entry.path, within)
             if entry.is_dir():
-                yield from walk(directory.at(entry.path), within, regular=regular, above=(*above, real))
+                yield from walk(
+                    directory.at(entry.path), within, regular=regular, above=(*above, real)
+                )
             elif regular and not entry.is_file() and exists(entry.path):
                 raise DamagedError(f"{entry.path} is not a regular file")
             else:

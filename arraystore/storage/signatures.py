@@ -7,15 +7,13 @@ a page, so there the signature holds a checksum of the contents as well.
 """
 
 import hashlib
-import os
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 
 from arraystore.errors import ReadOnlyError, naming
-from arraystore.storage import system
 from arraystore.storage.file import File, Status
 from arraystore.storage.location import Location
 from arraystore.units import MIB
@@ -38,7 +36,9 @@ def has_changed(path: Location, taken: Status | None) -> bool:
     """Whether a file has been written, replaced, made or removed since `take`."""
     if taken is None or taken.checksum is None:
         return path.status() != taken
-    return path.status() != replace(taken, checksum=None) or _checksum(path.open()) != taken.checksum
+    return (
+        path.status() != replace(taken, checksum=None) or _checksum(path.open()) != taken.checksum
+    )
 
 
 def tick(file_time: int) -> int:
@@ -53,7 +53,9 @@ def _armed(path: Location, signature: Status) -> Status:
         file = path.open()
     except ReadOnlyError:  # The job cannot read it either, so its times are enough.
         return signature
-    return signature if file.expose_mapped_writes() else replace(signature, checksum=_checksum(file))
+    return (
+        signature if file.expose_mapped_writes() else replace(signature, checksum=_checksum(file))
+    )
 
 
 def _checksum(file: File) -> str:

@@ -20,9 +20,9 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from arraystore.storage.location import STAGING_SUFFIX, Location, Staging
 from arraystore.errors import ExistsError, NoSuchFileError, StaleError, WorkerLostError, naming
 from arraystore.storage import access, files, locks, system
+from arraystore.storage.location import STAGING_SUFFIX, Location, Staging
 
 _BEING_REMOVED = ".arraystore-replaced"
 HEARTBEAT_SECONDS = 1.0

@@ -12,6 +12,7 @@ from arraystore.indexing.selection import Box, Key, Selection, Shape, blank
 from arraystore.model import capabilities
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode
+from arraystore.storage.location import Location
 from arraystore.virtual.views import derived_origin
 
 
@@ -163,7 +164,7 @@ class Joined(ArrayNode):
             origin["maxshape"] = first["maxshape"]  # so that an unlimited dimension stays so
         return origin
 
-    def files(self) -> list[str] | None:
+    def files(self) -> list[Location] | None:
         found = [part.files() for part in self.parts]
         return None if None in found else [path for paths in found for path in paths or ()]
 

@@ -11,6 +11,7 @@ from arraystore.indexing.selection import Box, Selection, Shape, blank, cut, gat
 from arraystore.model import casts, dtypes, items, lists
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, Entry, GroupNode, Node, split_path
+from arraystore.storage.location import Location
 from arraystore.units import KIB
 
 
@@ -182,7 +183,7 @@ class MemoryGroup(GroupNode):
     def attributes(self) -> Mapping[str, Attribute]:
         return self._attributes
 
-    def files(self) -> list[str]:
+    def files(self) -> list[Location]:
         return []
 
 

@@ -13,6 +13,7 @@ from arraystore.indexing.selection import Selection, Shape
 from arraystore.model import capabilities, parts
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode
+from arraystore.storage.location import Location
 
 
 def read_map(node: ArrayNode, index: IndexMap) -> np.ndarray:
@@ -134,7 +135,7 @@ class View(ArrayNode):
     def root(self) -> GroupNode | None:
         return self.base.root()
 
-    def files(self) -> list[str] | None:
+    def files(self) -> list[Location] | None:
         return self.base.files()
 
     def stored_bytes(self) -> int | None:

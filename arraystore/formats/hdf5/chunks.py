@@ -18,14 +18,13 @@ from collections.abc import Sequence
 import numpy as np
 from h5py import h5d, h5s, version
 
-from arraystore.engines import readahead
 from arraystore.engines.codecs import Skipping
 from arraystore.errors import DamagedError
 from arraystore.formats.hdf5 import library
 from arraystore.formats.hdf5.node import Hdf5Node
 from arraystore.indexing.selection import Selection, Shape, grid_shape, pieces, strides
 from arraystore.storage.cache import Cache
-from arraystore.storage.files import File
+from arraystore.storage.file import File
 
 _tables = Cache()  # by file and dataset, so that a task's own copy of a node finds its table built
 _SMALL_TABLE = 4096  # chunks
@@ -148,10 +147,10 @@ class TableSource:
         places = np.minimum(table.ordinals.searchsorted(ordinals), len(table.ordinals) - 1)
         present = np.flatnonzero(table.ordinals[places] == ordinals)
         offsets, sizes, masks = table.entries[places[present]].T.tolist()
-        if sizes and (min(offsets + sizes) < 0 or max(sizes) > file.status.st_size):
+        if sizes and (min(offsets + sizes) < 0 or max(sizes) > file.size):
             raise DamagedError(f"the chunk index of {self._label} points outside the file")
-        if len(sizes) > 2 and readahead.is_cold(file.fd, offsets[-1]):
-            readahead.announce(file.fd, offsets, sizes)
+        if len(sizes) > 2 and file.is_cold(offsets[-1]):
+            file.announce(offsets, sizes)
         for place, data, mask in zip(
             present.tolist(), file.read_ranges(offsets, sizes), masks, strict=True
         ):

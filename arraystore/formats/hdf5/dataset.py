@@ -25,6 +25,7 @@ from arraystore.indexing.selection import (
     run_shape,
 )
 from arraystore.storage.cache import Cache
+from arraystore.storage.location import Location
 from arraystore.units import KIB
 
 _checking = threading.local()
@@ -56,7 +57,7 @@ class Hdf5Dataset(DatasetNode):
             return None
         file = self.file.raw()
         region = npy.region_in(file, facts.offset, facts.shape, facts.dtype, self.file.use_map)
-        if file.status.st_size < region.end:
+        if file.size < region.end:
             raise file.cut_short(region.end)
         self._mapped = Cache()
         return self._mapped.keep(0, region)
@@ -199,7 +200,7 @@ class Hdf5Dataset(DatasetNode):
         with library.reading(self.label):
             return external.External(self.file.place, self.open(), self.metadata.element)
 
-    def _other_files(self) -> list[str] | None:
+    def _other_files(self) -> list[Location] | None:
         if not self.metadata.virtual:
             return self._external.paths if self.metadata.linked else []
         each = [source.files() for source in self._virtual.sources]
@@ -237,7 +238,7 @@ class Hdf5Dataset(DatasetNode):
         self.file.check_unchanged()
         self.file.refuse_writer()
 
-    def files(self) -> list[str] | None:
+    def files(self) -> list[Location] | None:
         own, others = super().files(), [] if self._problem else self._other_files()
         return None if own is None or others is None else own + others
 

@@ -11,7 +11,7 @@ from arraystore.errors import DamagedError, UnsupportedError
 from arraystore.formats.hdf5 import types
 from arraystore.indexing.selection import Shape
 from arraystore.model import dtypes, items
-from arraystore.storage import files
+from arraystore.storage.file import as_bytes
 
 
 class Element:
@@ -63,7 +63,7 @@ class Element:
             return
         count = math.prod(self.extent(block.shape))
         buffer = np.zeros(count * max(self.kind.get_size(), self.memory.get_size()), np.uint8)
-        buffer[: block.nbytes] = files.as_bytes(block)
+        buffer[: block.nbytes] = as_bytes(block)
         h5t.convert(self.memory, self.kind, count, buffer, np.zeros_like(buffer))
         h5t.convert(self.kind, self.memory, count, buffer, np.zeros_like(buffer))
         back = buffer[: block.nbytes].view(self.dtype).reshape(block.shape)

@@ -21,7 +21,7 @@ from arraystore.indexing.selection import (
     run_shape,
     strides,
 )
-from arraystore.storage.files import File
+from arraystore.storage.location import Location
 from arraystore.units import MIB
 
 
@@ -33,7 +33,7 @@ class External:
             raise UnsupportedError("it keeps variable-length data in external files")
         creation, self._kind = dataset.get_create_plist(), dataset.get_type().copy()
         self._extent, self._element = dataset.shape or (), element
-        self._segments: list[tuple[str, int, int]] = []
+        self._segments: list[tuple[Location, int, int]] = []
         left = math.prod(self._extent) * self._kind.get_size()
         for name, offset, size in map(creation.get_external, range(creation.get_external_count())):
             size = min(size, left)
@@ -44,8 +44,8 @@ class External:
                         f"its external file {place.candidates(os.fsdecode(name))[0]} is missing"
                     )
                 path = found.real
-                if os.path.getsize(path) < offset + size:
-                    raise File(path).cut_short(offset + size)
+                if (file := path.open()).size < offset + size:
+                    raise file.cut_short(offset + size)
                 self._segments.append((path, offset, size))
             left -= size
         self.paths = [path for path, _, _ in self._segments]
@@ -69,6 +69,6 @@ class External:
     def _read_bytes(self, start: int, out: np.ndarray) -> None:
         for path, offset, size in self._segments:
             if start < size and out.size:
-                File(path).read_into(offset + start, out[: size - start])
+                path.open().read_into(offset + start, out[: size - start])
                 out = out[size - start :]
             start = max(0, start - size)

@@ -21,12 +21,14 @@ from arraystore.formats.hdf5.sharing import refuse_if_open_for_writing as refuse
 from arraystore.indexing.selection import Shape
 from arraystore.model.nodes import GroupNode
 from arraystore.model.references import LOST, UNNAMED, Reference, is_unnamed
+from arraystore.storage.backends import local
 from arraystore.storage.cache import Cache
-from arraystore.storage.files import File, is_settled
+from arraystore.storage.file import File, Status
+from arraystore.storage.location import Location
 
 # Handles are shared, so that a task which brings its own copy of a file finds it open.
 _recent = Cache()
-_handles: "weakref.WeakValueDictionary[tuple[int, int], Handle]" = weakref.WeakValueDictionary()
+_handles: "weakref.WeakValueDictionary[Hashable, Handle]" = weakref.WeakValueDictionary()
 GroupClass = Callable[["Hdf5File", str], GroupNode]  # passed in, since groups depend on files
 _TICK = 0.02  # seconds; file times advance in steps of up to half of this
 _OBJECT, _REGION = 0, 1  # H5R_OBJECT1 and H5R_DATASET_REGION1
@@ -102,25 +104,23 @@ def _hard_links(group: h5g.GroupID) -> list[tuple[bytes, int]]:
     return found
 
 
-def _is_plain_file(file: h5py.File, path: str) -> bool:
-    if file.driver not in ("sec2", "stdio", "direct") or not os.path.isfile(path):
+def _is_plain_file(file: h5py.File, path: Location) -> bool:
+    if file.driver not in ("sec2", "stdio", "direct") or not path.is_file():
         return False
     # Only the default driver tells its descriptor. The others' names may have been reused.
-    return file.driver != "sec2" or os.path.samestat(
-        os.stat(path), os.fstat(file.id.get_vfd_handle())
-    )
+    return file.driver != "sec2" or file.id.get_vfd_handle() in path.open().descriptors(False)
 
 
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
+def _stamp(status: Status) -> tuple[int | str, int, int]:
+    return status.identity, status.size, status.modified
 
 
-def _settled(path: str) -> File:
+def _settled(path: Location) -> File:
     """Open a file once its last write is so old that the next must give it another time."""
-    file = File(path)
-    if 0 <= time.time_ns() - file.status.st_mtime_ns <= _TICK * 1e9:
+    file = path.open()
+    if 0 <= time.time_ns() - file.status.modified <= _TICK * 1e9:
         time.sleep(_TICK)
-        file = File(path)
+        file = path.open()
     return file
 
 
@@ -146,13 +146,15 @@ class Hdf5File:
         self.extents: dict[str, Shape] = {}
         # What was cached of a file is shared only under the same `version`. A program can put the
         # modification time back, but not the change time. Where times prove nothing, none is shared.
-        proved = is_settled(file.status) and not self.live
-        self.version: Hashable = (self.stamp, file.status.st_ctime_ns) if proved else os.urandom(12)
+        proved = file.settled and not self.live
+        self.version: Hashable = (
+            (self.stamp, file.status.status_changed) if proved else os.urandom(12)
+        )
 
     @classmethod
     def borrow(cls, file: h5py.File, group: GroupClass, confined: bool) -> "Hdf5File":
         """Read through the caller's own open file, which may be in memory or open for writing."""
-        place, writing = Place.of(str(file.filename), confined), file.mode != "r"
+        place, writing = Place.of(local(str(file.filename)), confined), file.mode != "r"
         if writing:
             file.flush()
         if _is_plain_file(file, place.real):
@@ -161,7 +163,12 @@ class Hdf5File:
                 self.borrowed, self.flusher = Handle(file.id), os.getpid()
             return self
         self = cls.__new__(cls)
-        self.place, self.path, self.use_map, self.watching = place, str(file.filename), False, True
+        self.place, self.path, self.use_map, self.watching = (
+            place,
+            local(str(file.filename)),
+            False,
+            True,
+        )
         self._group, self.version = group, os.urandom(12)
         self.borrowed, self.on_disk = Handle(file.id), False
         return self
@@ -199,11 +206,11 @@ class Hdf5File:
         if file is not None and not file.changed():
             return file
         try:
-            file = File(self.path)
+            file = self.path.open()
         except NoSuchFileError:
             raise StaleError(f"{self.path} was moved or removed after it was opened") from None
-        same_file = file.status.st_ino == self.stamp[0]
-        if same_file and file.status.st_size < self.stamp[1] and not self.live:
+        same_file = file.status.identity == self.stamp[0]
+        if same_file and file.size < self.stamp[1] and not self.live:
             raise file.cut_short(self.stamp[1])
         if _stamp(file.status) != self.stamp and not (self.live and same_file):
             raise StaleError(
@@ -214,13 +221,13 @@ class Hdf5File:
     def catch_up(self) -> None:
         """Once a live file's writer has gone, another may have moved anything that libhdf5 cached."""
         if self.live and not sharing.in_swmr_mode(file := self.raw()):
-            self.version = _stamp(file.status), file.status.st_ctime_ns
+            self.version = _stamp(file.status), file.status.status_changed
 
     def handle(self) -> Handle:
         if self.borrowed is not None and (self.borrowed.id.valid or not self.on_disk):
             return self.borrowed
         status = self.raw().status
-        key = self._key = status.st_dev, status.st_ino
+        key = self._key = status.device, status.identity
         with phil:
             handle = _handles.get(key)
             contents = self.live or self.stamp, self.place.home
@@ -235,7 +242,7 @@ class Hdf5File:
         """Stop keeping the file open in libhdf5, which takes half a MiB. It reopens when needed."""
         _recent.pop(self._key, None)
 
-    def _reopen(self, key: tuple[int, int], contents: Hashable) -> Handle:
+    def _reopen(self, key: Hashable, contents: Hashable) -> Handle:
         old = _handles.pop(key, None)  # first, so that a refusal leaves no closed handle behind
         if old is not None and old.id.valid:  # libhdf5 would go on using what it has cached
             h5py.File(old.id).close()
@@ -249,7 +256,7 @@ class Hdf5File:
         name = self.place.named if self.place.is_current() else self.path
         flags = h5f.ACC_RDONLY | (h5f.ACC_SWMR_READ if self.live else 0)
         try:
-            identifier = h5f.open(os.fsencode(name), flags, library.private_access())
+            identifier = h5f.open(os.fsencode(name.local_path()), flags, library.private_access())
         except OSError as error:
             if "already open for write" in str(error):
                 raise UnsupportedError(
@@ -280,7 +287,7 @@ class Hdf5File:
         size = self.handle().user_block_size
         if not size or self.on_disk:
             return self.raw().read(0, size) if size else b""
-        if os.path.isfile(self.path):
-            return File(self.path).read(0, size)
+        if self.path.is_file():
+            return self.path.open().read(0, size)
         warn(f"h5py cannot reach the user block of {self.path}, so the copy has zeros there")
         return bytes(size)

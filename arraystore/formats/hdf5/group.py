@@ -22,6 +22,8 @@ from arraystore.model.nodes import (
     join_path,
 )
 from arraystore.model.references import UNNAMED
+from arraystore.storage.backends import local
+from arraystore.storage.location import Location
 
 _following = threading.local()
 
@@ -67,7 +69,7 @@ class Hdf5Group(Hdf5Node, GroupNode):
 
     def _follow(self, link: ExternalLink) -> Node | ExternalLink:
         located, depth = self.file.place.locate(link.file), getattr(_following, "depth", 0)
-        if located is None and os.path.isfile(link.file):
+        if located is None and local(link.file).is_file():
             warn(
                 f"{self.label} links to {link.file}, which is in the working directory and not "
                 "beside it; h5py would follow that link, but it is left dangling"
@@ -82,7 +84,7 @@ class Hdf5Group(Hdf5Node, GroupNode):
         finally:
             _following.depth = depth
 
-    def link_files(self, link: ExternalLink) -> list[str]:
+    def link_files(self, link: ExternalLink) -> list[Location]:
         return self.file.place.candidates(link.file)
 
     def origin(self) -> dict[str, Any]:
@@ -103,7 +105,7 @@ def _node(file: Hdf5File, path: str, info: h5g.GroupStat) -> Hdf5Node:
     return node
 
 
-def open_file(path: str, follow_external: bool, use_map: bool) -> Hdf5Group:
+def open_file(path: Location, follow_external: bool, use_map: bool) -> Hdf5Group:
     """`path` is as the user named it, since the files that it names lie beside a link to it."""
     file = Hdf5File(Place.of(path, not follow_external), Hdf5Group, use_map, watching=True)
     file.handle()

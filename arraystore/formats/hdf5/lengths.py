@@ -13,7 +13,7 @@ from h5py import h5d
 
 from arraystore.formats.hdf5.file import Hdf5File
 from arraystore.model import dtypes
-from arraystore.storage.files import File
+from arraystore.storage.file import File
 
 _ENTRY = np.dtype([("count", "<u4"), ("heap", "V12")])
 _ENTRIES_A_READ = 8192

@@ -14,6 +14,7 @@ from arraystore.model import dtypes
 from arraystore.model.attributes import Attribute, LazyAttributes
 from arraystore.model.nodes import GroupNode, Node, TypeNode
 from arraystore.model.references import readable
+from arraystore.storage.location import Location
 
 
 def type_origin(kind: h5t.TypeID, file: Hdf5File) -> dict[str, Any]:
@@ -46,7 +47,7 @@ class _Attributes(LazyAttributes):
 
 class Hdf5Node(Node):
     why_read_only = "HDF5 files are only read in place; convert it to a store first"
-    location: str
+    location: Location
 
     def __init__(self, file: Hdf5File, name: str) -> None:
         self.file, self.name, self.location = file, name, file.path
@@ -95,7 +96,7 @@ class Hdf5Node(Node):
     def root(self) -> GroupNode:
         return self.file.root()
 
-    def files(self) -> list[str] | None:
+    def files(self) -> list[Location] | None:
         # A live file changes all the time, so a job can neither resume from it nor recognise it.
         return [self.location] if self.file.direct else None
 

@@ -8,53 +8,53 @@ import os
 from typing import NamedTuple
 
 from arraystore.errors import UnsupportedError
-from arraystore.storage.files import is_within
+from arraystore.storage.location import Location, is_within
 
 
-def _anchored(path: str) -> str:
+def _anchored(path: Location) -> Location:
     """An absolute path in which only the last name may be a link."""
-    directory, name = os.path.split(path)
-    return os.path.join(os.path.realpath(directory), name)
+    return path.parent.resolved() / path.name
 
 
 class Place(NamedTuple):
-    named: str  # as the user or another file gave it, anchored
-    real: str  # free of links
+    named: Location  # as the user or another file gave it, anchored
+    real: Location  # free of links
     # The directories of the link that the user named and of its target; None to follow anything.
     trees: tuple[str, str] | None
 
     @classmethod
-    def of(cls, path: str, confined: bool) -> "Place":
-        named = _anchored(path)
-        real = os.path.realpath(named) if os.path.islink(named) else os.path.normpath(named)
-        trees = os.path.dirname(named), os.path.dirname(real)
+    def of(cls, path: Location, confined: bool) -> "Place":
+        named, real = _anchored(path), path.resolved()
+        trees = named.parent, real.parent
         return cls(named, real, trees if confined else None)
 
     @property
-    def home(self) -> str:
-        return self.named.rpartition("/")[0] or "/"
+    def home(self) -> Location:
+        return self.named.parent
 
     def is_current(self) -> bool:
         """Whether the name still leads to the same path."""
-        return self.named == self.real or os.path.realpath(self.named) == self.real
+        return self.named == self.real or self.named.resolved() == self.real
 
-    def candidates(self, name: str) -> list[str]:
+    def candidates(self, name: str) -> list[Location]:
         """Where libhdf5 looks for a file that this one names, less the working directory."""
-        first, name = ([name], os.path.basename(name)) if os.path.isabs(name) else ([], name)
-        beside = dict.fromkeys([self.home, os.path.dirname(self.real)])
-        return first + [os.path.join(directory, name) for directory in beside]
+        first, name = (
+            ([self.real.at(name)], os.path.basename(name)) if os.path.isabs(name) else ([], name)
+        )
+        beside = dict.fromkeys([self.home, self.real.parent])
+        return first + [directory / name for directory in beside]
 
     def locate(self, name: str) -> "Place | None":
         """The file that this one means by `name`, if it exists. Refuses one outside the tree."""
         candidates = self.candidates(name)
-        found = next(filter(os.path.exists, candidates), None)
+        found = next((path for path in candidates if path.is_reachable()), None)
         if found is None:
-            if broken := next(filter(os.path.islink, candidates), None):
+            if broken := next((path for path in candidates if path.is_link()), None):
                 raise UnsupportedError(
                     f"it needs {broken}, a symbolic link whose target is missing; fetch that file"
                 )
             return None
-        place = Place(_anchored(found), os.path.realpath(found), self.trees)
+        place = Place(_anchored(found), found.resolved(), self.trees)
         if self.trees is not None and not place._is_allowed(*self.trees):
             raise UnsupportedError(
                 f"it needs {place.real}, which lies outside {self.trees[0]}; to allow that, open or "

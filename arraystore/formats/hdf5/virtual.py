@@ -19,6 +19,7 @@ from arraystore.formats.hdf5.file import Hdf5File
 from arraystore.formats.hdf5.metadata import DatasetNode
 from arraystore.indexing.selection import Box, Selection, Shape
 from arraystore.storage import system
+from arraystore.storage.backends import local
 
 DEEPEST = 16
 Ranges = tuple[range, ...]  # the indices that a strided box takes along each axis
@@ -203,8 +204,10 @@ class Virtual:
         place, short = self._file.place, os.path.basename(name) if os.path.isabs(name) else name
         prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", place.home).split(":")
         tried = [os.path.join(p, short) for p in (*filter(None, prefixes), place.home, ".")]
-        found = next(filter(os.path.exists, ([name] if short != name else []) + tried), None)
-        return found if found and os.path.realpath(found) != self._files[name].path else None
+        found = next(
+            (p for p in map(local, [name] * (short != name) + tried) if p.is_reachable()), None
+        )
+        return found if found and found.resolved() != self._files[name].path else None
 
     def _touched(self, box: Box) -> list[int]:
         """The numbers of the mappings that may supply part of a box, in the file's order."""

@@ -23,7 +23,8 @@ from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ExternalLink, SoftLink
 from arraystore.model.references import UNNAMED, Reference, readable
 from arraystore.storage import system
-from arraystore.storage.files import Buffer, File
+from arraystore.storage.file import Buffer
+from arraystore.storage.location import Location
 
 _TRACKED = h5p.CRT_ORDER_TRACKED | h5p.CRT_ORDER_INDEXED
 _LARGEST_COMPACT = 64_000
@@ -70,17 +71,19 @@ class Writer:
     An object that is to have no name gets a made-up one, which is taken away at the end.
     """
 
-    def __init__(self, path: str, origin: dict[str, Any]) -> None:
+    def __init__(self, path: Location, origin: dict[str, Any]) -> None:
         self.path, self._user_block = path, origin.get("user_block", b"")
         creation = _tracking(h5p.create(h5p.FILE_CREATE), origin)
         # The format of HDF5 1.8 is the oldest that holds attributes of any size.
         access = uncached_access(h5f.LIBVER_V18, locking=False)
         with self.writing("the file"):
             creation.set_userblock(len(self._user_block))
-            self._begin(path, h5f.create(os.fsencode(path), h5f.ACC_TRUNC, creation, access))
-        self._file = File(path, os.O_RDWR)
+            self._begin(
+                path, h5f.create(os.fsencode(path.local_path()), h5f.ACC_TRUNC, creation, access)
+            )
+        self._file = path.open("r+")
 
-    def _begin(self, path: str, identifier: h5f.FileID) -> None:
+    def _begin(self, path: Location, identifier: h5f.FileID) -> None:
         self.path, self.id, self._unsent = path, identifier, 0
         self._prefix = os.urandom(16).hex()
         self._types: dict[Any, Any] = {}
@@ -106,7 +109,7 @@ class Writer:
     def _probe_disk(self) -> None:
         """Raise the system's own error if the file cannot grow; libhdf5's may lack the cause."""
         if file := getattr(self, "_file", None):
-            file.write(file.size(), bytes(1 << 16))
+            file.write(file.current_size(), bytes(1 << 16))
 
     def _name(self, path: str) -> bytes:
         return library.encoded(path.replace(UNNAMED, self._prefix))

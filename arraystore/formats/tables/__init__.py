@@ -6,15 +6,16 @@ from arraystore.errors import UsageError, listing, optional
 from arraystore.formats.tables.finding import kind_of
 from arraystore.formats.tables.options import Options
 from arraystore.formats.tables.table import Table
+from arraystore.storage.location import Location
 
 
-def are_tables(paths: Sequence[str]) -> bool:
+def are_tables(paths: Sequence[Location]) -> bool:
     """Whether these paths hold tables. The first decides; `open_table` refuses a mixture."""
     return bool(paths) and kind_of(paths[0]) is not None
 
 
 def open_table(
-    paths: Sequence[str], names: Sequence[str] | None, options: Mapping[str, object]
+    paths: Sequence[Location], names: Sequence[str] | None, options: Mapping[str, object]
 ) -> Table:
     """The rows of all `paths`, in order. With `names`, each path is recorded as a part."""
     kinds = {kind_of(path): path for path in reversed(paths)}

@@ -11,10 +11,13 @@ from arraystore.formats.tables.dialect import dialect_of, first_row
 from arraystore.formats.tables.inference import ColumnType, settle
 from arraystore.formats.tables.options import Options
 from arraystore.formats.tables.table import Attributes, Batch, Table, array_names, check_alike
+from arraystore.storage.location import Location
 
 
 class CsvTable(Table):
-    def __init__(self, paths: Sequence[str], names: Sequence[str] | None, options: Options) -> None:
+    def __init__(
+        self, paths: Sequence[Location], names: Sequence[str] | None, options: Options
+    ) -> None:
         super().__init__(paths, names)
         self.files, self._options = list(paths), options
         self._dialects = [dialect_of(path, options) for path in paths]

@@ -15,6 +15,7 @@ from arraystore.formats.tables.opening import open_text
 from arraystore.formats.tables.options import Options, spelled
 from arraystore.formats.tables.records import Dialect
 from arraystore.formats.tables.spellings import MISSING
+from arraystore.storage.location import Location
 
 _SEPARATORS = "\t;,|"  # Where several fit, the first wins, since a comma may be a decimal mark.
 _SAMPLE_SIZE = 1 << 16
@@ -26,7 +27,7 @@ _VALUE = re.compile(
 )
 
 
-def dialect_of(path: str, options: Options) -> Dialect:
+def dialect_of(path: Location, options: Options) -> Dialect:
     top, separator = options.skip or 0, options.separator
     with open_text(path, options.encoding, top) as text:
         lines = text.readlines(_SAMPLE_SIZE) + text.readlines(1) + text.readlines(1)
@@ -90,7 +91,7 @@ def _likeliest(lines: list[str], tsv: bool) -> str:
     return next(common, "\t" if tsv else ",")
 
 
-def first_row(path: str, dialect: Dialect) -> tuple[list[str], bool]:
+def first_row(path: Location, dialect: Dialect) -> tuple[list[str], bool]:
     """The headings, which are "" where a column has none, and whether the first row holds them."""
     rows = records.rows(path, dialect)
     if not (names := [cell.strip() for cell in next(rows, [])]):
@@ -100,7 +101,7 @@ def first_row(path: str, dialect: Dialect) -> tuple[list[str], bool]:
     return names if header else [""] * len(names), header
 
 
-def _is_header(path: str, names: list[str], rows: Iterator[list[str]]) -> bool:
+def _is_header(path: Location, names: list[str], rows: Iterator[list[str]]) -> bool:
     """Words are a header, and values are not. A mixture must differ from all the rows below."""
     kinds = [_kind(name) for name in names]
     values = [n for n, kind in zip(names, kinds, strict=True) if kind not in ("word", "missing")]

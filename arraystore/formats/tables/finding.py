@@ -1,16 +1,15 @@
 """Tell which kind of table a path holds, and list the files of a Parquet directory."""
 
 import itertools
-import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 from urllib.parse import unquote
 
 from arraystore.errors import UnsupportedError, naming
 from arraystore.formats import detect
 from arraystore.formats.suffixes import named_kind
+from arraystore.storage.location import Location
 
 _KINDS = {"csv": "CSV", "tsv": "CSV", "txt": "plain text", "parquet": "Parquet"}
 # These systems keep old and deleted rows in their Parquet files, and record elsewhere which rows
@@ -28,27 +27,27 @@ _TABLE_FILES = {
 }
 
 
-def kind_of(path: str) -> str | None:
+def kind_of(path: Location) -> str | None:
     """One of "Parquet", "CSV" and "plain text", or None. Content wins over the name."""
     if content := detect.kind_of(path):
         return "Parquet" if content == "parquet" else None
-    if os.path.isdir(path):
+    if path.is_dir():
         return "Parquet" if any(_walk(path, ())) else None
     return _KINDS.get(named_kind(path) or "")
 
 
-def parquet_files(path: str) -> list[tuple[str, dict[str, str | None]]]:
+def parquet_files(path: Location) -> list[tuple[Location, dict[str, str | None]]]:
     """Each data file at `path`, with the partition values that its directories spell."""
-    if not os.path.isdir(path):
+    if not path.is_dir():
         return [(path, {})]
-    return [(file, _partition(os.path.relpath(file, path))) for file in _walk(path, ())]
+    return [(file, _partition(file[len(path) + 1 :])) for file in _walk(path, ())]
 
 
-def refuse_managed(files: Sequence[str]) -> None:
+def refuse_managed(files: Sequence[Location]) -> None:
     """Refuse Parquet files that lie at any depth in a table of Delta Lake, Iceberg or the like."""
-    folders = {Path(file).parent for file in files}
-    folders |= {folder.resolve() for folder in folders}
-    roots = sorted({root for folder in folders for root in (folder, *folder.parents)})
+    folders = {file.parent for file in files}
+    folders |= {folder.resolved() for folder in folders}
+    roots = sorted({root for folder in folders for root in _upwards(folder)})
     logs = ((root, name) for root in roots for name in _TABLE_LOGS if _has_log(root, name))
     paths = ((f, name) for f in files for name, form in _TABLE_FILES.items() if re.search(form, f))
     for place, system in itertools.chain(logs, paths):
@@ -58,26 +57,30 @@ def refuse_managed(files: Sequence[str]) -> None:
         )
 
 
-def _has_log(root: Path, system: str) -> bool:
+def _upwards(folder: Location) -> list[Location]:
+    return [folder] if folder == folder.parent else [folder, *_upwards(folder.parent)]
+
+
+def _has_log(root: Location, system: str) -> bool:
     folder, entry = _TABLE_LOGS[system]
     if not entry:
-        return os.path.isdir(root / folder)
+        return (root / folder).is_dir()
     with suppress(OSError):
-        return any(re.match(entry, name) for name in os.listdir(root / folder))
+        return any(re.match(entry, name) for name in (root / folder).names())
     return False
 
 
-def _walk(directory: str, above: tuple[str, ...]) -> Iterator[str]:
-    real = os.path.realpath(directory)
+def _walk(directory: Location, above: tuple[str, ...]) -> Iterator[Location]:
+    real = directory.resolved()
     with naming(directory):
-        names = [] if real in above else os.listdir(directory)
+        names = [] if real in above else directory.names()
     for name in sorted(names, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(24), name)):
-        path = os.path.join(directory, name)
+        path = directory / name
         if name.startswith(".") or (name.startswith("_") and "=" not in name):
             continue  # markers, checksums and unfinished attempts
-        if not os.path.isdir(path):
+        if not path.is_dir():
             if named_kind(path) == "parquet" or (
-                os.path.isfile(path) and detect.kind_of(path) == "parquet"
+                path.is_file() and detect.kind_of(path) == "parquet"
             ):
                 yield path
         elif detect.kind_of(path) is None:
@@ -85,7 +88,7 @@ def _walk(directory: str, above: tuple[str, ...]) -> Iterator[str]:
 
 
 def _partition(relative: str) -> dict[str, str | None]:
-    pairs = (name.split("=", 1) for name in relative.split(os.sep)[:-1] if "=" in name)
+    pairs = (name.split("=", 1) for name in relative.split("/")[:-1] if "=" in name)
     return {
         unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
         for key, value in pairs

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, TextIO
 
 from arraystore.errors import DamagedError, UsageError, optional, storage_error
 from arraystore.formats.tables.options import spelled
+from arraystore.storage.location import Location
 
 _DECOMPRESSORS: dict[str, Callable[[BinaryIO], Any]] = {
     ".gz": gzip.open,
@@ -25,9 +26,9 @@ _DECOMPRESSORS: dict[str, Callable[[BinaryIO], Any]] = {
 
 
 @contextmanager
-def open_file(path: str) -> Iterator[BinaryIO]:
+def open_file(path: Location) -> Iterator[BinaryIO]:
     try:
-        with open(path, "rb") as file:
+        with path.stream() as file:
             yield file
     except OSError as error:
         if error.errno is None:  # A library has found fault with the contents.
@@ -36,7 +37,9 @@ def open_file(path: str) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def open_text(path: str, encoding: str, skip: int, newline: str | None = None) -> Iterator[TextIO]:
+def open_text(
+    path: Location, encoding: str, skip: int, newline: str | None = None
+) -> Iterator[TextIO]:
     """A file's text after `skip` lines. Errors in reading it come out as ours."""
     decompress = _DECOMPRESSORS.get(os.path.splitext(path)[1].lower(), lambda file: file)
     with open_file(path) as file:

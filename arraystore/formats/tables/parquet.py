@@ -13,13 +13,14 @@ from arraystore.formats.tables import arrow, finding
 from arraystore.formats.tables.opening import open_file
 from arraystore.formats.tables.table import Attributes, Batch, Table, array_names, check_alike
 from arraystore.model import dtypes
+from arraystore.storage.location import Location
 from arraystore.units import MIB
 
 _BATCH_BYTES, _MOST_ROWS = 4 * MIB, 16384
 
 
 @contextmanager
-def _reading(path: str) -> Iterator[None]:
+def _reading(path: Location) -> Iterator[None]:
     try:
         yield
     except (OSError, pa.ArrowException) as error:
@@ -30,7 +31,7 @@ def _reading(path: str) -> Iterator[None]:
 
 
 @contextmanager
-def _opened(path: str, int96: str = "us") -> Iterator[pq.ParquetFile]:
+def _opened(path: Location, int96: str = "us") -> Iterator[pq.ParquetFile]:
     with open_file(path) as source, _reading(path):
         yield pq.ParquetFile(
             source,
@@ -50,7 +51,7 @@ def _width(kind: pa.DataType) -> int:
 class _File:
     """One file. Its top-level columns are known by their paths."""
 
-    def __init__(self, path: str, partition: dict[str, pa.Scalar]) -> None:
+    def __init__(self, path: Location, partition: dict[str, pa.Scalar]) -> None:
         self.path = path
         with _opened(path) as file:
             schema, self.length = file.schema_arrow, file.metadata.num_rows
@@ -160,7 +161,7 @@ def _typed(partitions: list[dict[str, str | None]]) -> list[dict[str, pa.Scalar]
 
 
 class ParquetTable(Table):
-    def __init__(self, paths: Sequence[str], names: Sequence[str] | None) -> None:
+    def __init__(self, paths: Sequence[Location], names: Sequence[str] | None) -> None:
         super().__init__(paths, names)
         found = [finding.parquet_files(path) for path in paths]
         self._counts = [len(files) for files in found]

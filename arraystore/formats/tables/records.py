@@ -14,6 +14,7 @@ import pyarrow as pa
 from arraystore.errors import UsageError, warn
 from arraystore.formats.tables.opening import open_text
 from arraystore.formats.tables.options import Options, spelled
+from arraystore.storage.location import Location
 from arraystore.units import MIB
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ class Dialect:
         return re.sub(f'({start}"(?:[^"]|"")*+)(?:(")( *)|$)', r"\1\3\2", line)
 
 
-def rows(path: str, dialect: Dialect, report: bool = False) -> Iterator[list[str]]:
+def rows(path: Location, dialect: Dialect, report: bool = False) -> Iterator[list[str]]:
     """All rows but the empty ones. With `report`, warn of those that may have been missing values.
 
     The dialect comes from a sample, and this is its proof: every row must have the same width,

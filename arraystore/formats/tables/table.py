@@ -9,6 +9,7 @@ import numpy as np
 from arraystore.errors import UsageError, listing
 from arraystore.model import parts
 from arraystore.model.attributes import Attribute
+from arraystore.storage.location import Location
 
 Batch = dict[str, np.ndarray]
 Attributes = dict[str, dict[str, Attribute]]
@@ -18,9 +19,9 @@ class Table:
     """Rows in files. `columns` has the path of each array that they can give."""
 
     columns: list[str]
-    files: list[str]
+    files: list[Location]
 
-    def __init__(self, paths: Sequence[str], names: Sequence[str] | None) -> None:
+    def __init__(self, paths: Sequence[Location], names: Sequence[str] | None) -> None:
         self._paths, self._names = list(paths), names
 
     def read(self, columns: Sequence[str]) -> tuple[Iterable[Batch], Attributes]:

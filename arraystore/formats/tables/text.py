@@ -7,15 +7,18 @@ from arraystore.formats.tables.opening import open_text
 from arraystore.formats.tables.options import Options
 from arraystore.formats.tables.table import Attributes, Batch, Table
 from arraystore.model import dtypes, items
+from arraystore.storage.location import Location
 from arraystore.units import MIB
 
 
 class TextTable(Table):
-    def __init__(self, paths: Sequence[str], names: Sequence[str] | None, options: Options) -> None:
+    def __init__(
+        self, paths: Sequence[Location], names: Sequence[str] | None, options: Options
+    ) -> None:
         super().__init__(paths, names)
         self.columns, self.files, self._options = ["/text"], list(paths), options
 
-    def _lines(self, path: str) -> Iterator[list[str]]:
+    def _lines(self, path: Location) -> Iterator[list[str]]:
         with open_text(path, self._options.encoding, self._options.skip or 0) as text:
             while lines := text.readlines(MIB // 4):
                 yield lines

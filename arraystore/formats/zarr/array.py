@@ -1,11 +1,10 @@
 """An array in a Zarr hierarchy: picks the engine, and follows other processes' changes."""
 
 import math
-import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +19,6 @@ from arraystore.errors import (
     UnsupportedError,
     UsageError,
     interpreting,
-    naming,
 )
 from arraystore.formats import npy
 from arraystore.formats.zarr import datatypes, documents, layout, memmap, sharded
@@ -35,9 +33,9 @@ from arraystore.indexing.selection import Selection, Shape, box_shape, boxes, wh
 from arraystore.model import dtypes, items
 from arraystore.model.nodes import ArrayNode, GroupNode
 from arraystore.model.runs import Runs
-from arraystore.storage import files, paths
 from arraystore.storage.cache import Cache
-from arraystore.storage.files import as_bytes
+from arraystore.storage.file import as_bytes
+from arraystore.storage.location import Location
 
 _NOT_CONTENT = re.compile(r"/\.(lock[^/]*|[^/]*\.tmp)$")
 # Less than any other Zarr writer takes to open an array and resize it.
@@ -91,13 +89,9 @@ class ZarrArray(StoredNode, ArrayNode):
         region: Region | None = version.open.get("rows+" if writing else "rows")
         if region is not None and region.file.detached():
             region = version.open.get("rows+")  # A file that is open for writing is the live one.
-        if region is not None:
-            # A mapping shows every write to its file, so only the file's size and name can fail it.
-            with suppress(OSError):
-                status = os.fstat(region.file.fd)
-                is_named = 0 < status.st_nlink == region.file.status.st_nlink
-                if is_named and status.st_size >= region.end:
-                    return region
+        # A mapping shows every write to its file, so only the file's size and name can fail it.
+        if region is not None and region.file.reaches(region.end):
+            return region
         assert version.layout is not None
         store = self.document.store
         try:
@@ -119,12 +113,8 @@ class ZarrArray(StoredNode, ArrayNode):
             if not version.mappable and self.chunks is not None:
                 return None
             if (known := version.open.get("settled")) is not None:
-                region, fd, times = known
-                try:
-                    status = os.fstat(fd)
-                except OSError:
-                    return self._find_region()
-                if (status.st_mtime_ns, status.st_ctime_ns) == times:
+                region, unchanged = known
+                if unchanged():
                     if (now := time.monotonic()) < version.recheck_at:
                         return region
                     if self._now() is version and not region.file.detached():
@@ -136,15 +126,10 @@ class ZarrArray(StoredNode, ArrayNode):
         """The rows, which are kept for `region` once any change must move their file's times."""
         version = self._now()
         version.open.pop("settled", None)
-        if region := self._rows_of(version):
-            moment, status = time.time_ns(), os.fstat(region.file.fd)
-            if (
-                files.is_settled(status, moment)
-                and self._now() is version
-                and self._rows_of(version) is region
-            ):
-                times = status.st_mtime_ns, status.st_ctime_ns
-                version.open.keep("settled", (region, region.file.fd, times))
+        region = self._rows_of(version)
+        unchanged = region and region.file.watch()
+        if unchanged and self._now() is version and self._rows_of(version) is region:
+            version.open.keep("settled", (region, unchanged))
         return region
 
     @property
@@ -304,7 +289,7 @@ class ZarrArray(StoredNode, ArrayNode):
 
     def npy_file(self) -> str | None:
         region = self._rows_of(self._now())
-        return region.file.path if region else None
+        return str(region.file.path) if region else None
 
     def stored(self) -> tuple[Shape, np.ndarray] | None:
         version = self._now()
@@ -330,13 +315,12 @@ class ZarrArray(StoredNode, ArrayNode):
             raise DamagedError(f"{self.document.path} is damaged: it lists too many shards")
         return cells, np.stack(np.unravel_index(spans.members(ordinals), grid), axis=1)
 
-    def files(self) -> list[str]:
-        found = (entry.path for entry in paths.walk(self.location, self.document.store.boundary))
+    def files(self) -> list[Location]:
+        found = self.location.walk(self.document.store.boundary)
         return sorted(path for path in found if not _NOT_CONTENT.search(path))
 
     def stored_bytes(self) -> int:
-        with naming(self.location):
-            return sum(min(s.st_size, s.st_blocks * 512) for s in map(os.stat, self.files()))
+        return sum(status.stored for path in self.files() if (status := path.status()))
 
     def dimension_names(self) -> list[str | None] | None:
         names = self.document.current().get("dimension_names")
@@ -363,7 +347,7 @@ class ZarrArray(StoredNode, ArrayNode):
             memmap.check(region, plan)
         elif plan.own.get("layout") != "memmap":
             sharded.check_shape(version.shards)
-        elif paths.exists(path := version.shards.path(0)):
+        elif (path := version.shards.path(0)).exists():
             if version.mappable and (shard := version.shards.open(0)):
                 memmap.check_rewritten(shard, plan)
             memmap.check_shape(self.document.store.open(path), plan, self.document.path)

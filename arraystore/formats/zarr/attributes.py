@@ -5,7 +5,6 @@ If another tool changes or deletes the plain value, that is what counts, and the
 
 import hashlib
 import json
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -17,7 +16,7 @@ from arraystore.formats.zarr.documents import Document
 from arraystore.formats.zarr.metadata import GROUP_ATTRIBUTE, Json, ensure_private
 from arraystore.model import dtypes, items
 from arraystore.model.attributes import Attribute, LazyAttributes
-from arraystore.storage import paths
+from arraystore.storage.location import Location
 
 _HIDDEN = object()
 
@@ -28,10 +27,10 @@ class StoredAttributes(LazyAttributes):
     def __init__(self, source: Document) -> None:
         self._source, document = source, source.current()
         self._plain = dict(document["attributes"])
-        v2_path = f"{source.directory}/.zattrs"
+        v2_path = source.directory / ".zattrs"
         if document["zarr_format"] == 2:
             with source.unreplaced():
-                if paths.exists(v2_path):
+                if v2_path.exists():
                     raw = documents.read_raw(source.store.open(v2_path))
                     self._plain = documents.parse(raw, v2_path)
         self._plain.pop(GROUP_ATTRIBUTE, None)
@@ -77,7 +76,7 @@ def _shown(name: str, attribute: Attribute, document: Json, is_scale: bool) -> A
     return attribute.plain()
 
 
-def apply(document: Json, changes: Mapping[str, Attribute | None], directory: str) -> None:
+def apply(document: Json, changes: Mapping[str, Attribute | None], directory: Location) -> None:
     """Set or delete attributes in a document that is being edited."""
     plain = document["attributes"]
     records = dict(documents.private(document).get("attributes", {}))
@@ -100,7 +99,7 @@ def apply(document: Json, changes: Mapping[str, Attribute | None], directory: st
 
 
 def _record(
-    name: str, attribute: Attribute, document: Json, directory: str, is_scale: bool
+    name: str, attribute: Attribute, document: Json, directory: Location, is_scale: bool
 ) -> tuple[Json, Any]:
     values, dtype = attribute.values, attribute.dtype
     record: Json = {}
@@ -126,9 +125,9 @@ def change(source: Document, changes: Mapping[str, Attribute | None]) -> None:
         before = _side_files(document)
         apply(document, changes, source.directory)
         unused = before - _side_files(document)
-    for name in unused & {entry[6:] for entry in os.listdir(source.directory)} if unused else ():
+    for name in unused & {entry[6:] for entry in source.directory.names()} if unused else ():
         with suppress(FileNotFoundError):
-            os.unlink(f"{source.directory}/.blob-{name}")
+            (source.directory / f".blob-{name}").remove()
 
 
 def _side_files(document: Json) -> set[str]:

@@ -6,7 +6,6 @@ Jobs fill an array with `put`, from any process, and `finish` makes it something
 import base64
 import copy
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,8 +23,8 @@ from arraystore.indexing import spans
 from arraystore.indexing.selection import Box, Selection, Shape, boxes, grid_shape
 from arraystore.model import dtypes, items
 from arraystore.model.attributes import Attribute
-from arraystore.storage import files
-from arraystore.storage.files import File, as_bytes
+from arraystore.storage.file import as_bytes
+from arraystore.storage.location import Location
 from arraystore.units import MIB
 
 _LITTLE = {"name": "bytes", "configuration": {"endian": "little"}}
@@ -133,15 +132,15 @@ class Blueprint:
         return {name: value for name, value in vars(self).items() if name != "layout"}
 
     def put(
-        self, directory: str, box: Box, values: np.ndarray, send: bool = True
-    ) -> tuple[list[str], bool]:
+        self, directory: Location, box: Box, values: np.ndarray, send: bool = True
+    ) -> tuple[list[Location], bool]:
         """Write a box that is made of whole shards, or any box in the memmap layout.
 
         Return the files written, which are not yet synced, and whether a string was not UTF-8.
         With `send`, the disk is set to work on them at once.
         """
         if self.chunks is None:
-            path = f"{directory}/{self.layout.key(0)}"
+            path = directory / self.layout.key(0)
             if not (self.sparse and not as_bytes(values).any()):
                 put_rows(path, self.offset, self.shape, box, values, send)
                 return [path], False
@@ -156,9 +155,9 @@ class Blueprint:
             stored = list(plan.coder.encode_block(block, sparse=self.sparse and bool(self.shape)))
             kept = [place for place, chunk in enumerate(stored) if chunk is not None]
             slots = shard_index.slots_of(plan, plan.coder.places(block.shape)[kept])
-            written.append(f"{directory}/{plan.key(plan.ordinal(shard))}")
+            written.append(directory / plan.key(plan.ordinal(shard)))
             parts = shard_index.shard_parts(plan, slots.tolist(), [stored[place] for place in kept])
-            file = files.create(written[-1], *parts)
+            file = (written[-1]).create(*parts)
             if send and block.nbytes >= MIB:
                 file.start_writeback()
         is_string = datatypes.name_of(self.dtype) == datatypes.TEXT
@@ -177,25 +176,25 @@ class Blueprint:
 
     def finish(
         self,
-        directory: str,
+        directory: Location,
         shape: Shape,
         written: spans.Spans,
         names: list[str],
         attrs: Mapping[str, Attribute],
         binary: bool = False,
-    ) -> list[str]:
+    ) -> list[Location]:
         """Write the metadata. Return the files to sync before the array is published."""
         document = self.document(shape, binary)
         own, paths = documents.private(document), []
         if self.chunks is None:
-            file = File(f"{directory}/{self.layout.key(0)}", os.O_RDWR | os.O_CREAT)
+            file = (directory / self.layout.key(0)).open("a")
             row_bytes = math.prod(shape[1:]) * self.dtype.itemsize
             height, capacity = memmap.grid_for(shape[0], row_bytes)
             end = self.offset + -(-shape[0] // height) * height * row_bytes
             own["size"] = memmap.write_index(
                 file, self.offset, height * row_bytes, capacity // height, end
             )
-            if file.status.st_size > own["size"]:
+            if file.size > own["size"]:
                 file.truncate(own["size"])
             file.write(0, npy.header_bytes(shape, self.dtype))
             paths.append(file.path)
@@ -205,24 +204,24 @@ class Blueprint:
             len(document["shape"]) - len(shape)
         )
         attributes.apply(document, attrs, directory)
-        path = f"{directory}/zarr.json"
-        files.create(path, documents.serialise(document, path))
+        path = directory / "zarr.json"
+        path.create(documents.serialise(document, path))
         return [*paths, path, directory]
 
-    def create(self, directory: str, name: str) -> list[str]:
+    def create(self, directory: Location, name: str) -> list[Location]:
         """Make an array that holds only the fill value."""
         if self.chunks is None and (fill := as_bytes(self.fill)).any():
-            file = File(f"{directory}/{self.layout.key(0)}", os.O_RDWR | os.O_CREAT)
+            file = (directory / self.layout.key(0)).open("a")
             region = Region(file, self.offset, self.shape, self.dtype)
             region.fill(region.offset, region.end, fill.tobytes())
         return self.finish(directory, self.shape, [], axis_names(name, len(self.shape)), {})
 
 
 def put_rows(
-    path: str, offset: int, shape: Shape, box: Box, values: np.ndarray, send: bool = True
+    path: Location, offset: int, shape: Shape, box: Box, values: np.ndarray, send: bool = True
 ) -> None:
     """Write a box of a plain array into a file that others are filling too."""
-    file = File(path, os.O_RDWR | os.O_CREAT)
+    file = path.open("a")
     if box:
         shape = (max(shape[0], box[0].stop), *shape[1:])
     region = Region(file, offset, shape, values.dtype, use_map=False)

@@ -19,29 +19,28 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from arraystore.errors import ArrayStoreError, DamagedError, UnsupportedError, interpreting, naming
 from arraystore.formats.zarr import metadata
 from arraystore.formats.zarr.metadata import Json
-from arraystore.storage import files, locks, paths, system
-from arraystore.storage.files import File
+from arraystore.storage.location import Location
 
 _FIELD, _MARK = "consolidated_metadata", "consolidate"
 _INLINE = {"kind": "inline", "must_understand": False}
 _changing: set[tuple[int, int, str]] = set()  # The process, the thread and the outermost group.
 
 
-def _read(directory: str) -> Json:
-    file = File(f"{directory}/zarr.json")
+def _read(directory: Location) -> Json:
+    file = (directory / "zarr.json").open()
     return metadata.parse(metadata.read_raw(file), file.path)
 
 
-def _save(directory: str, document: Json) -> None:
-    path = f"{directory}/zarr.json"
-    paths.check_unshared(path, directory)
-    files.replace(path, [metadata.serialise(document, path)], lambda: None, f"{system.host_id()}c")
+def _save(directory: Location, document: Json) -> None:
+    path = directory / "zarr.json"
+    path.check_unshared(directory)
+    path.replace_file([metadata.serialise(document, path)], tag="c")
 
 
-def _has_copy(directory: str) -> bool:
+def _has_copy(directory: Location) -> bool:
     """Whether a group has a copy, or is marked as being owed one."""
     with suppress(DamagedError, UnsupportedError):  # No reader can use such a file.
-        file = File(f"{directory}/zarr.json")
+        file = (directory / "zarr.json").open()
         if _MARK.encode() in (raw := metadata.read_raw(file)):  # The field's name starts so too.
             document = metadata.parse(raw, file.path)
             own = metadata.private(document) if document.get("attributes") else {}
@@ -49,23 +48,23 @@ def _has_copy(directory: str) -> bool:
     return False
 
 
-def holders(directory: str) -> list[str]:
+def holders(directory: Location) -> list[Location]:
     """The groups that keep a copy, from `directory` itself upwards."""
     found = []
-    while directory != "/" and paths.exists(f"{directory}/zarr.json"):
+    while directory != directory.parent and (directory / "zarr.json").exists():
         if _has_copy(directory):
             found.append(directory)
-        directory = os.path.dirname(directory)
+        directory = directory.parent
     return found
 
 
-def locked(groups: list[str]) -> AbstractContextManager[None]:
+def locked(groups: list[Location]) -> AbstractContextManager[None]:
     """Take turns with every other change of metadata under these `holders`."""
-    return locks.locked(groups[-1], create=False, directory=True) if groups else nullcontext()
+    return (groups[-1]).locked(create=False, directory=True) if groups else nullcontext()
 
 
 @contextmanager
-def changing(group: str) -> Iterator[None]:
+def changing(group: Location) -> Iterator[None]:
     """Surround a change to the members of a group, or to their metadata."""
     groups = holders(group)
     key = os.getpid(), threading.get_ident(), "".join(groups[-1:])
@@ -84,26 +83,24 @@ def changing(group: str) -> Iterator[None]:
                         _rebuild(directory)
 
 
-def forget_v2(member: str) -> None:
+def forget_v2(member: Location) -> None:
     """Take a Zarr v2 node that is about to be replaced out of each `.zmetadata` above it.
 
     That is the only change that we make to v2 metadata, and v2 readers cannot open what replaces it.
     """
     directory = member
-    while directory != "/" and paths.exists(f"{(directory := os.path.dirname(directory))}/.zgroup"):
-        if not paths.exists(path := f"{directory}/.zmetadata"):
+    while directory != directory.parent and ((directory := directory.parent) / ".zgroup").exists():
+        if not (path := directory / ".zmetadata").exists():
             continue
-        paths.check_unshared(path, directory)
+        path.check_unshared(directory)
         with locked([directory]), interpreting(path):
-            document = metadata.parse(metadata.read_raw(File(path)), path)
-            prefix, entries = f"{os.path.relpath(member, directory)}/", document["metadata"]
+            document = metadata.parse(metadata.read_raw(path.open()), path)
+            prefix, entries = f"{member[len(directory) :].lstrip('/')}/", document["metadata"]
             document["metadata"] = {k: v for k, v in entries.items() if not k.startswith(prefix)}
-            files.replace(
-                path, [metadata.serialise(document, path)], lambda: None, system.host_id()
-            )
+            path.replace_file([metadata.serialise(document, path)])
 
 
-def _withdraw(directory: str) -> None:
+def _withdraw(directory: Location) -> None:
     document = _read(directory)
     if document.pop(_FIELD, None):
         document["attributes"] = document.get("attributes") or {}
@@ -111,7 +108,7 @@ def _withdraw(directory: str) -> None:
         _save(directory, document)
 
 
-def _rebuild(directory: str) -> None:
+def _rebuild(directory: Location) -> None:
     document = _read(directory)
     if document.get(_FIELD) or not metadata.private(document).pop(_MARK, None):
         return
@@ -121,21 +118,21 @@ def _rebuild(directory: str) -> None:
         _save(directory, document | {_FIELD: _INLINE | {"metadata": _descendants(directory)}})
 
 
-def _descendants(top: str) -> dict[str, Json]:
+def _descendants(top: Location) -> dict[str, Json]:
     """The metadata of every node under a group. zarr-python needs siblings to be listed together."""
     found: dict[str, Json] = {}
-    waiting, seen = deque([""]), {os.path.realpath(top)}
+    waiting, seen = deque([""]), {top.resolved()}
     while waiting:
         prefix = waiting.popleft()
-        for name in sorted(os.listdir(f"{top}/{prefix}")):
-            directory = f"{top}/{prefix}{name}"
-            if metadata.is_transient(name) or not paths.exists(f"{directory}/zarr.json"):
+        for name in sorted((top / prefix).names()):
+            directory = top / (prefix + name)
+            if metadata.is_transient(name) or not (directory / "zarr.json").exists():
                 continue
             # A link must not get another tree's metadata copied into this one.
-            paths.confined(f"{directory}/zarr.json", top)
+            (directory / "zarr.json").confined(top)
             document = found[prefix + name] = _read(directory)
             if document.get("node_type") == "group":
-                if (real := os.path.realpath(directory)) in seen:
+                if (real := directory.resolved()) in seen:
                     raise DamagedError(f"{directory} is a second name for the group {real}")
                 seen.add(real)
                 document[_FIELD] = _INLINE | {"metadata": {}}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from arraystore.model import dtypes
-from arraystore.storage.files import as_bytes
+from arraystore.storage.file import as_bytes
 
 _CORE = {
     *("bool", "float16", "float32", "float64", "complex64", "complex128"),

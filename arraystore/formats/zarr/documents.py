@@ -8,7 +8,6 @@ of the node calls `confirm` afterwards. If both are still the same, that file be
 import base64
 import copy
 import hashlib
-import os
 import re
 import zlib
 from collections.abc import Iterator, Sequence
@@ -33,9 +32,9 @@ from arraystore.formats.zarr.metadata import (
     read_raw,
     serialise,
 )
-from arraystore.storage import files, locks, paths, system
 from arraystore.storage.cache import Cache
-from arraystore.storage.files import Buffer, File
+from arraystore.storage.file import Buffer, File
+from arraystore.storage.location import DirectoryId, Location
 from arraystore.units import GIB, MIB, show_size
 
 LARGEST_INLINE = MIB // 4
@@ -45,7 +44,7 @@ LARGEST_SIDE_FILE = GIB
 class Store(NamedTuple):
     """Where a hierarchy lies and how it was opened."""
 
-    root: str
+    root: Location
     writable: bool = False
     use_map: bool = True
     fill_missing: bool = False
@@ -56,31 +55,16 @@ class Store(NamedTuple):
         """The directory out of which no symbolic link may lead."""
         return "/" if self.follow_external else self.root
 
-    def open(self, path: str, writing: bool = False) -> File:
+    def open(self, path: Location, writing: bool = False) -> File:
         if writing:
-            paths.check_unshared(path, self.root)
-        return File(path, os.O_RDWR if writing else os.O_RDONLY, within=self.boundary)
-
-
-class _Directory(NamedTuple):
-    """What tells a directory from a copy of it that has taken its name."""
-
-    device: tuple[str, int] | None  # With its host; None where inode numbers do not last.
-    inode: int
-    birth: float | None
-
-    @classmethod
-    def at(cls, path: str, layered: bool) -> "_Directory":
-        status = os.stat(path)
-        if layered:  # A write copies the directory up, which gives it a new time of birth.
-            return cls(None, status.st_ino, None)
-        return cls((system.host_id(), status.st_dev), status.st_ino, system.birth(path))
+            path.check_unshared(self.root)
+        return path.open("r+" if writing else "r", within=self.boundary)
 
 
 class Document:
     """One node's metadata."""
 
-    def __init__(self, store: Store, directory: str) -> None:
+    def __init__(self, store: Store, directory: Location) -> None:
         path = metadata_file(directory)
         if path is None:
             raise DamagedError(f"{directory} has no zarr.json, so it is not a Zarr array or group")
@@ -88,7 +72,7 @@ class Document:
         self._open = Cache()
         self._loaded: tuple[bytes, Json] = (b"", {})
         self.token: Any = None
-        self._directory: _Directory | None = None
+        self._directory: DirectoryId | None = None
         self._load()
         self.confirm()  # The directory may have been swapped after its metadata was opened.
 
@@ -110,19 +94,19 @@ class Document:
         with naming(self.path):
             if not file.still_named():
                 return False
-            if not file.indirect and file.status.st_nlink == 1:
+            if not file.has_aliases():
                 return True
             # A copy that is made of links has the very same metadata file.
-            return _Directory.at(self.directory, file.layered) == self._directory
+            return self.directory.directory_id(file.layered) == self._directory
 
-    def _check_directory(self, file: File, is_held: bool) -> None:
+    def _check_directory(self, file: File, is_held: bool) -> DirectoryId:
         """Refuse a copy of the directory, given the metadata file that was just opened in it.
 
         Numbers from another host or mount say nothing, nor do those of an overlay unless a file in
         the directory `is_held` open. Then the directory is accepted, and nothing cached is kept.
         """
         try:
-            found = _Directory.at(self.directory, file.layered)
+            found = self.directory.directory_id(file.layered)
         except (FileNotFoundError, NotADirectoryError):
             raise self._stale() from None
         known = self._directory or found
@@ -131,6 +115,7 @@ class Document:
                 raise self._stale()
             self._loaded = (b"", {})
         self._directory = found
+        return found
 
     @contextmanager
     def unreplaced(self) -> Iterator[None]:
@@ -156,13 +141,12 @@ class Document:
                 raise
             raise self._stale() from None
         with naming(self.directory):
-            self._check_directory(file, held is not None)
+            found = self._check_directory(file, held is not None)
         raw = read_raw(file)
         known, document = self._loaded
         if raw != known or not document:
             document = self._interpret(parse(raw, self.path))
-        with naming(self.directory):
-            token = private(document).get("id") or os.stat(self.directory).st_ino
+        token = private(document).get("id") or found.inode
         if self.token not in (None, token):
             raise self._stale()
         self.token, self._loaded = token, (raw, document)
@@ -203,17 +187,15 @@ class Document:
                 f"{self.directory} is in Zarr v2, where only elements can be changed; convert it"
             )
         is_array = document["node_type"] == "array"
-        paths.check_unshared(self.path, self.store.root)
-        copies = consolidated.holders(
-            os.path.dirname(self.directory) if is_array else self.directory
-        )
-        own = self.lock(".lock") if is_array else locks.locked(self.path, create=False)
+        self.path.check_unshared(self.store.root)
+        copies = consolidated.holders(self.directory.parent if is_array else self.directory)
+        own = self.lock(".lock") if is_array else self.path.locked(create=False)
         with consolidated.locked(copies), own:
             yield self.confirm()
 
     def lock(self, name: str) -> AbstractContextManager[None]:
         """The lock of one of an array's lock files."""
-        return locks.locked(f"{self.directory}/{name}", neighbour=self.path)
+        return (self.directory / name).locked(neighbour=self.path)
 
     @contextmanager
     def edit(self) -> Iterator[Json]:
@@ -223,16 +205,16 @@ class Document:
                 document = copy.deepcopy(before)
             yield document
             if document != before:
-                with consolidated.changing(os.path.dirname(self.directory)):
+                with consolidated.changing(self.directory.parent):
                     self.replace_file(self.path, [serialise(document, self.path)])
                 self._load()
 
-    def replace_file(self, path: str, parts: Sequence[Buffer]) -> None:
+    def replace_file(self, path: Location, parts: Sequence[Buffer]) -> None:
         """Replace one of the node's files, whose lock the caller holds."""
         # That lock reaches neither other hosts nor the writers of a node that replaces this one.
-        tag = f"{system.host_id()}{zlib.crc32(ascii(self.token).encode()):08x}"
-        paths.check_unshared(path, self.store.root)
-        files.replace(path, parts, self.confirm, tag, neighbour=self.path)
+        tag = f"{zlib.crc32(ascii(self.token).encode()):08x}"
+        path.check_unshared(self.store.root)
+        path.replace_file(parts, self.confirm, tag, neighbour=self.path)
 
     def blob(self, record: Any) -> bytes:
         """The bytes that `keep_blob` recorded."""
@@ -242,11 +224,11 @@ class Document:
             if not re.fullmatch("[0-9a-f]{32}", record["file"]):
                 raise ValueError(f"{record['file']!r} cannot be the name of a side file")
         with self.unreplaced():
-            file = self.store.open(f"{self.directory}/.blob-{record['file']}")
-        if file.status.st_size != record.get("size") or file.status.st_size > LARGEST_SIDE_FILE:
+            file = self.store.open(self.directory / f".blob-{record['file']}")
+        if file.size != record.get("size") or file.size > LARGEST_SIDE_FILE:
             raise DamagedError(f"{file.path} is damaged: it has the wrong size")
         with interpreting(file.path):
-            data = file.read(0, file.status.st_size)
+            data = file.read(0, file.size)
         if _digest(data) != record["file"]:
             raise DamagedError(f"{file.path} is damaged: its checksum does not match")
         return data
@@ -256,7 +238,7 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def keep_blob(data: bytes, directory: str) -> Any:
+def keep_blob(data: bytes, directory: Location) -> Any:
     """A JSON record of some bytes: base64, or for many the name of a side file that has them."""
     if len(data) <= LARGEST_INLINE:
         return base64.b64encode(data).decode()
@@ -266,7 +248,7 @@ def keep_blob(data: bytes, directory: str) -> Any:
             f"{show_size(LARGEST_SIDE_FILE)}; store it as an array"
         )
     name = _digest(data)
-    path = f"{directory}/.blob-{name}"
+    path = directory / f".blob-{name}"
     # A file that is there already may be a link into a cache, so it is not written into.
-    files.replace(path, [data], lambda: None, system.host_id(), neighbour=f"{directory}/zarr.json")
+    path.replace_file([data], neighbour=directory / "zarr.json")
     return {"file": name, "size": len(data)}

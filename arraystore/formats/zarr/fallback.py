@@ -1,6 +1,5 @@
 """Arrays whose codecs, types or grids the chunked engine does not know go through zarr-python."""
 
-import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +17,6 @@ from arraystore.errors import (
 )
 from arraystore.formats.zarr import layout
 from arraystore.formats.zarr.documents import Document
-from arraystore.formats.zarr.shards import make_directories
 from arraystore.indexing.selection import (
     Box,
     Selection,
@@ -29,7 +27,6 @@ from arraystore.indexing.selection import (
     pieces,
 )
 from arraystore.model import dtypes, items
-from arraystore.storage import access, paths
 
 # These build Python objects from stored bytes, by unpickling them or otherwise.
 _UNSAFE_CODECS = {"pickle", "json2", "msgpack2"}
@@ -58,14 +55,13 @@ class Fallback:
                 f"{document.path} uses the {unsafe.pop()} codec, and arraystore never loads "
                 "serialised Python objects"
             )
-        for entry in paths.walk(document.directory, document.store.boundary):
-            if not entry.is_file() and paths.exists(entry.path):
-                raise DamagedError(f"{entry.path} is not a regular file")
+        # zarr-python would follow a link out of the store, and wait for ever on a pipe.
+        list(document.directory.walk(document.store.boundary, regular=True))
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 store = zarr.storage.LocalStore(
-                    document.directory, read_only=not document.store.writable
+                    document.directory.local_path(), read_only=not document.store.writable
                 )
                 # Built from the metadata that was checked above, which is not read a second time.
                 plain = {
@@ -139,10 +135,8 @@ class Fallback:
     def _replacing(self, shard: Shape) -> Iterator[None]:
         """Hold the file that zarr-python is about to replace to our rules on links and permissions."""
         document = self.document
-        path = f"{document.directory}/{self.array.metadata.encode_chunk_key(shard)}"
-        paths.check_unshared(path, document.store.root)
-        make_directories(os.path.dirname(path))
-        like = access.of_first(path, document.path)
-        yield
-        if like and paths.exists(path):
-            like.apply(path)
+        path = document.directory / self.array.metadata.encode_chunk_key(shard)
+        path.check_unshared(document.store.root)
+        path.parent.make_directories(published=True)
+        with path.keeping_access(document.path):
+            yield

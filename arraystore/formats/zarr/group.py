@@ -5,9 +5,6 @@ groups' metadata. If that directory's name is deleted, the object moves to anoth
 and the root group records the move for the links and references that still give the old path.
 """
 
-import errno
-import os
-import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
 from typing import Any
@@ -28,6 +25,7 @@ from arraystore.formats.zarr.blueprint import Blueprint
 from arraystore.formats.zarr.documents import Document, Json, Store
 from arraystore.formats.zarr.metadata import (
     GROUP_ATTRIBUTE,
+    METADATA_FILES,
     ensure_private,
     is_transient,
     new_private,
@@ -45,7 +43,8 @@ from arraystore.model.nodes import (
     split_path,
 )
 from arraystore.model.references import UNNAMED
-from arraystore.storage import access, files, paths, system
+from arraystore.storage.file import Status
+from arraystore.storage.location import Location, is_within
 
 
 def group_document(own: Json) -> Json:
@@ -53,14 +52,14 @@ def group_document(own: Json) -> Json:
     return {"zarr_format": 3, "node_type": "group", "attributes": attributes}
 
 
-def write_group(directory: str, document: Json) -> list[str]:
+def write_group(directory: Location, document: Json) -> list[Location]:
     """Write the metadata of a group that is not yet published. Return what must be synced."""
-    path = f"{directory}/zarr.json"
-    files.create(path, documents.serialise(document, path))
+    path = directory / "zarr.json"
+    path.create(documents.serialise(document, path))
     return [path, directory]
 
 
-def open_node(store: Store, directory: str, name: str, top: GroupNode | None) -> Node:
+def open_node(store: Store, directory: Location, name: str, top: GroupNode | None) -> Node:
     document = Document(store, directory)
     metadata = document.current()
     if metadata["node_type"] == "array":
@@ -75,13 +74,13 @@ def open_directory(store: Store) -> Node:
     """Open what lies at `store.root`. Part of a store of ours is opened through its root."""
     node = open_node(store, store.root, "/", None)
     assert isinstance(node, StoredNode)
-    own, parent = documents.private(node.document.current()), os.path.dirname(store.root)
-    if "id" not in own or own.get("top") or not paths.exists(f"{parent}/zarr.json"):
+    own, parent = documents.private(node.document.current()), store.root.parent
+    if "id" not in own or own.get("top") or not (parent / "zarr.json").exists():
         return node
     group = open_directory(store._replace(root=parent))
     if not isinstance(group, ZarrGroup):
         return node
-    inner = os.path.basename(store.root)
+    inner = store.root.name
     name = next((n for n, d in group._now().directories.items() if d == inner), inner)
     return group._child(name) or node
 
@@ -115,7 +114,7 @@ class _Tables:
 
 class ZarrGroup(StoredNode, GroupNode):
     _tables: _Tables | None = None
-    _taken: tuple[int, set[str]] = (0, set())
+    _taken: tuple[Status | None, set[str]] = (None, set())
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key not in ("_tables", "_taken")}
@@ -130,7 +129,7 @@ class ZarrGroup(StoredNode, GroupNode):
                 tables = self._tables = _Tables(metadata)
         return tables
 
-    def _directory(self, name: str) -> str | None:
+    def _directory(self, name: str) -> Location | None:
         """The directory of a member that is not a link."""
         tables = self._now()
         inner = tables.directories.get(name)
@@ -139,11 +138,11 @@ class ZarrGroup(StoredNode, GroupNode):
             if impossible or name in tables.renamed or is_transient(name):
                 return None
             inner = name
-        path = f"{self.location}/{inner}"
+        path = self.location / inner
         if documents.metadata_file(path) is None:
             return None
-        if "/" in inner or os.path.islink(path):
-            return paths.confined(path, self.document.store.boundary)
+        if "/" in inner or path.is_link():
+            return path.confined(self.document.store.boundary)
         return path
 
     def _is_member(self, name: str) -> bool:
@@ -155,7 +154,7 @@ class ZarrGroup(StoredNode, GroupNode):
 
     def names(self) -> list[str]:
         with self.document.unreplaced(), naming(self.location):
-            listed, tables = os.listdir(self.location), self._now()
+            listed, tables = self.location.names(), self._now()
             # Recorded members are listed even if their directory is gone, so that loss shows.
             known = {*tables.members, *tables.links}
             known.update(
@@ -216,15 +215,15 @@ class ZarrGroup(StoredNode, GroupNode):
         moves = root._now().moved
         for number, (old, new) in enumerate(moves, 1):
             # A move is recorded before it is made, so the last one may not have happened.
-            if paths.is_within(path, old) and (number < len(moves) or self._stored_at(new)):
+            if is_within(path, old) and (number < len(moves) or self._stored_at(new)):
                 path = new + path[len(old) :]
         return path
 
     def _directory_for(self, name: str) -> str:
         stamp, taken = self._taken
-        if stamp != os.stat(self.location).st_mtime_ns:
-            taken = set(map(names.folded, os.listdir(self.location)))
-        self._taken = 0, taken
+        if stamp is None or stamp != self.location.status():
+            taken = set(map(names.folded, self.location.names()))
+        self._taken = None, taken
         return names.directory_for(name, taken)
 
     def _changing_members(self) -> AbstractContextManager[None]:
@@ -253,21 +252,11 @@ class ZarrGroup(StoredNode, GroupNode):
         return self.add(name, array) if retry else self.find(name)
 
     def _build(self, name: str, inner: str, array: Blueprint | None) -> None:
-        staging = f"{self.location}/.arraystore-new"
-        shutil.rmtree(staging, ignore_errors=True)
-        access.make_directory(staging)
-        try:
-            built = (
-                array.create(staging, name) if array else write_group(staging, group_document({}))
-            )
-            access.adopt(staging, self.document.path)
-            files.sync_paths(built)
-            self.document.confirm()
-            system.rename_new(staging, f"{self.location}/{inner}")
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
-        files.sync_paths([self.location])
-        self._taken = os.stat(self.location).st_mtime_ns, self._taken[1]
+        def build(hidden: Location) -> list[Location]:
+            return array.create(hidden, name) if array else write_group(hidden, group_document({}))
+
+        (self.location / inner).build_tree(build, self.document.confirm, self.document.path)
+        self._taken = self.location.status(), self._taken[1]
         if self._now().ordered:
             with self.document.edit() as edited:
                 earlier = dict.fromkeys([*self._now().members, *self.names()])
@@ -283,24 +272,10 @@ class ZarrGroup(StoredNode, GroupNode):
                 self._rescue_linked(join_path(self.name, name))
             directory = self._directory(name)
             self._unlist(name)
-            if directory and os.path.islink(link := f"{self.location}/{name}"):
-                os.unlink(link)
+            if directory and (link := self.location / name).is_link():
+                link.remove()
             elif directory:
-                self._remove_directory(directory)
-
-    def _remove_directory(self, directory: str) -> None:
-        """Make a directory stop being a member in one step, and then delete it."""
-        doomed = f"{self.location}/.arraystore-old-{os.urandom(6).hex()}"
-        try:
-            os.rename(directory, doomed)
-            files.sync_paths([self.location])
-        except OSError as error:
-            if error.errno != errno.EXDEV:  # An overlay cannot rename a lower layer's directory.
-                raise
-            while path := documents.metadata_file(directory):
-                os.unlink(path)
-            files.sync_paths([doomed := directory])
-        shutil.rmtree(doomed)
+                directory.remove_tree(self.location, METADATA_FILES)
 
     def _unlist(self, name: str) -> None:
         """Drop a name from the tables. A directory of that name stays a member until it goes."""
@@ -325,7 +300,7 @@ class ZarrGroup(StoredNode, GroupNode):
         root = self.root()
         assert isinstance(root, ZarrGroup)
         while documents.private(root.document.current()).get("hard_links"):
-            inside = [link for link in root._hard_links(doomed) if paths.is_within(link[2], doomed)]
+            inside = [link for link in root._hard_links(doomed) if is_within(link[2], doomed)]
             if not inside:
                 return
             group, name, target = min(inside, key=lambda link: len(link[2]))
@@ -344,5 +319,5 @@ class ZarrGroup(StoredNode, GroupNode):
             assert isinstance(parent, ZarrGroup)
             with parent.document.edit() as edited:  # a cycle of links may yet save the parent
                 documents.private(edited).setdefault("links", {})[own_name] = {"hard": target}
-            system.rename_new(node.location, f"{group.location}/{inner}")
-            files.sync_paths([group.location, parent.location])
+            node.location.move(group.location / inner)
+            parent.location.sync()

@@ -12,19 +12,18 @@ between the steps other Zarr readers may fail and `np.load` may miss the last ro
 write repairs the file.
 """
 
-import os
 from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
 
 from arraystore.engines.mapped import Region
-from arraystore.errors import DamagedError, UsageError, naming
+from arraystore.errors import DamagedError, UsageError
 from arraystore.formats import npy
 from arraystore.formats.zarr.documents import Document, Json, private
 from arraystore.formats.zarr.layout import MOST_CHUNKS_IN_A_SHARD, Layout
 from arraystore.formats.zarr.shard_index import ABSENT, Shard, encode_index
-from arraystore.storage.files import File, as_bytes
+from arraystore.storage.file import File, as_bytes
 from arraystore.units import MIB
 
 _USUAL_SLOTS = 4096
@@ -72,11 +71,10 @@ def region_of(file: File, layout: Layout, use_map: bool) -> Region | None:
     header = npy.header_bytes(layout.shape, layout.dtype)
     # The number of rows is left out: it lags behind `zarr.json` while the array grows.
     fixed = header[: header.rindex(b"'shape': (")]
-    with naming(file.path):
-        if layout.own["offset"] != len(header) or os.pread(file.fd, len(fixed), 0) != fixed:
-            return None
+    if layout.own["offset"] != len(header) or file.read_some(0, len(fixed)) != fixed:
+        return None
     region = npy.region_in(file, len(header), layout.shape, layout.dtype, use_map)
-    if file.size() < region.end:
+    if file.current_size() < region.end:
         raise file.cut_short(region.end)
     return region
 
@@ -84,18 +82,21 @@ def region_of(file: File, layout: Layout, use_map: bool) -> Region | None:
 def is_tidy(region: Region, layout: Layout) -> bool:
     """Whether the last change of length ran to its end."""
     header = npy.header_bytes(layout.shape, layout.dtype)
-    return region.file.size() == layout.own["size"] and region.file.read(0, len(header)) == header
+    return (
+        region.file.current_size() == layout.own["size"]
+        and region.file.read(0, len(header)) == header
+    )
 
 
 def check(region: Region, layout: Layout) -> None:
     """Check what other readers rely on, unless an unfinished change of length explains it."""
     file = region.file
     file.refresh()
-    if file.status.st_size < layout.own["size"]:
+    if file.size < layout.own["size"]:
         raise file.cut_short(layout.own["size"])
     if npy.read_header(file).shape[1:] != layout.shape[1:]:
         raise DamagedError(f"{file.path} is damaged: its .npy header has the wrong shape")
-    if file.status.st_size == layout.own["size"]:
+    if file.size == layout.own["size"]:
         try:
             Shard(file, layout)
         except DamagedError:
@@ -105,7 +106,7 @@ def check(region: Region, layout: Layout) -> None:
 
 def check_shape(file: File, layout: Layout, path: str) -> None:
     """Compare the shape in the metadata at `path` with the one that the data file was left with."""
-    if file.status.st_size < len(npy.MAGIC) or file.read(0, len(npy.MAGIC)) != npy.MAGIC:
+    if file.size < len(npy.MAGIC) or file.read(0, len(npy.MAGIC)) != npy.MAGIC:
         return  # Another writer has rewritten the file.
     header = npy.read_header(file).shape
     # The header's length is not compared, since it lags behind while the length changes.
@@ -123,7 +124,10 @@ def check_rewritten(shard: Shard, layout: Layout) -> None:
 
     A file without our header is another writer's work, unless its rows are where we put them.
     """
-    if shard.entries[0, 0] == layout.own["offset"] and shard.file.size() == layout.own["size"]:
+    if (
+        shard.entries[0, 0] == layout.own["offset"]
+        and shard.file.current_size() == layout.own["size"]
+    ):
         raise DamagedError(
             f"{shard.file.path} has a damaged .npy header; its rows can still be read"
         )
@@ -147,7 +151,7 @@ def set_length(
         height, capacity = grid_for(2 * length, region.row_bytes)
     if capacity // height > MOST_CHUNKS_IN_A_SHARD:
         raise UsageError(f"{length} rows are more than one file can hold; use format='zarr'")
-    old_size = file.size()
+    old_size = file.current_size()
     try:
         size = _move_index(grown, layout, height, capacity)
         if write_rows is not None:
@@ -174,7 +178,7 @@ def _move_index(grown: Region, layout: Layout, height: int, capacity: int) -> in
     """Write a new index past the end, unless the old one still serves. Return the file's size."""
     file, chunk_bytes = grown.file, height * grown.row_bytes
     padded_end = grown.offset + -(-grown.shape[0] // height) * chunk_bytes
-    size = file.size()
+    size = file.current_size()
     old_index = min(layout.own["size"] - layout.index_bytes, size)
     if capacity == layout.shards[0] and padded_end <= old_index and size == layout.own["size"]:
         return size

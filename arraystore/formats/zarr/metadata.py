@@ -5,8 +5,8 @@ import os
 from typing import Any
 
 from arraystore.errors import UnsupportedError, interpreting
-from arraystore.storage import paths
-from arraystore.storage.files import File
+from arraystore.storage.file import File
+from arraystore.storage.location import Location
 from arraystore.units import MIB, show_size
 
 FORMAT_VERSION = 1
@@ -19,8 +19,8 @@ MOST_CONTAINERS = 2_000_000  # lists and objects in one document, at about 100 b
 Json = dict[str, Any]
 
 
-def metadata_file(directory: str) -> str | None:
-    return next(filter(paths.exists, (f"{directory}/{name}" for name in METADATA_FILES)), None)
+def metadata_file(directory: Location) -> Location | None:
+    return next((path for name in METADATA_FILES if (path := directory / name).exists()), None)
 
 
 def is_transient(name: str) -> bool:
@@ -63,9 +63,9 @@ def _checked(raw: bytes, path: str) -> bytes:
 
 
 def read_raw(file: File) -> bytes:
-    if file.status.st_size > LARGEST_DOCUMENT:
-        raise _too_large(file.path, file.status.st_size)
-    return file.read(0, file.status.st_size)
+    if file.size > LARGEST_DOCUMENT:
+        raise _too_large(file.path, file.size)
+    return file.read(0, file.size)
 
 
 def parse(raw: bytes, path: str) -> Json:

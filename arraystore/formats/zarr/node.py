@@ -10,7 +10,7 @@ from arraystore.formats.zarr import attributes, documents
 from arraystore.formats.zarr.documents import Document
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import GroupNode, Node
-from arraystore.storage import paths
+from arraystore.storage.location import Location
 
 
 def _numbers(values: Any, least: int = 0) -> bool:
@@ -38,7 +38,7 @@ _ORIGIN: dict[str, Callable[[Any], bool]] = {
 
 class StoredNode(Node):
     why_read_only = npy.READ_ONLY
-    location: str
+    location: Location
 
     def __init__(self, document: Document, name: str, top: GroupNode | None) -> None:
         self.document, self.name, self._top = document, name, top
@@ -69,5 +69,5 @@ class StoredNode(Node):
             found["user_block"] = self.document.blob(found["user_block"])
         return found
 
-    def files(self) -> list[str]:
-        return [self.document.path, *filter(paths.exists, [f"{self.location}/.zattrs"])]
+    def files(self) -> list[Location]:
+        return [self.document.path, *(p for p in [self.location / ".zattrs"] if p.exists())]

@@ -1,6 +1,5 @@
 """The index of one shard: how it is encoded, and reading it while a writer may be patching it."""
 
-import os
 import time
 from collections.abc import Sequence
 
@@ -8,10 +7,10 @@ import numpy as np
 
 from arraystore.engines.codecs import LARGEST_RAGGED_CHUNK, Crc32c
 from arraystore.engines.scattered import Picker
-from arraystore.errors import DamagedError, naming
+from arraystore.errors import DamagedError
 from arraystore.formats.zarr.layout import Layout
 from arraystore.indexing.selection import strides
-from arraystore.storage.files import Buffer, File
+from arraystore.storage.file import Buffer, File
 from arraystore.units import KIB, MIB
 
 ABSENT = -1  # both numbers of an index entry, read as signed
@@ -52,7 +51,7 @@ class Shard:
         self.numbers = self.entries.astype(np.int64, copy=False).reshape(-1).view("q").data
         offsets, sizes = self.entries.T
         present = (self.entries != ABSENT).any(axis=1)
-        end = file.status.st_size - (layout.index_bytes if layout.index == "end" else 0)
+        end = file.size - (layout.index_bytes if layout.index == "end" else 0)
         coder = layout.coder
         largest = LARGEST_RAGGED_CHUNK + MIB if coder.ragged else 2 * coder.nbytes + 64 * KIB
         if (
@@ -64,16 +63,16 @@ class Shard:
         # A patch always leaves the file longer than it found it, except when it starts from a file
         # that ends with a copy of the index. So only a settled file's size proves it unchanged.
         last = max(int((offsets + sizes).max()), layout.index_bytes)
-        self.settled = layout.index != "start" or not layout.own or last == file.status.st_size
+        self.settled = layout.index != "start" or not layout.own or last == file.size
 
     def _read_index(self, layout: Layout) -> np.ndarray:
         file, size = self.file, layout.index_bytes
         if layout.index is None:
-            return np.array([[0, file.status.st_size]])
-        if file.status.st_size < size:
+            return np.array([[0, file.size]])
+        if file.size < size:
             raise file.cut_short(size)
         if layout.index == "end":
-            entries = _decode_index(file.read(file.status.st_size - size, size), layout)
+            entries = _decode_index(file.read(file.size - size, size), layout)
         else:
             entries = self._read_first_index(layout)
             file.refresh()
@@ -86,8 +85,7 @@ class Shard:
         first = file.read(0, size)
         for pause in (0, 0.001, 0.01):  # a writer may have been caught in the middle of step 2
             while (entries := _decode_index(first, layout)) is None:
-                with naming(file.path):
-                    spare = os.pread(file.fd, size, file.size() - size)
+                spare = file.read_some(file.current_size() - size, size)
                 first, before = file.read(0, size), first
                 if first == before:
                     break

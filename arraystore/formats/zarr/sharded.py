@@ -17,7 +17,6 @@ from arraystore.formats.zarr.documents import Document
 from arraystore.formats.zarr.layout import Layout
 from arraystore.formats.zarr.shards import Shards
 from arraystore.indexing import spans
-from arraystore.storage import paths
 
 
 def commit(document: Document, now: Layout, length: int, touched: set[int] | None = None) -> None:
@@ -41,7 +40,7 @@ def record_written(shards: Shards, current: Callable[[], Layout]) -> None:
         with document.locked():
             now = current()
             # A shrink may have removed some of them since.
-            kept = {n for n in shards.touched if paths.exists(shards.path(n))}
+            kept = {n for n in shards.touched if shards.path(n).exists()}
             commit(document, now, now.shape[0] if now.shape else 0, kept)
 
 

@@ -15,23 +15,21 @@ Readers take no lock. They cache an index for as long as its file has not change
 times are old enough for any change to move them.
 """
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import numpy as np
 
-from arraystore.engines import readahead
 from arraystore.errors import DamagedError, NoSuchFileError, interpreting, naming
 from arraystore.formats.zarr.documents import Document, Json, private
 from arraystore.formats.zarr.layout import Layout
 from arraystore.formats.zarr.shard_index import ABSENT, Shard, encode_index, shard_parts, slots_of
 from arraystore.indexing import spans
 from arraystore.indexing.selection import Shape, strides
-from arraystore.storage import access, files, paths
 from arraystore.storage.cache import Cache
-from arraystore.storage.files import Buffer, File
+from arraystore.storage.file import Buffer, File
+from arraystore.storage.location import Location, Ranges
 
 LOCK_FILES = 8
 
@@ -46,10 +44,10 @@ class Shards:
         self._slot_strides = np.array(strides(layout.per_shard), np.int64)
         self._shard_strides = np.array(layout.shard_strides, np.int64)
 
-    def path(self, ordinal: int) -> str:
-        path = f"{self.document.directory}/{self.layout.key(ordinal)}"
+    def path(self, ordinal: int) -> Location:
+        path = self.document.directory / self.layout.key(ordinal)
         if self.layout.key_parts[1] == "/":
-            paths.confined(os.path.dirname(path), self.document.store.boundary)
+            path.parent.confined(self.document.store.boundary)
         return path
 
     def open(self, ordinal: int) -> Shard | None:
@@ -89,29 +87,32 @@ class Shards:
             return any(low <= ordinal < high for low, high in private(metadata).get("written", ()))
 
     def fetch(self, chunks: np.ndarray) -> list[bytes | None]:
+        present: list[int] = []
+        found = self.document.directory.read_batch(self._ranges(chunks, present))
+        if len(found) == len(chunks):
+            return [*found]
+        return list(map(dict(zip(present, found, strict=True)).get, range(len(chunks))))
+
+    def _ranges(self, chunks: np.ndarray, present: list[int]) -> Iterator[Ranges]:
+        """Where chunks lie, a shard at a time. The positions of those that exist go in `present`."""
         shard, inner = np.divmod(chunks, self._per_shard)
         ordinals, slots = shard @ self._shard_strides, inner @ self._slot_strides
         cuts = [0, *(np.flatnonzero(ordinals[1:] != ordinals[:-1]) + 1).tolist(), len(chunks)]
-        stored: list[bytes | None] = []
         cold = None
         for start, stop, ordinal in zip(cuts, cuts[1:], ordinals[cuts[:-1]].tolist(), strict=False):
-            found = self.open(ordinal)
-            if found is None:
-                stored += [None] * (stop - start)
+            if (found := self.open(ordinal)) is None:
                 continue
             offsets, sizes = found.entries.take(slots[start:stop], 0).T.tolist()
-            if cold is None and stop - start > 2:
-                cold = readahead.is_cold(found.file.fd, max(0, offsets[-1]))
             if ABSENT in sizes:
-                read = found.file.read
-                stored += [
-                    None if n < 0 else read(at, n) for at, n in zip(offsets, sizes, strict=True)
-                ]
-                continue
-            if cold and offsets[-1] - offsets[0] > 2 * sum(sizes):
-                readahead.announce(found.file.fd, offsets, sizes)
-            stored += found.file.read_ranges(offsets, sizes)
-        return stored
+                present += [place for place, n in enumerate(sizes, start) if n >= 0]
+                offsets, sizes = [at for at in offsets if at >= 0], [n for n in sizes if n >= 0]
+            else:
+                present += range(start, stop)
+            if cold is None and len(sizes) > 2:
+                cold = found.file.is_cold(offsets[-1])
+            if cold and sizes and offsets[-1] - offsets[0] > 2 * sum(sizes):
+                found.file.announce(offsets, sizes)
+            yield found.file, offsets, sizes
 
     def pick(self, rows: list[int], copying: bool) -> list[Buffer | None] | None:
         if self.layout.shards[1:] != self.layout.coder.shape[1:]:
@@ -125,7 +126,7 @@ class Shards:
                     numbers, data = shard.numbers, shard.picker.source(copying)
             if shard is None or (at := numbers[slot := row % height * 2]) < 0:
                 stored.append(None)
-            elif stored or not readahead.is_cold(shard.file.fd, at):
+            elif stored or not shard.file.is_cold(at):
                 stored.append(data[at : at + numbers[slot + 1]])
             else:
                 return None
@@ -140,8 +141,8 @@ class Shards:
         directory, found = self.document.directory, []
         rank = len(self.layout.shape)
         with self.document.unreplaced():
-            for entry in paths.walk(directory, self.document.store.boundary):
-                key = os.path.relpath(entry.path, directory)
+            for path in directory.walk(self.document.store.boundary):
+                key = path[len(directory) + 1 :]
                 numbers = tuple(map(int, re.findall(r"\d{1,18}", key)))[:rank]
                 if len(numbers) == rank and self.layout.key(self.layout.ordinal(numbers)) == key:
                     found.append(self.layout.ordinal(numbers))
@@ -150,7 +151,7 @@ class Shards:
     @contextmanager
     def exclusive(self, shard: Shape) -> Iterator[None]:
         ordinal = self.layout.ordinal(shard)
-        paths.check_unshared(self.path(ordinal), self.document.store.root)
+        self.path(ordinal).check_unshared(self.document.store.root)
         with self.document.lock(f".lock-{ordinal % LOCK_FILES}"):
             self.document.confirm()
             # NFS keeps a replaced file that is still open under another name, seemingly unchanged.
@@ -166,7 +167,7 @@ class Shards:
         if old is not None and layout.own and layout.index == "start" and None not in stored:
             replaced = old.entries[list(changes), 1].clip(0).sum()
             kept = int(old.entries[:, 1].clip(0).sum() - replaced) + layout.index_bytes
-            if old.file.status.st_size - kept <= kept:
+            if old.file.size - kept <= kept:
                 self._patch(ordinal, old, changes)
                 return
         self._rewrite(ordinal, old, changes)
@@ -174,13 +175,13 @@ class Shards:
     def _patch(self, ordinal: int, old: Shard, changes: dict[int, Buffer]) -> None:
         file = self._open_file(ordinal, writing=True)
         # An overlay may have given the file another number in copying it up for this write.
-        same = file and (old.file.layered or os.path.samestat(file.status, old.file.status))
-        if file is None or not same or file.status.st_size != old.file.status.st_size:
+        same = file and (old.file.layered or file.status.is_same_file(old.file.status))
+        if file is None or not same or file.size != old.file.size:
             raise DamagedError(f"{old.file.path} was replaced by another writer during this write")
         if old.torn or not old.settled:  # a killed writer's copy is about to be buried
             file.write(0, encode_index(old.entries))
             file.sync()
-        start, entries = file.status.st_size, old.entries.copy()
+        start, entries = file.size, old.entries.copy()
         sizes = np.fromiter(map(len, changes.values()), np.int64, len(changes))
         entries[list(changes)] = np.stack([start + np.cumsum(sizes) - sizes, sizes], axis=1)
         index = encode_index(entries)
@@ -209,21 +210,12 @@ class Shards:
             return
         with naming(path):
             if self.layout.key_parts[1] == "/":
-                make_directories(os.path.dirname(path))
+                path.parent.make_directories(published=True)
             parts = shard_parts(self.layout, slots, [contents[slot] for slot in slots])
             self.document.replace_file(path, parts)
         self._cache.pop(ordinal, None)
 
     def remove(self, ordinal: int) -> None:
         with naming(self.path(ordinal)), suppress(FileNotFoundError):
-            os.unlink(self.path(ordinal))
-            files.sync_paths([os.path.dirname(self.path(ordinal))])
-
-
-def make_directories(path: str) -> None:
-    """Make a directory and those above it, durably."""
-    if not os.path.isdir(path):
-        make_directories(os.path.dirname(path))
-        with suppress(FileExistsError):
-            access.make_directory(path)
-        files.sync_paths([os.path.dirname(path)])
+            self.path(ordinal).remove()
+            (self.path(ordinal).parent).sync()

@@ -12,6 +12,7 @@ from arraystore.jobs.publish.job import Job
 from arraystore.jobs.runtime.budget import Budget
 from arraystore.sources.filters import Choice, Patterns
 from arraystore.sources.source import Source
+from arraystore.storage.backends import locate
 
 Path = str | os.PathLike[str]
 
@@ -44,7 +45,7 @@ def convert(
     The destination appears whole or not at all. If it is a finished conversion of the same
     unchanged files with the same options, it is returned as it is.
     """
-    path = detect.path_of(dest)
+    path = locate(dest)
     sink = store_sink(path, format, chunks, compression)
     suffixes.warn_if_misnamed_store(path)
     given = Source(source, Choice(include, exclude), join, follow_external, csv, along)
@@ -75,7 +76,7 @@ def export(
     Datasets get back their original types, chunks and filters, unless `chunks` or `compression`
     says otherwise. A filter that could change values is dropped, with a warning.
     """
-    path = detect.path_of(dest)
+    path = locate(dest)
     sink = hdf5_sink(path, chunks, compression)
     given = Source(source, Choice(include, exclude), join, follow_external, csv, along)
     copy(given, sink, Job(path, overwrite, Budget.of(executor, workers, memory), progress))

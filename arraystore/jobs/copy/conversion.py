@@ -1,6 +1,5 @@
 """The job behind `convert` and `export`: its sink, its plan, and whether it has been done already."""
 
-import os
 from contextlib import suppress
 
 from arraystore.errors import ExistsError, StaleError, StorageError, UsageError, naming, warn
@@ -19,7 +18,7 @@ from arraystore.jobs.sinks.store import StoreSink
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.source import Source
 from arraystore.sources.tree import Tree
-from arraystore.storage import signatures, staging
+from arraystore.storage.location import Location
 from arraystore.virtual.by_rows import sorting_in
 from arraystore.virtual.memory import MemoryGroup
 
@@ -64,12 +63,12 @@ def survey(source: Source) -> tuple[Tree, Inputs]:
     """List a source's objects and files. Which files it reads is known only once it is open."""
     for path in source.paths:
         sharing.ensure_flushed(path)
-    before = {path: signatures.glance(path) for path in filter(os.path.isfile, source.paths)}
+    before = {path: path.status() for path in source.paths if path.is_file()}
     tree = source.survey()
     inputs = Inputs(source.files(tree))
     for path, signature in before.items():
         # A source with no list of files, such as one in SWMR mode, is expected to change.
-        if inputs.paths is not None and signatures.glance(path) != signature:
+        if inputs.paths is not None and path.status() != signature:
             raise StaleError(f"{path} changed while it was being opened; run the job again")
     return tree, inputs
 
@@ -91,11 +90,11 @@ def prepare(source: Source, sink: Sink, job: Job) -> tuple[Plan, Inputs]:
 def copy(source: Source, sink: Sink, job: Job) -> None:
     """Copy the source to the job's destination, unless that is the very same conversion already."""
     dest = job.dest
-    destination.check_place(dest)
+    dest.check_place()
     destination.check_apart(dest, source.paths)
     if sink.options is None or job.overwrite:
         destination.check_replaceable(dest, job.overwrite)
-    elif os.path.lexists(dest) and _is_made(job, source, sink, _named_inputs(source)):
+    elif dest.exists() and _is_made(job, source, sink, _named_inputs(source)):
         _clear_leftovers(dest)
         return
     plan, inputs = prepare(source, sink, job)
@@ -107,13 +106,13 @@ def copy(source: Source, sink: Sink, job: Job) -> None:
         advice = "to add or replace members and keep the rest, pass update=True (--update)"
         warn_of_lost_members(dest, plan.tree, advice)
 
-    def build(runner: Runner, work: str) -> tuple[str, list[str]]:
-        out = f"{work}/out"
+    def build(runner: Runner, work: Location) -> tuple[Location, list[Location]]:
+        out = work / "out"
         with naming(dest):
-            return out, run_copy(plan, runner, out, f"{work}/scratch", mark, source.stream)
+            return out, run_copy(plan, runner, out, work / "scratch", mark, source.stream)
 
     fingerprint = digest(mark, plan.recipe()) if mark and sink.writes_in_workers else None
-    with staging.claim(dest) as claimed:
+    with dest.claim() as claimed:
         try:
             # The job that we waited for may have made it.
             if _is_needed(job, source, sink, inputs):
@@ -130,7 +129,7 @@ def _named_inputs(source: Source) -> Inputs:
     This is safe because a mark covers every file that its conversion read: if that was more than
     these, the marks differ, and the source is surveyed in full.
     """
-    only_files = source.paths and all(map(os.path.isfile, source.paths))
+    only_files = source.paths and all(path.is_file() for path in source.paths)
     return Inputs(sorted(set(source.paths)) if only_files else None)
 
 
@@ -158,7 +157,7 @@ def _is_made(job: Job, source: Source, sink: Sink, inputs: Inputs) -> bool:
 
 def _is_needed(job: Job, source: Source, sink: Sink, inputs: Inputs) -> bool:
     """Whether there is anything to do. Raises if something else is in the way."""
-    if job.overwrite or not os.path.lexists(job.dest):
+    if job.overwrite or not job.dest.exists():
         return True
     if _is_made(job, source, sink, inputs):
         return False
@@ -168,8 +167,8 @@ def _is_needed(job: Job, source: Source, sink: Sink, inputs: Inputs) -> bool:
     return True
 
 
-def _clear_leftovers(dest: str) -> None:
+def _clear_leftovers(dest: Location) -> None:
     """Remove what a job that was killed right after publishing left behind, if we may."""
-    if os.path.isdir(staging.directory_for(dest)):
+    if dest.unfinished():
         with suppress(StorageError):
-            staging.clear(dest)
+            dest.clear()

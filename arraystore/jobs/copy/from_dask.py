@@ -20,7 +20,7 @@ from arraystore.jobs.sinks.store import StoreTarget
 from arraystore.model import items, sizes
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources import streams
-from arraystore.storage import files
+from arraystore.storage.location import Location, sync_all
 from arraystore.virtual.memory import MemoryArray, in_memory
 
 
@@ -43,7 +43,7 @@ class _Writer:
         with self._fence.passed():
             done = self._target.put(box, values)
             if self._durable:
-                files.sync_paths(done.paths)
+                sync_all(done.paths)
 
 
 def _as_declared(values: Any, block_info: Any = None) -> Any:
@@ -76,7 +76,7 @@ def store(jobs: Sequence[tuple[Any, Target, Shape]], budget: Budget, durable: bo
             Pool.guarded(lambda: dask.array.store(arrays, writers, lock=False, **options))
 
 
-def materialise(nodes: Sequence[ArrayNode], directory: str, budget: Budget) -> list[ArrayNode]:
+def materialise(nodes: Sequence[ArrayNode], directory: Location, budget: Budget) -> list[ArrayNode]:
     """Compute Dask arrays into uncompressed scratch arrays."""
     jobs = []
     for number, node in enumerate(nodes):
@@ -85,8 +85,8 @@ def materialise(nodes: Sequence[ArrayNode], directory: str, budget: Budget) -> l
         plan = chunking.blueprint_for(
             node.shape, node.dtype, items.default(node.dtype), format="memmap", itemsize=size
         )
-        target = StoreTarget(plan, f"{directory}/dask-{number}")
-        os.makedirs(target.directory, exist_ok=True)
+        target = StoreTarget(plan, directory / f"dask-{number}")
+        target.directory.make_directories()
         least = target.unit or (1,) * len(node.shape)
         block = blocks.block_for(
             node.shape, round(size), node.chunks, target.unit, budget.largest_block

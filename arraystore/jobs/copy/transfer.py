@@ -17,6 +17,7 @@ from arraystore.jobs.sinks.base import Target
 from arraystore.model import dtypes
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.streams import Stream
+from arraystore.storage.location import Location
 from arraystore.virtual.memory import MemoryArray
 
 _MOST_COPIES_IN_A_TASK = 500
@@ -101,11 +102,11 @@ def _stream_tasks(plan: Plan, stream: Stream) -> Iterator[Task]:
 def run_copy(
     plan: Plan,
     runner: Runner,
-    path: str,
-    scratch: str,
+    path: Location,
+    scratch: Location,
     mark: str | None,
     stream: Stream | None = None,
-) -> list[str]:
+) -> list[Location]:
     """Build the output at `path`. Return the files that have yet to be synced."""
     sink = plan.sink
 
@@ -135,7 +136,7 @@ def run_copy(
         raise
 
 
-def _copy_arrays(plan: Plan, runner: Runner, scratch: str, accept: Accept) -> None:
+def _copy_arrays(plan: Plan, runner: Runner, scratch: Location, accept: Accept) -> None:
     lazy = {n: array for n, array in enumerate(plan.arrays) if dask_array(array.source) is not None}
     if lazy and plan.sink.writes_in_workers:
         from_dask.store([(a.source, a.target, a.block) for a in lazy.values()], runner.budget)
@@ -148,7 +149,7 @@ def _copy_arrays(plan: Plan, runner: Runner, scratch: str, accept: Accept) -> No
         lazy = {}
     crossed = [(number, a, a.tiles) for number, a in enumerate(plan.arrays) if a.tiles]
     for number, _, tiles in crossed:
-        tiles.path = f"{scratch}/copy-{number}.tiles"
+        tiles.path = scratch / f"copy-{number}.tiles"
     if crossed:
         tasks = itertools.chain.from_iterable(t.tasks(f"copy-{n}", a.source) for n, a, t in crossed)
         runner.run("rechunking", tasks, sum(array.size for _, array, _ in crossed))

@@ -7,7 +7,6 @@ stretch of a scratch file. Both passes therefore read and write long runs.
 
 import itertools
 import math
-import os
 from collections.abc import Iterator
 
 import numpy as np
@@ -17,7 +16,7 @@ from arraystore.indexing.selection import Box, Shape, blank, box_shape, boxes, g
 from arraystore.jobs.runtime.budget import COPIES
 from arraystore.jobs.runtime.tasks import Task, TaskResult
 from arraystore.model.nodes import ArrayNode
-from arraystore.storage.files import File, as_bytes
+from arraystore.storage.file import as_bytes
 from arraystore.units import KIB
 
 
@@ -96,7 +95,7 @@ class Tiles(ArrayNode):
             )
 
     def _write(self, source: ArrayNode, source_box: Box, box: Box) -> TaskResult:
-        values, file = source.read_box(source_box), File(self.path, os.O_RDWR | os.O_CREAT)
+        values, file = source.read_box(source_box), self.path.open("a")
         cells = _cells(box, self.needed, whole_box(self._shape))
         tiles = [(_overlap(block, box), block) for block in cells]
         views = [values[_relative(tile, box)] for tile, _ in tiles]
@@ -105,7 +104,7 @@ class Tiles(ArrayNode):
         return TaskResult(scratch=[self.path])
 
     def read_box(self, box: Box) -> np.ndarray:
-        out, file = blank(box_shape(box), self.dtype), File(self.path)
+        out, file = blank(box_shape(box), self.dtype), self.path.open()
         for block in _cells(box, self.needed, whole_box(self._shape)):
             for tile in _cells(_overlap(block, box), self.given, block):
                 wanted = _overlap(tile, box)

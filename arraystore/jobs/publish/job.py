@@ -19,10 +19,10 @@ from arraystore.jobs.runtime.budget import Budget
 from arraystore.jobs.runtime.journal import Journal
 from arraystore.jobs.runtime.runner import Runner
 from arraystore.storage import signatures
-from arraystore.storage.staging import Staging
+from arraystore.storage.location import Location, Staging
 
 # Builds the output in a work directory. Returns its path, and the files yet to be synced.
-Build = Callable[[Runner, str], tuple[str, list[str]]]
+Build = Callable[[Runner, Location], tuple[Location, list[Location]]]
 
 
 def digest(*facts: Any) -> str:
@@ -32,7 +32,7 @@ def digest(*facts: Any) -> str:
 class Inputs:
     """The files that a job reads, as they were when it began. None if it reads anything else."""
 
-    def __init__(self, paths: list[str] | None) -> None:
+    def __init__(self, paths: list[Location] | None) -> None:
         self.paths = paths
         self._ensure_flushed()
         self._signatures = signatures.take(paths or ())
@@ -64,7 +64,7 @@ class Inputs:
 
 @dataclass
 class Job:
-    dest: str
+    dest: Location
     overwrite: bool
     budget: Budget
     progress: bool
@@ -88,7 +88,7 @@ class Job:
             raise
         destination.publish(staging, built, self.overwrite)
 
-    def _built(self, staging: Staging, journal: Journal, inputs: Inputs, build: Build) -> str:
+    def _built(self, staging: Staging, journal: Journal, inputs: Inputs, build: Build) -> Location:
         """The path of the output, once it is complete and synced."""
         try:
             with Runner(self.budget, journal, self.progress) as runner:

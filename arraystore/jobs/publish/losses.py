@@ -1,6 +1,5 @@
 """Say which members of a destination go when it is replaced."""
 
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -9,15 +8,16 @@ from arraystore.formats import detect
 from arraystore.model.nodes import GroupNode, Node, join_path
 from arraystore.model.references import UNNAMED
 from arraystore.sources.tree import Item, Tree
+from arraystore.storage.location import Location
 
 _MOST_NAMED = 20
 
 
-def warn_of_lost_members(dest: str, new: Tree, advice: str) -> None:
+def warn_of_lost_members(dest: Location, new: Tree, advice: str) -> None:
     """Warn if `dest` is a group with members that `new` does not have."""
     lost: list[str] = []
     with suppress(ArrayStoreError):  # what cannot be read may still be replaced
-        if os.path.lexists(dest):
+        if dest.exists():
             lost.extend(_lost(detect.open_path(dest), new.root))
     if lost:
         more = f" and {len(lost) - _MOST_NAMED} more" if len(lost) > _MOST_NAMED else ""

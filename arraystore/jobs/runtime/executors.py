@@ -18,7 +18,7 @@ from arraystore.jobs.runtime import h5py_lock
 from arraystore.jobs.runtime.budget import Budget, is_dask_client
 from arraystore.jobs.runtime.fence import Fence
 from arraystore.jobs.runtime.tasks import Task, TaskResult
-from arraystore.storage import files
+from arraystore.storage.location import sync_all
 
 T = TypeVar("T")
 SECONDS_WITHOUT_WORKERS = 120
@@ -62,7 +62,7 @@ def _run_elsewhere(pickled: bytes, sync: bool, resumable: bool, fence: Fence) ->
         with fence.passed():
             done = _run_here(pickle.loads(pickled))
             if sync:  # only the host that wrote a file can flush it
-                files.sync_paths([*done.paths, *(done.scratch if resumable else ())])
+                sync_all([*done.paths, *(done.scratch if resumable else ())])
         return done
     except Exception as error:
         raise portable(error) from error.__cause__

@@ -7,7 +7,6 @@ their own, one after another, so the disk flushes while the cores decode and the
 
 import functools
 import json
-import os
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,28 +17,27 @@ from arraystore.errors import naming
 from arraystore.jobs.runtime import h5py_lock
 from arraystore.jobs.runtime.executors import run_now
 from arraystore.jobs.runtime.tasks import Task, TaskResult
-from arraystore.storage import files
-from arraystore.storage.files import File
+from arraystore.storage.location import Location
 from arraystore.units import MIB
 
 CHECKPOINT_SECONDS = 1.0
 CHECKPOINT_BYTES = 32 * MIB
 
-_Line = tuple[str, Any, list[str]]  # a task's key, its note and its files
+_Line = tuple[str, Any, list[Location]]  # a task's key, its note and its files
 
 
 class Journal:
-    def __init__(self, directory: str, resumable: bool) -> None:
+    def __init__(self, directory: Location, resumable: bool) -> None:
         self.directory, self.resumable = directory, resumable
         self.finished: dict[str, Any] = {}
-        self._path = f"{directory}/journal"
+        self._path = directory / "journal"
         self._lines: list[_Line] = []
         self._syncing: Future[str] | None = None
         self._thread: ThreadPoolExecutor | None = None
         self._sync_failed = False
-        self._dirty: dict[str, None] = {}
+        self._dirty: dict[Location, None] = {}
         self._dirty_bytes, self._synced_at = 0, time.monotonic()
-        if resumable and os.path.exists(self._path):
+        if resumable and self._path.exists():
             self._read()
         self.has_records = bool(self.finished)
 
@@ -49,21 +47,20 @@ class Journal:
         What proves a task finished is its record, written after its files were synced, under the
         job's fingerprint. The sizes only catch a purge of scratch space between two runs.
         """
-        with open(self._path, "rb") as stream:
+        with self._path.stream() as stream:
             for line in stream:
                 try:
                     key, note, sizes = json.loads(line)
-                    if all(os.path.getsize(f"{self.directory}/{p}") >= n for p, n in sizes.items()):
+                    found = (((self.directory / p).status(), n) for p, n in sizes.items())
+                    if all(status and status.size >= n for status, n in found):
                         self.finished[key] = note
                         continue
                 except (ValueError, TypeError, AttributeError):
                     continue  # a line that a crash cut short
-                except FileNotFoundError:
-                    pass
                 # Something has removed staged data. Later tasks would recreate its file with holes.
                 self.finished.clear()
-                os.unlink(self._path)
-                files.sync_paths([self.directory])
+                self._path.remove()
+                self.directory.sync()
                 return
 
     def add(self, task: Task, done: TaskResult) -> None:
@@ -72,7 +69,7 @@ class Journal:
         if self.resumable and done.payload is None:
             self._lines.append((task.key, done.note, paths))
 
-    def wrote(self, paths: Iterable[str], size: int = 0) -> None:
+    def wrote(self, paths: Iterable[Location], size: int = 0) -> None:
         """Have files synced soon."""
         self._dirty.update(dict.fromkeys(paths))
         self._dirty_bytes += size
@@ -108,8 +105,8 @@ class Journal:
 
     def _record(self, records: str) -> None:
         if records:
-            file = File(self._path, os.O_RDWR | os.O_CREAT)
-            file.write(file.status.st_size, records.encode())
+            file = self._path.open("a")
+            file.write(file.size, records.encode())
             self.has_records = True
 
     def abandon(self, patient: bool) -> None:
@@ -120,30 +117,30 @@ class Journal:
             if patient and self._lines and not self._sync_failed:
                 self._record(self._synced(self._take_dirty(), self._lines))
 
-    def sync(self, more: Iterable[str]) -> None:
+    def sync(self, more: Iterable[Location]) -> None:
         """Sync all that tasks have written, and `more`."""
         self.settle()
         self.wrote(more)
-        files.sync_paths(self._take_dirty())
+        self.directory.sync(self._take_dirty())
 
-    def _take_dirty(self) -> list[str]:
+    def _take_dirty(self) -> list[Location]:
         """The files written since the last call, and the directories above them."""
         paths, self._dirty = self._dirty, {}
         self._dirty_bytes, self._synced_at = 0, time.monotonic()
         for path in list(paths):
-            while (path := os.path.dirname(path)).startswith(self.directory) and path not in paths:
+            while (path := path.parent).startswith(self.directory) and path not in paths:
                 paths[path] = None
         return list(paths)
 
-    def _synced(self, paths: list[str], lines: list[_Line]) -> str:
+    def _synced(self, paths: list[Location], lines: list[_Line]) -> str:
         """Sync, and return the records of the tasks that this made durable."""
         self._sync_failed = True  # until this one has succeeded
         start, records = len(self.directory) + 1, []
         with naming(self.directory):
             # Sizes are taken first, since other tasks go on extending the same files.
             for key, note, written in lines:
-                sizes = {p[start:]: os.path.getsize(p) for p in written if os.path.isfile(p)}
+                sizes = {p[start:]: s.size for p in written if p.is_file() and (s := p.status())}
                 records.append(f"\n{json.dumps([key, note, sizes])}")
-        files.sync_paths(paths)
+        self.directory.sync(paths)
         self._sync_failed = False
         return "".join(records)

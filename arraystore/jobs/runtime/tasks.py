@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from arraystore.storage.location import Location
+
 
 class TaskResult(NamedTuple):
     """What a task hands back."""
 
-    paths: Sequence[str] = ()  # output files that it wrote and did not sync
-    scratch: Sequence[str] = ()  # likewise, but needed only if the job is to be resumable
+    paths: Sequence[Location] = ()  # output files that it wrote and did not sync
+    scratch: Sequence[Location] = ()  # likewise, but needed only if the job is to be resumable
     note: Any = None  # JSON that the job needs later; kept in the journal
     payload: Any = None  # data for the one process that writes an HDF5 file
 

@@ -11,6 +11,7 @@ from arraystore.indexing.selection import Box, Shape
 from arraystore.jobs.runtime.tasks import TaskResult
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.tree import Item, Tree
+from arraystore.storage.location import Location
 
 
 class Hints(NamedTuple):
@@ -58,7 +59,7 @@ class Sink:
     def check(self, tree: Tree) -> None:
         """Refuse what this destination cannot hold. This is called first."""
 
-    def start(self, tree: Tree, path: str) -> None:
+    def start(self, tree: Tree, path: Location) -> None:
         raise NotImplementedError
 
     def accept(self, item: Item, done: TaskResult) -> None:
@@ -66,7 +67,7 @@ class Sink:
 
     def finish(
         self, tree: Tree, filled: Mapping[Item, tuple[Shape, list[Box] | None]], mark: str | None
-    ) -> list[str]:
+    ) -> list[Location]:
         """Complete the output, given each array's shape and, if not all of it, the boxes put.
 
         Return the files that have yet to be synced.

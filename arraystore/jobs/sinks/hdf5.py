@@ -24,6 +24,7 @@ from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode, TypeNode, join_path
 from arraystore.model.references import UNNAMED, Reference
 from arraystore.sources.tree import Item, Tree
+from arraystore.storage.location import Location
 
 
 class Hdf5Target(Target):
@@ -176,7 +177,7 @@ class Hdf5Sink(Sink):
                 kept.append(step)
         return kept
 
-    def start(self, tree: Tree, path: str) -> None:
+    def start(self, tree: Tree, path: Location) -> None:
         writer = self._writer = Writer(path, tree.root.origin)
         self._items = {item.path: item for item in tree.items}
         self._made = {tree.root: "/"}
@@ -256,7 +257,7 @@ class Hdf5Sink(Sink):
 
     def finish(
         self, tree: Tree, filled: Mapping[Item, tuple[Shape, list[Box] | None]], mark: str | None
-    ) -> list[str]:
+    ) -> list[Location]:
         writer = self._writer
         assert writer is not None
         for item in tree.items:

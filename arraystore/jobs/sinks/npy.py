@@ -1,7 +1,6 @@
 """Output into a plain `.npy` file. The header is written last, so a partial file never loads."""
 
 import math
-import os
 from collections.abc import Mapping
 
 import numpy as np
@@ -15,8 +14,8 @@ from arraystore.jobs.sinks.base import Hints, Sink, Target
 from arraystore.model import dtypes
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.tree import Item, Tree
-from arraystore.storage import system
-from arraystore.storage.files import File, as_bytes
+from arraystore.storage.file import as_bytes
+from arraystore.storage.location import Location
 
 
 class NpyTarget(Target):
@@ -57,16 +56,16 @@ class NpySink(Sink):
         self._target = NpyTarget(item.array, hints.sparse)
         return self._target
 
-    def start(self, tree: Tree, path: str) -> None:
+    def start(self, tree: Tree, path: Location) -> None:
         self._target.path = path
 
     def finish(
         self, tree: Tree, filled: Mapping[Item, tuple[Shape, list[Box] | None]], mark: str | None
-    ) -> list[str]:
+    ) -> list[Location]:
         target, (shape, _) = self._target, filled[tree.arrays[0]]
-        file = File(target.path, os.O_RDWR | os.O_CREAT)
+        file = target.path.open("a")
         file.truncate(target.offset + math.prod(shape) * target.dtype.itemsize)
         file.write(0, npy.header_bytes(shape, target.dtype))
         if mark:
-            system.mark_file(target.path, mark)
+            target.path.set_mark(mark)
         return [target.path]

@@ -1,7 +1,6 @@
 """Arrays that a job keeps in its work directory between two of its stages."""
 
 import math
-import os
 
 import numpy as np
 
@@ -12,17 +11,18 @@ from arraystore.indexing.selection import Selection, Shape, whole_box
 from arraystore.jobs.sinks.store import StoreTarget
 from arraystore.model import items
 from arraystore.model.nodes import ArrayNode
+from arraystore.storage.location import Location
 
 
-def open_array(directory: str) -> ArrayNode:
+def open_array(directory: Location) -> ArrayNode:
     node = open_node(Store(directory), directory, "/", None)
     assert isinstance(node, ArrayNode)
     return node
 
 
-def save(directory: str, values: np.ndarray, dtype: np.dtype) -> list[str]:
+def save(directory: Location, values: np.ndarray, dtype: np.dtype) -> list[Location]:
     """Write an uncompressed array, and return its files."""
-    os.makedirs(directory, exist_ok=True)
+    directory.make_directories()
     size = items.mean_size(values.reshape(-1)[:256], dtype) if dtype.hasobject else None
     plan = chunking.blueprint_for(
         values.shape, dtype, items.default(dtype), format="memmap", itemsize=size
@@ -38,7 +38,7 @@ def save(directory: str, values: np.ndarray, dtype: np.dtype) -> list[str]:
 class Saved(ArrayNode):
     """What `save` wrote. It is opened only when it is read, as a job may have millions."""
 
-    def __init__(self, directory: str, shape: Shape, dtype: np.dtype) -> None:
+    def __init__(self, directory: Location, shape: Shape, dtype: np.dtype) -> None:
         self._directory, self._shape, self.dtype = directory, shape, dtype
 
     @property

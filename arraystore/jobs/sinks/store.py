@@ -1,7 +1,6 @@
 """Output into a store. Nothing has metadata, and so nothing opens, until all data is there."""
 
 import math
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -21,12 +20,13 @@ from arraystore.jobs.sinks.base import Hints, Sink, Target, chunks_by_item
 from arraystore.model import dtypes
 from arraystore.model.nodes import ArrayNode, ExternalLink, SoftLink, TypeNode
 from arraystore.sources.tree import Item, Tree
-from arraystore.storage.files import as_bytes
+from arraystore.storage.file import as_bytes
+from arraystore.storage.location import Location
 from arraystore.units import KIB, MIB
 
 
 class StoreTarget(Target):
-    def __init__(self, blueprint: Blueprint, directory: str = "") -> None:
+    def __init__(self, blueprint: Blueprint, directory: Location = "") -> None:
         self.blueprint, self.directory, self.unit = blueprint, directory, blueprint.shards
         self.compressed = blueprint.codec is not None
         self.keeps_holes = blueprint.sparse
@@ -60,7 +60,7 @@ class StoreTarget(Target):
 
     def finish(
         self, shape: Shape, put: list[Box] | None, names: list[str], attrs: Any, binary: bool
-    ) -> list[str]:
+    ) -> list[Location]:
         written = [[0, count]] if (count := self.file_count(shape) - 1) else []
         if self.occupied is not None:
             written = spans.of_numbers(self.occupied)
@@ -125,20 +125,20 @@ class StoreSink(Sink):
             target.occupied = np.array([blueprint.layout.ordinal(p) for p in places], np.int64)
         return target
 
-    def start(self, tree: Tree, path: str) -> None:
+    def start(self, tree: Tree, path: Location) -> None:
         self._directories[tree.root] = path
         pending = [tree.root]
         while pending:
             item = pending.pop()
             directory = self._directories[item]
-            os.makedirs(directory, exist_ok=True)
+            directory.make_directories()
             if item in self._targets:
                 self._targets[item].directory = directory
             owned = {n: m for n, m in item.members.items() if isinstance(m, Item) and item.owns(n)}
             for name, inner in _directories(owned).items():
                 if inner != name:
                     self._renamed.setdefault(item, {})[name] = inner
-                self._directories[owned[name]] = f"{directory}/{inner}"
+                self._directories[owned[name]] = directory / inner
                 pending.append(owned[name])
 
     def accept(self, item: Item, done: TaskResult) -> None:
@@ -147,7 +147,7 @@ class StoreSink(Sink):
 
     def finish(
         self, tree: Tree, filled: Mapping[Item, tuple[Shape, list[Box] | None]], mark: str | None
-    ) -> list[str]:
+    ) -> list[Location]:
         paths = []
         for item in reversed(tree.items):  # the root last
             own: dict[str, Any] = {"hdf5": dict(item.origin)} if item.origin else {}
@@ -173,7 +173,7 @@ class StoreSink(Sink):
                 paths += self._finish_group(item, own)
         return paths
 
-    def _finish_group(self, item: Item, own: dict[str, Any]) -> list[str]:
+    def _finish_group(self, item: Item, own: dict[str, Any]) -> list[Location]:
         directory, paths = self._directories[item], []
         links = {name: _link(m) for name, m in item.members.items() if not item.owns(name)}
         renamed = self._renamed.get(item)
@@ -181,7 +181,7 @@ class StoreSink(Sink):
         own |= {key: table for key, table in tables.items() if table}
         if isinstance(item.node, TypeNode):
             own["dtype"] = dtypes.describe(item.node.dtype)
-        if os.path.isdir(hidden := f"{directory}/{names.DIMENSIONS}"):
+        if (hidden := directory / names.DIMENSIONS).is_dir():
             paths += write_group(hidden, group_document({}))
         document = group_document(own)
         attributes.apply(document, item.attributes, directory)

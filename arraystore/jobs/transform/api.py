@@ -21,7 +21,6 @@ from arraystore.jobs.transform.splitting import Grid, as_ratio
 from arraystore.jobs.transform.stages import Transform
 from arraystore.sources.source import Source, fields_of
 from arraystore.sources.tree import Tree
-from arraystore.storage import staging
 from arraystore.units import whole
 
 
@@ -59,7 +58,7 @@ def transform(
     path = path_of(dest)
     job = Job(path, overwrite, Budget.of(executor, workers, memory), progress)
     output = Output(path, format, chunks, compression)
-    destination.check_place(path)
+    path.check_place()
     destination.check_replaceable(path, overwrite)
     given = Source(source)
     tree, inputs = survey(given)
@@ -73,7 +72,7 @@ def transform(
     grid = Grid.plan(arrays, _checked_axis(tree, split_axis), overlap, factor, block, block_memory)
     run = Transform(func, fields_of(tree), grid, job.budget, output)
     options = given.recipe, key, grid, format, chunks, compression, job.budget.largest_block
-    with staging.claim(path) as claimed:
+    with path.claim() as claimed:
         destination.check_replaceable(path, overwrite)
         fingerprint = None if key is None else inputs.fingerprint(*options)
         job.carry_out(

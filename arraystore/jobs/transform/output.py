@@ -1,6 +1,5 @@
 """What a transform's destination is, and what it inherits when it is the source itself."""
 
-import os
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -26,15 +25,16 @@ from arraystore.model import dtypes, parts
 from arraystore.model.nodes import ArrayNode, GroupNode, Node, SoftLink, join_path
 from arraystore.sources.streams import as_root
 from arraystore.sources.tree import Item, Tree
-from arraystore.storage import files
+from arraystore.storage.backends import locate
+from arraystore.storage.location import Location, is_within
 from arraystore.virtual.memory import MemoryGroup
 from arraystore.virtual.views import View, derived_origin
 
 
-def path_of(dest: Any) -> str:
+def path_of(dest: Any) -> Location:
     """The path to write. An array or group stands for its own only if it is all that lies there."""
     if not isinstance(dest, Array | Group):
-        return detect.path_of(dest)
+        return locate(dest)
     node = dest._node
     if node.location is None or (isinstance(node, View) and not _is_as_stored(node)):
         raise UsageError(
@@ -42,7 +42,7 @@ def path_of(dest: Any) -> str:
             "elsewhere, and assign the result"
         )
     root = node.root()
-    if root is not None and os.path.isfile(node.location) and _arrays(root) != _arrays(node):
+    if root is not None and node.location.is_file() and _arrays(root) != _arrays(node):
         raise UsageError(
             f"replacing {node.label} would lose the rest of that file; convert it first"
         )
@@ -74,10 +74,10 @@ class Output:
     """Makes the tree and the sink for a transform's results."""
 
     def __init__(
-        self, dest: str, format: str | None, chunks: Chunks, compression: str | None
+        self, dest: Location, format: str | None, chunks: Chunks, compression: str | None
     ) -> None:
         self.dest, self._options = dest, (format, chunks, compression)
-        found = detect.kind_of(dest) if os.path.exists(dest) else None
+        found = detect.kind_of(dest) if dest.is_reachable() else None
         named = suffixes.named_kind(dest)
         self.is_hdf5 = found == "hdf5" or (named in suffixes.HDF5 and found != "zarr")
         self._is_store = found == "zarr" and named in suffixes.HDF5
@@ -98,7 +98,7 @@ class Output:
         """Refuse a destination that holds the source and other arrays as well."""
         self._source = source
         locations = filter(None, [*(inputs.paths or ()), *(i.node.location for i in source.items)])
-        if not any(files.is_within(location, self.dest) for location in locations):
+        if not any(is_within(location, self.dest) for location in locations):
             destination.check_apart(self.dest, (item.node.location for item in source.arrays))
             return
         old = self._old = Tree(detect.open_path(self.dest))

@@ -16,6 +16,7 @@ from arraystore.jobs.sinks.base import Target
 from arraystore.model import dtypes, items, sizes
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.streams import Batch, as_batch
+from arraystore.storage.location import Location
 from arraystore.units import KIB, MIB, whole
 from arraystore.virtual.memory import MemoryArray
 
@@ -163,11 +164,11 @@ class BlockTask:
 
     func: Callable[[Any], Any]
     grid: Grid
-    directory: str
+    directory: Location
     expected: Mapping[str, tuple[Target, Any]] | None = None  # each field's target and description
 
-    def part_directory(self, number: int, field: int) -> str:
-        return f"{self.directory}/parts/{number // 1000}/{number}.{field}"
+    def part_directory(self, number: int, field: int) -> Location:
+        return self.directory / f"parts/{number // 1000}/{number}.{field}"
 
     def __call__(
         self, number: int, inputs: Mapping[str | None, tuple[ArrayNode, Box]]

@@ -1,7 +1,6 @@
 """The stages of a transform: stage the sources, run the blocks, and put their results together."""
 
 import itertools
-import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -21,6 +20,7 @@ from arraystore.jobs.transform.output import Output
 from arraystore.jobs.transform.splitting import COPIES_IN_FUNC, BlockTask, Grid, along, slice_bytes
 from arraystore.model import dtypes
 from arraystore.model.nodes import ArrayNode
+from arraystore.storage.location import Location
 from arraystore.virtual.joined import Joined
 from arraystore.virtual.memory import Growing
 from arraystore.virtual.views import View
@@ -56,14 +56,14 @@ class Transform:
                 budget.require(self.tiles[name].cost, f"cannot read {node.label}: one chunk")
         self.notes: dict[int, dict[str, Any]] = {}
 
-    def build(self, runner: Runner, work: str) -> tuple[str, list[str]]:
-        self.task = BlockTask(self.func, self.grid, f"{work}/scratch")
+    def build(self, runner: Runner, work: Location) -> tuple[Location, list[Location]]:
+        self.task = BlockTask(self.func, self.grid, work / "scratch")
         self._stage_sources(runner)
         # The first few results suggest what the output will be like. That is only a guess: each
         # later result is compared with it, and if one differs, all are joined into a new output.
         first = min(self.grid.count, self.budget.workers, 8)
         self._run_blocks(runner, range(first), "first blocks")
-        direct = self._plan_direct(f"{work}/out")
+        direct = self._plan_direct(work / "out")
         self._run_blocks(runner, range(first, self.grid.count), "transforming")
         fields = self._fields()
         placed: dict[str, ArrayNode] = {}
@@ -74,14 +74,14 @@ class Transform:
                 complete &= length == direct.arrays[0].shape[0]
             unsynced = self._finish_direct(runner, direct, fields, complete)
             if complete:
-                return f"{work}/out", unsynced
-            opened: Any = detect.open_path(f"{work}/out", staged=True)
+                return work / "out", unsynced
+            opened: Any = detect.open_path(work / "out", staged=True)
             for path, array in zip(self._direct_fields, direct.arrays, strict=True):
                 placed[path] = opened if array.item.path == "/" else opened.find(array.item.path)
         nodes = {path: self._joined(path, fields, placed.get(path)) for path in fields}
-        out, plan = f"{work}/joined", self._plan(nodes)
+        out, plan = work / "joined", self._plan(nodes)
         self._carry_parts(plan)
-        return out, transfer.run_copy(plan, runner, out, f"{work}/scratch", None)
+        return out, transfer.run_copy(plan, runner, out, work / "scratch", None)
 
     def _stage_sources(self, runner: Runner) -> None:
         lazy = {name: node for name, node in self.sources.items() if dask_array(node) is not None}
@@ -90,7 +90,7 @@ class Transform:
             self.sources.update(zip(lazy, nodes, strict=True))
         tasks = []
         for number, (name, tiles) in enumerate(self.tiles.items()):
-            tiles.path = f"{self.task.directory}/source-{number}.tiles"
+            tiles.path = self.task.directory / f"source-{number}.tiles"
             tasks.append(tiles.tasks(f"source-{number}", self.sources[name]))
         if tasks:
             total = sum(tiles.nbytes for tiles in self.tiles.values())
@@ -127,7 +127,7 @@ class Transform:
     def _shape(self, others: list[int], length: int) -> Shape:
         return (*others[: self.grid.axis], length, *others[self.grid.axis :])
 
-    def _plan_direct(self, path: str) -> Plan | None:
+    def _plan_direct(self, path: Location) -> Plan | None:
         """Let workers write straight to the output, if the first result fills its place exactly."""
         grid, note = self.grid, self.notes[0]
         if grid.axis or grid.count == 1 or note["length"] != grid.rows_out or self.output.is_hdf5:
@@ -144,7 +144,7 @@ class Transform:
         plan = self._plan(nodes, grid.rows_out)
         if any(array.target.unit and grid.rows_out % array.target.unit[0] for array in plan.arrays):
             return None
-        destination.check_room(path, plan.needs().disk_certain if not os.path.exists(path) else 0)
+        destination.check_room(path, plan.needs().disk_certain if not path.exists() else 0)
         plan.sink.start(plan.tree, path)
         fields = {id(node): field for field, node in nodes.items()}
         self._direct_fields = [fields[id(array.source)] for array in plan.arrays]

@@ -14,7 +14,7 @@ class NpyReader(Reader[NpyArray]):
 
     def _read(self, box: Box) -> np.ndarray:
         try:
-            mapped = np.load(self.node.location, "r", max_header_size=LARGEST_HEADER)
+            mapped = np.load(self.node.location.local_path(), "r", max_header_size=LARGEST_HEADER)
         except (OSError, ValueError, EOFError) as error:
             raise DamagedError(f"NumPy cannot read {self.label}: {error}") from None
         # Our node presents a file in Fortran order with its axes reversed, under a view.

@@ -2,12 +2,10 @@
 
 import asyncio
 import base64
-import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,7 +19,6 @@ from arraystore.jobs.verify.readers import elements
 from arraystore.jobs.verify.readers.base import Reader
 from arraystore.jobs.verify.readers.zarr_files import ZarrFiles
 from arraystore.model import items
-from arraystore.storage import paths
 
 
 class _InlineLoop(asyncio.SelectorEventLoop):
@@ -95,7 +92,9 @@ class ZarrReader(Reader[ZarrArray]):
         document = self._document | changes
         if document["zarr_format"] == 2:
             del document["node_type"]
-        return _opened(zarr.storage.LocalStore(self.node.location, read_only=True), document)
+        return _opened(
+            zarr.storage.LocalStore(self.node.location.local_path(), read_only=True), document
+        )
 
     @cached_property
     def _array(self) -> Any:
@@ -114,16 +113,11 @@ class ZarrReader(Reader[ZarrArray]):
 
     def check(self) -> None:
         super().check()
-        self._refuse_odd_files()
+        # zarr-python would follow a link out of the store, and wait for ever on a pipe.
+        list(self.node.location.walk(self.node.document.store.boundary, regular=True))
         with self._reporting():
             if self._array.shape != self.shape + (self.dtype.itemsize,) * self._has_byte_axis:
                 raise ValueError(f"it finds the shape {self._array.shape}, not {self.shape}")
-
-    def _refuse_odd_files(self) -> None:
-        """zarr-python would follow a link out of the store, and wait for ever on a pipe."""
-        for entry in paths.walk(self.node.location, self.node.document.store.boundary):
-            if os.path.exists(entry) and not entry.is_file():
-                raise DamagedError(f"{entry.path} is not a regular file")
 
     def stored(self) -> tuple[Shape, np.ndarray] | None:
         if not (rank := len(self.shape)) or 0 in self.shape:
@@ -153,9 +147,10 @@ class ZarrReader(Reader[ZarrArray]):
 
         grid = {"name": "regular", "configuration": {"chunk_shape": [1]}}
         changes = {"shape": [1], "chunk_grid": grid, "dimension_names": None}
-        chunk, files = Path(self.node.location, array.metadata.encode_chunk_key(())), {}
+        chunk, files = self.node.location / array.metadata.encode_chunk_key(()), {}
         if chunk.exists():
-            buffer = default_buffer_prototype().buffer.from_bytes(chunk.read_bytes())
+            with chunk.stream() as stream:
+                buffer = default_buffer_prototype().buffer.from_bytes(stream.read())
             files[array.metadata.encode_chunk_key((0,))] = buffer
         twin = _opened(MemoryStore(files), self._document | changes)
         return _get(twin, (slice(0, 1),))
