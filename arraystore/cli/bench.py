@@ -67,8 +67,8 @@ def _check_plot(plot: str, source: str) -> None:
     if not plot.lower().endswith(".png"):
         raise UsageError(f"--plot writes a PNG image, and {plot} is not named like one")
     plotting.check_available()
-    destination.check_place(plot)
-    destination.check_apart(plot, [source])
+    (place := locate(plot)).check_place()
+    destination.check_apart(place, [source])
 
 
 def _largest(tree: Tree, path: str, several: bool) -> list[Item]:

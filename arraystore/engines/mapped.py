@@ -143,9 +143,9 @@ class Region:
         if total <= _SHORT_RUN * len(starts):
             return self.take(run_positions(starts, lengths))
         bounds = zip(starts.tolist(), stops.tolist(), strict=True)
-        if readahead.is_cold(self.file.fd, self.offset + int(starts[lengths.argmax()]) * size):
+        if self.file.is_cold(self.offset + int(starts[lengths.argmax()]) * size):
             offsets = self.offset + starts * size
-            readahead.announce(self.file.fd, offsets.tolist(), (lengths * size).tolist())
+            self.file.announce(offsets.tolist(), (lengths * size).tolist())
         if mapped is None:
             return np.concatenate([self.run(slice(a, b)) for a, b in bounds], dtype=self.dtype)
         return np.concatenate([mapped[a:b] for a, b in bounds], dtype=self.dtype)

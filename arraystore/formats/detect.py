@@ -74,7 +74,9 @@ def _version(path: Location) -> tuple[int | str, int] | None:
         status = path.status()
     except OSError:  # opening it will say why
         return None
-    return status and (status.identity, status.status_changed if path.is_dir() else 0)
+    if status is None:
+        return None
+    return status.identity, status.status_changed if path.is_dir() else 0
 
 
 def _open(store: documents.Store, named: Location) -> Node:

@@ -87,7 +87,7 @@ class Tree:
         self._choice, self._by_name = choice or Choice(), by_name
         self._placed: dict[Hashable, Item] = {}
         self._excluded: set[str] = set()
-        self._link_files: list[str] = []
+        self._link_files: list[Location] = []
         self._soft: list[tuple[Item, str, SoftLink]] = []
         self._moved: dict[tuple[Hashable, str], str] = {}
         self._lost: dict[str, None] = {}

@@ -1,15 +1,26 @@
 """From what the user typed to a `Location`: the one place that chooses a back end."""
 
 import os
+import tempfile
 
-from arraystore.errors import UsageError, WrongTypeError
+from arraystore.errors import UsageError, WrongTypeError, naming
 from arraystore.storage.disk import LocalLocation
+from arraystore.storage.file import File
 from arraystore.storage.location import Location
+
+NOWHERE: Location = LocalLocation("")  # for output that has not been given its place yet
 
 
 def local(path: str) -> Location:
     """A path on this host, such as a library reports."""
     return LocalLocation(path)
+
+
+def scratch_file(directory: Location | None) -> File:
+    """A local file with no name, so none is left behind. It is in `directory` if that is local."""
+    place = directory if isinstance(directory, LocalLocation) else tempfile.gettempdir()
+    with naming(place), tempfile.NamedTemporaryFile(prefix=".arraystore-", dir=place) as made:
+        return local(made.name).open("r+")
 
 
 def spelled(given: str | bytes | os.PathLike[str]) -> Location:

@@ -38,7 +38,7 @@ class Location(str):
 
     def at(self, path: str) -> Self:
         """Another path in the same back end, with the same options."""
-        return type(self)(path)
+        return str.__new__(type(self), path)
 
     def __truediv__(self, name: str) -> Self:
         return self.at(f"{self.rstrip('/')}/{name}")

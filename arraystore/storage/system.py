@@ -211,9 +211,9 @@ def anonymous_file() -> int:
         return os.dup(file.fileno())
 
 
-def mark_file(path: str, mark: str) -> None:
+def mark_file(path: str, text: str) -> None:
     """Note a text beside a file's contents, if its file system has extended attributes."""
-    value = mark.encode()
+    value = text.encode()
     where = () if LINUX else (0,)
     name, size = _MARK.encode(), ctypes.c_size_t(len(value))
     _call("setxattr", os.fsencode(path), name, value, size, *where, 0)

@@ -9,6 +9,7 @@ from arraystore.conventions.times import Rebasing
 from arraystore.indexing.selection import Selection, Shape
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode
+from arraystore.storage.location import Location
 
 
 class Adapted(ArrayNode):
@@ -40,7 +41,7 @@ class Adapted(ArrayNode):
     def origin(self) -> dict[str, Any]:
         return self.base.origin()
 
-    def files(self) -> list[str] | None:
+    def files(self) -> list[Location] | None:
         return self.base.files()
 
     def recipe(self) -> Any:
@@ -57,7 +58,7 @@ class Shared(Adapted):
     top: GroupNode | None = None  # the joined tree, in which its dimension scales are found
 
     def __init__(
-        self, base: ArrayNode, attributes: Mapping[str, Attribute], files: list[str] | None
+        self, base: ArrayNode, attributes: Mapping[str, Attribute], files: list[Location] | None
     ) -> None:
         super().__init__(base)
         self._attributes, self._files = attributes, files
@@ -68,7 +69,7 @@ class Shared(Adapted):
     def root(self) -> GroupNode | None:
         return self.top
 
-    def files(self) -> list[str] | None:
+    def files(self) -> list[Location] | None:
         return self._files
 
     def stored(self) -> tuple[Shape, np.ndarray] | None:

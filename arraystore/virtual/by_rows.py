@@ -7,7 +7,6 @@ a scratch file. The third puts each band in order. The file has no name, so none
 
 import itertools
 import os
-import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,10 +18,12 @@ import numpy as np
 from arraystore.conventions import sparse
 from arraystore.conventions.sparse import Matrix
 from arraystore.engines.mapped import Region
-from arraystore.errors import StaleError, naming
+from arraystore.errors import StaleError
 from arraystore.indexing.selection import Selection, Shape, boxes, run_shape
 from arraystore.model.nodes import ArrayNode
-from arraystore.storage.files import File
+from arraystore.storage.backends import scratch_file
+from arraystore.storage.file import File
+from arraystore.storage.location import Location
 from arraystore.units import MIB
 from arraystore.virtual.sparse import check_indices
 
@@ -33,7 +34,7 @@ _MOST_VALUES = 1 << 21  # in memory at once; more would be no quicker
 class Scratch:
     """Room on disk for sorted matrices, and the memory with which to sort one at a time."""
 
-    def __init__(self, directory: str | None = None, memory: int = 256 * MIB) -> None:
+    def __init__(self, directory: Location | None = None, memory: int = 256 * MIB) -> None:
         self._directory, self._memory = directory, memory
         self.block = max(1024, min(_MOST_VALUES, memory // _BYTES_PER_VALUE))
         self._by_process: dict[int, _Space] = {}
@@ -47,20 +48,14 @@ class Scratch:
 
 
 class _Space:
-    def __init__(self, directory: str | None) -> None:
+    def __init__(self, directory: Location | None) -> None:
         self.lock, self.sorted = threading.Lock(), dict["_Sort", dict[str, Region]]()
         self._directory, self._end = directory, 0
         self._file: File | None = None
 
     def region(self, length: int, dtype: np.dtype) -> Region:
         if self._file is None:
-            with (
-                naming(self._directory or tempfile.gettempdir()),
-                tempfile.NamedTemporaryFile(
-                    prefix=".arraystore-sort-", dir=self._directory
-                ) as made,
-            ):
-                self._file = File(made.name, os.O_RDWR)
+            self._file = scratch_file(self._directory)
         found = Region(self._file, self._end, (length,), dtype, use_map=False)
         self._end = found.end
         return found
@@ -70,7 +65,7 @@ _scratch: ContextVar[Scratch | None] = ContextVar("scratch", default=None)
 
 
 @contextmanager
-def sorting_in(directory: str | None, memory: int) -> Iterator[None]:
+def sorting_in(directory: Location | None, memory: int) -> Iterator[None]:
     """Let the matrices that `by_rows` makes within the block use this directory and memory."""
     token = _scratch.set(Scratch(directory, memory))
     try:
@@ -200,7 +195,7 @@ class _Sorted(ArrayNode):
     def read(self, selection: Selection) -> np.ndarray:
         return self._sort.result()[self._array].read(selection)
 
-    def files(self) -> list[str] | None:
+    def files(self) -> list[Location] | None:
         found = [node.files() for node in self._sort.inputs]
         return None if None in found else [path for paths in found for path in paths or ()]
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from arraystore.indexing.selection import Selection, Shape
 from arraystore.model.nodes import ArrayNode
+from arraystore.storage.location import Location
 from arraystore.virtual.views import derived_origin
 
 
@@ -41,7 +42,7 @@ class Computed(ArrayNode):
         origin = derived_origin(self.bases[0].origin(), same_rank=True)
         return {key: origin[key] for key in ("chunks", "filters") if key in origin}
 
-    def files(self) -> list[str] | None:
+    def files(self) -> list[Location] | None:
         found = [base.files() for base in self.bases]
         return None if None in found else [path for paths in found for path in paths or ()]
 

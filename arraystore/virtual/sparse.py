@@ -20,6 +20,7 @@ from arraystore.indexing.keys import checked_indices
 from arraystore.indexing.selection import Box, Selection, Shape, gather_boxes
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode
+from arraystore.storage.location import Location
 from arraystore.virtual.memory import MemoryArray, MemoryGroup
 
 if TYPE_CHECKING:
@@ -124,7 +125,7 @@ class SparseRows(ArrayNode):
         starts = self.matrix.indptr.read_box((slice(0, self.shape[0]),))
         return np.union1d([0], starts.searchsorted(edges).clip(0, self.shape[0] - 1))
 
-    def files(self) -> list[str] | None:
+    def files(self) -> list[Location] | None:
         found = [node.files() for node in self.matrix.arrays.values()]
         return None if None in found else [path for paths in found for path in paths or ()]
 

@@ -134,7 +134,7 @@ class Hdf5File:
     borrowed: Handle | None = None
     flusher: int | None = None  # the process in which `borrowed` is open for writing
     on_disk, live = True, False
-    _key: tuple[int, int] | None = None  # of its handle in the cache
+    _key: Hashable = None  # of its handle in the cache
 
     def __init__(self, place: Place, group: GroupClass, use_map: bool, watching: bool) -> None:
         """Only a process that is `watching` looks for writers: to a worker, its parent would be one."""

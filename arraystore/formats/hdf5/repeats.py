@@ -20,6 +20,7 @@ from arraystore.formats.hdf5.file import Hdf5File
 from arraystore.formats.hdf5.node import Hdf5Node
 from arraystore.indexing.selection import Selection, Shape
 from arraystore.model.attributes import Attribute
+from arraystore.storage.location import Location
 from arraystore.units import MIB
 
 _MOST_CHUNKS = 64
@@ -122,7 +123,7 @@ class Repeat(Hdf5Dataset):
     def problem(self) -> None:
         return None
 
-    def files(self) -> list[str]:
+    def files(self) -> list[Location]:
         return [self.location]
 
     def read(self, selection: Selection) -> np.ndarray:

@@ -21,6 +21,7 @@ from arraystore.formats.hdf5.element import Element
 from arraystore.formats.hdf5.writer import Storage, Writer
 from arraystore.indexing.selection import Box, Selection, Shape, grid_shape, strides, whole_box
 from arraystore.model.nodes import ArrayNode
+from arraystore.storage.backends import NOWHERE
 
 
 class _Trial(Writer):
@@ -29,7 +30,7 @@ class _Trial(Writer):
     def __init__(self) -> None:
         access = h5p.create(h5p.FILE_ACCESS)
         access.set_fapl_core(backing_store=False)
-        self._begin("", h5f.create(os.urandom(16).hex().encode(), h5f.ACC_TRUNC, fapl=access))
+        self._begin(NOWHERE, h5f.create(os.urandom(16).hex().encode(), h5f.ACC_TRUNC, fapl=access))
 
     def pipeline(
         self, node: Hdf5Dataset, element: Element, storage: Storage, origin: dict[str, Any]

@@ -20,6 +20,7 @@ from arraystore.formats.hdf5.metadata import DatasetNode
 from arraystore.indexing.selection import Box, Selection, Shape
 from arraystore.storage import system
 from arraystore.storage.backends import local
+from arraystore.storage.location import Location
 
 DEEPEST = 16
 Ranges = tuple[range, ...]  # the indices that a strided box takes along each axis
@@ -120,7 +121,7 @@ class Virtual:
         rank = dataset.rank  # opening a source in the same file under another name closes `dataset`
         self._file, self._files = file, {".": file}
         self._mappings: list[Mapping] = []
-        self.absent: list[str] = []  # where the next file of a numbered series would appear
+        self.absent: list[Location] = []  # where the next file of a numbered series would appear
         self.plain = True  # whether every mapping copies a box, with no conversion
         bounds, unlimited = [], 0
         for number in range(creation.get_virtual_count()):

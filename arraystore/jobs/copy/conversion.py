@@ -75,7 +75,7 @@ def survey(source: Source) -> tuple[Tree, Inputs]:
 
 def prepare(source: Source, sink: Sink, job: Job) -> tuple[Plan, Inputs]:
     """Survey the source and plan the copy, refusing whatever is sure to fail."""
-    with sorting_in(os.path.dirname(job.dest), job.budget.memory // 2):
+    with sorting_in(job.dest.parent, job.budget.memory // 2):
         tree, inputs = survey(source)
     destination.check_apart(
         job.dest, [*(inputs.paths or ()), *(item.node.location for item in tree.items)]

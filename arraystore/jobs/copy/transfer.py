@@ -35,7 +35,7 @@ class Copy(NamedTuple):
 
 
 def copy_blocks(copies: Sequence[Copy]) -> TaskResult:
-    paths, notes, payloads = list[str](), [], []
+    paths, notes, payloads = list[Location](), [], []
     for copy in copies:
         if copy.relocate:
             done = copy.target.put(copy.box, copy.relocate(copy.source.read_box(copy.source_box)))

@@ -16,6 +16,7 @@ from arraystore.indexing.selection import Box, Shape, blank, box_shape, boxes, g
 from arraystore.jobs.runtime.budget import COPIES
 from arraystore.jobs.runtime.tasks import Task, TaskResult
 from arraystore.model.nodes import ArrayNode
+from arraystore.storage.backends import NOWHERE
 from arraystore.storage.file import as_bytes
 from arraystore.units import KIB
 
@@ -72,7 +73,7 @@ class Tiles(ArrayNode):
         size = min(largest, max(blocks.USUAL_BLOCK, count * 256 * KIB))
         least = source.chunks or (1,) * len(needed)
         self.given = blocks.grown(least, self._shape, self.dtype.itemsize, size)
-        self.path = ""
+        self.path = NOWHERE
 
     @property
     def shape(self) -> Shape:

@@ -14,13 +14,14 @@ from arraystore.jobs.sinks.base import Hints, Sink, Target
 from arraystore.model import dtypes
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.tree import Item, Tree
+from arraystore.storage.backends import NOWHERE
 from arraystore.storage.file import as_bytes
 from arraystore.storage.location import Location
 
 
 class NpyTarget(Target):
     def __init__(self, node: ArrayNode, sparse: bool) -> None:
-        self.path, self.shape, self.dtype = "", node.shape, node.dtype
+        self.path, self.shape, self.dtype = NOWHERE, node.shape, node.dtype
         self.offset = len(npy.header_bytes(node.shape, node.dtype))
         self.keeps_holes = sparse and not as_bytes(node.fill).any()
 

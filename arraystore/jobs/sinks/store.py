@@ -20,13 +20,14 @@ from arraystore.jobs.sinks.base import Hints, Sink, Target, chunks_by_item
 from arraystore.model import dtypes
 from arraystore.model.nodes import ArrayNode, ExternalLink, SoftLink, TypeNode
 from arraystore.sources.tree import Item, Tree
+from arraystore.storage.backends import NOWHERE
 from arraystore.storage.file import as_bytes
 from arraystore.storage.location import Location
 from arraystore.units import KIB, MIB
 
 
 class StoreTarget(Target):
-    def __init__(self, blueprint: Blueprint, directory: Location = "") -> None:
+    def __init__(self, blueprint: Blueprint, directory: Location = NOWHERE) -> None:
         self.blueprint, self.directory, self.unit = blueprint, directory, blueprint.shards
         self.compressed = blueprint.codec is not None
         self.keeps_holes = blueprint.sparse
@@ -85,7 +86,7 @@ class StoreSink(Sink):
         self.options += [] if compression is None else ["compression given"]
         self.layouts: dict[str, Layout] = {}  # by path, for arrays that the options do not govern
         self._targets: dict[Item, StoreTarget] = {}
-        self._directories: dict[Item, str] = {}
+        self._directories: dict[Item, Location] = {}
         self._renamed: dict[Item, dict[str, str]] = {}
         self._binary: set[Item] = set()
 

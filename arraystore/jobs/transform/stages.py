@@ -20,6 +20,7 @@ from arraystore.jobs.transform.output import Output
 from arraystore.jobs.transform.splitting import COPIES_IN_FUNC, BlockTask, Grid, along, slice_bytes
 from arraystore.model import dtypes
 from arraystore.model.nodes import ArrayNode
+from arraystore.storage.backends import NOWHERE
 from arraystore.storage.location import Location
 from arraystore.virtual.joined import Joined
 from arraystore.virtual.memory import Growing
@@ -165,7 +166,7 @@ class Transform:
 
     def _finish_direct(
         self, runner: Runner, plan: Plan, fields: dict[str, Any], complete: bool
-    ) -> list[str]:
+    ) -> list[Location]:
         rows, last = self.grid.rows_out, self.grid.count - 1
 
         def placing(number: int) -> Task:
@@ -227,7 +228,8 @@ class Transform:
                 p if len(p.shape) == rank else scratch.AsRagged(p, rank, dtype) for p in pieces
             ]
         joined = Joined(
-            pieces or [scratch.Saved("", self._shape(fields[path][1], 0), dtype)], self.grid.axis
+            pieces or [scratch.Saved(NOWHERE, self._shape(fields[path][1], 0), dtype)],
+            self.grid.axis,
         )
         joined.dtype, joined.name = dtype, "/"
         joined.chunks = None
