@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from arraystore.bench import timing
-from arraystore.storage import files
+from arraystore.storage.local import files
 
 MIB = 2**20
 OURS = "arraystore"

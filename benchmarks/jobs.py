@@ -1,7 +1,6 @@
 """Whole jobs: convert (T5, T6), export (T7) and transform (T8). Every side ends with a sync."""
 
 import multiprocessing
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import dask.array
@@ -31,9 +30,9 @@ def writing(out, work):
 
 def raw_write(data, out):
     """The disk's limit: large writes, each sent on its way at once, and one sync."""
-    from arraystore.storage.files import File
+    from arraystore.storage.backends import locate
 
-    file, flat = File(str(out), os.O_RDWR | os.O_CREAT), data.reshape(-1).view("u1")
+    file, flat = locate(out).open("a"), data.reshape(-1).view("u1")
     for start in range(0, len(flat), 8 * MIB):
         file.write(start, flat[start : start + 8 * MIB])
         file.start_writeback(start, 8 * MIB)

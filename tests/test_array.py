@@ -15,6 +15,8 @@ from hypothesis.extra import numpy as npst
 import arraystore as ars
 from arraystore.engines import mapped, readahead
 from arraystore.storage import system
+from arraystore.storage.backends import locate
+from arraystore.storage.local.files import LocalFile
 from backends import ALL, WRITABLE
 
 SHAPE = (11, 5, 4)
@@ -305,7 +307,7 @@ def test_cold_reads_are_announced_and_warm_ones_are_not(tmp_path, monkeypatch):
 def test_many_small_cold_reads_sweep_the_file_once_if_it_fits(tmp_path, monkeypatch, memory):
     data, announced = np.arange(2**21).reshape(-1, 64), []
     array = ALL["memmap"](data, tmp_path)
-    monkeypatch.setattr(readahead, "is_cold", lambda fd, offset: True)
+    monkeypatch.setattr(LocalFile, "is_cold", lambda file, offset: True)
     monkeypatch.setattr(readahead, "_usable_memory", lambda: memory)
     monkeypatch.setattr(readahead, "_swept", 0)
     monkeypatch.setattr(system, "will_need", lambda fd, offset, size: announced.append(size))
@@ -337,13 +339,13 @@ def test_columns_of_a_plain_file_are_gathered_from_many_windows(tmp_path, monkey
         np.testing.assert_array_equal(array[key], data[key], strict=True)
 
 
-def test_sweeps_of_many_files_share_one_allowance(monkeypatch):
-    announced = []
+def test_sweeps_of_many_files_share_one_allowance(tmp_path, monkeypatch):
+    announced, file = [], locate(tmp_path / "file").create(b"")
     monkeypatch.setattr(readahead, "_usable_memory", lambda: 2**24)
     monkeypatch.setattr(readahead, "_swept", 0)
     monkeypatch.setattr(system, "will_need", lambda fd, offset, size: announced.append(size))
     for _ in range(16):
-        readahead.Sweep(0, 2**20).advance(0, 100)
+        readahead.Sweep(0, 2**20).advance(file, 100)
     assert sum(announced) == 2**22
 
 

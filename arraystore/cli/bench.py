@@ -30,6 +30,7 @@ from arraystore.sources.filters import Choice
 from arraystore.sources.tree import Item, Tree
 from arraystore.storage import system
 from arraystore.storage.backends import locate
+from arraystore.storage.location import Location
 from arraystore.units import parse_size, show_size, whole
 
 _MOST_DATASETS = 4
@@ -63,12 +64,12 @@ def run(
         _draw(found, advice[0], plot)
 
 
-def _check_plot(plot: str, source: str) -> None:
+def _check_plot(plot: Location, source: str) -> None:
     if not plot.lower().endswith(".png"):
         raise UsageError(f"--plot writes a PNG image, and {plot} is not named like one")
     plotting.check_available()
-    (place := locate(plot)).check_place()
-    destination.check_apart(place, [source])
+    plot.check_place()
+    destination.check_apart(plot, [source])
 
 
 def _largest(tree: Tree, path: str, several: bool) -> list[Item]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from arraystore.storage.files import Buffer
+from arraystore.storage.file import Buffer
 
 # One step through all chunks together costs about as much as this many through one in Python.
 FEWEST_CHUNKS = 12

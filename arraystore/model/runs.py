@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from arraystore.model import dtypes
-from arraystore.storage.files import Buffer
+from arraystore.storage.file import Buffer
 
 
 class Runs(NamedTuple):

@@ -4,8 +4,8 @@ import os
 import tempfile
 
 from arraystore.errors import UsageError, WrongTypeError, naming
-from arraystore.storage.disk import LocalLocation
 from arraystore.storage.file import File
+from arraystore.storage.local.location import LocalLocation
 from arraystore.storage.location import Location
 
 NOWHERE: Location = LocalLocation("")  # for output that has not been given its place yet

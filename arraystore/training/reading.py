@@ -12,7 +12,7 @@ from arraystore.indexing.selection import Selection, blank, whole_box
 from arraystore.model import dtypes, items
 from arraystore.model.nodes import ArrayNode
 from arraystore.model.runs import Runs
-from arraystore.storage.files import Buffer
+from arraystore.storage.file import Buffer
 from arraystore.training import batches, casts
 from arraystore.training.fields import Key, Source, Sources
 from arraystore.training.sampling.plan import Draw, Piece, RowRead, TokenRead

@@ -14,6 +14,7 @@ from arraystore.sources.anndata.joining import join_encoded
 from arraystore.sources.joining.axes import Axes, dimensions
 from arraystore.sources.joining.report import PerPart
 from arraystore.sources.tree import Item, member_kind
+from arraystore.storage.location import Location
 from arraystore.units import KIB, MIB
 
 Member = Item | SoftLink | ExternalLink | None
@@ -102,7 +103,7 @@ class ArrayColumn:
         self.names = PerPart(str(self.dimensions))
         self._spelled: dict[tuple[int, ...], str] = {}
         self.unequal: list[int] = []  # the parts whose values are not the first part's
-        self.files: dict[str, None] | None = {}
+        self.files: dict[Location, None] | None = {}
 
     @property
     def dimension(self) -> str | None:

@@ -4,7 +4,7 @@ import fcntl
 import os
 
 from arraystore.storage import system
-from arraystore.storage.files import LocalFile
+from arraystore.storage.local.files import LocalFile
 from arraystore.storage.location import Location
 from arraystore.units import MIB
 

@@ -14,10 +14,11 @@ from contextlib import contextmanager, suppress
 import numpy as np
 
 from arraystore.errors import DamagedError, naming, storage_error
-from arraystore.storage import access, signatures, system
+from arraystore.storage import signatures, system
 from arraystore.storage.file import Buffer, File, Status, as_bytes
+from arraystore.storage.local import access
+from arraystore.storage.local.paths import confined
 from arraystore.storage.location import Location
-from arraystore.storage.paths import confined
 from arraystore.units import KIB
 
 MOST_SINGLE_SYNCS = 64

@@ -9,8 +9,9 @@ from contextlib import suppress
 from typing import BinaryIO, Literal, Self
 
 from arraystore.errors import NoSuchFileError, ReadOnlyError, UsageError, naming
-from arraystore.storage import access, cloning, files, locks, paths, staging, system
+from arraystore.storage import system
 from arraystore.storage.file import Buffer, File, Status
+from arraystore.storage.local import access, cloning, files, locks, paths, staging
 from arraystore.storage.location import DirectoryId, Location
 
 _FLAGS = {"r": os.O_RDONLY, "r+": os.O_RDWR, "a": os.O_RDWR | os.O_CREAT}

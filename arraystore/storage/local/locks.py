@@ -13,7 +13,8 @@ from contextlib import contextmanager
 
 from arraystore.errors import StorageError, naming
 from arraystore.forking import fork_safe_lock
-from arraystore.storage import access, system
+from arraystore.storage import system
+from arraystore.storage.local import access
 
 
 class LocksUnsupportedError(StorageError):

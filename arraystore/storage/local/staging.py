@@ -21,7 +21,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from arraystore.errors import ExistsError, NoSuchFileError, StaleError, WorkerLostError, naming
-from arraystore.storage import access, files, locks, system
+from arraystore.storage import system
+from arraystore.storage.local import access, files, locks
 from arraystore.storage.location import STAGING_SUFFIX, Location, Staging
 
 _BEING_REMOVED = ".arraystore-replaced"

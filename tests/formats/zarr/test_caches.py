@@ -14,7 +14,9 @@ import zarr
 
 import arraystore as ars
 from arraystore.errors import DamagedError, StaleError
-from arraystore.storage import files, system
+from arraystore.storage import system
+from arraystore.storage.backends import locate
+from arraystore.storage.local import files
 from fault_injection import in_child
 from fault_stores import edited
 from sharing import overlay
@@ -129,7 +131,7 @@ def test_store_swapped_for_its_backup_never_gives_shards_of_both(backed_up):
 
 
 def system_keeps_inode_numbers(path):
-    return not files.File(str(path / "zarr.json")).layered
+    return not locate(path / "zarr.json").open().layered
 
 
 def test_pickled_handle_works_on_a_host_that_numbers_the_files_otherwise(backed_up, monkeypatch):

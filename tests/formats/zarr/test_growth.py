@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import arraystore as ars
-from arraystore.storage.files import File
+from arraystore.storage.local.files import LocalFile
 
 
 @pytest.fixture
@@ -68,7 +68,7 @@ def test_a_row_of_the_wrong_shape_is_refused_with_advice(store, layout):
 def test_appending_row_by_row_writes_bytes_in_proportion(store, layout, monkeypatch):
     array = store.create_array("a", (0, 2**14), "u1", format=layout)
     rows, written = np.random.default_rng(0).integers(0, 256, (120, 1, 2**14), "u1"), [0]
-    write, write_all = File.write, File.write_all
+    write, write_all = LocalFile.write, LocalFile.write_all
 
     def counted(original, size):
         def call(file, offset, data):
@@ -77,8 +77,10 @@ def test_appending_row_by_row_writes_bytes_in_proportion(store, layout, monkeypa
 
         return call
 
-    monkeypatch.setattr(File, "write", counted(write, len))
-    monkeypatch.setattr(File, "write_all", counted(write_all, lambda parts: sum(map(len, parts))))
+    monkeypatch.setattr(LocalFile, "write", counted(write, len))
+    monkeypatch.setattr(
+        LocalFile, "write_all", counted(write_all, lambda parts: sum(map(len, parts)))
+    )
     for half in (rows[:60], rows[60:]):
         written.append(0)
         for row in half:

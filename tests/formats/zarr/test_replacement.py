@@ -15,7 +15,9 @@ import zarr
 import arraystore as ars
 from arraystore.errors import NoSuchFileError, StaleError
 from arraystore.formats.zarr import sharded
-from arraystore.storage import files, system
+from arraystore.storage import system
+from arraystore.storage.backends import locate
+from arraystore.storage.local import files
 from fault_injection import finish, in_child, start
 
 KINDS = {
@@ -219,7 +221,7 @@ def test_file_replaced_just_as_it_is_opened_is_not_cached_for_good(tmp_path, mon
         if str(path).endswith(f"/{name}") and not raced:
             raced.append(path)
             with open(path, "rb") as stream:
-                files.replace(path, [stream.read()], lambda: None, "race")
+                files.replace(locate(path), [stream.read()], lambda: None, "race")
         return fd
 
     with monkeypatch.context() as patch:

@@ -9,14 +9,16 @@ import pytest
 
 from arraystore.errors import ArrayStoreError, StaleError
 from arraystore.jobs.publish.clone import cloned, replacing
-from arraystore.storage import cloning, signatures
+from arraystore.storage import signatures
+from arraystore.storage.backends import locate
+from arraystore.storage.local import cloning
 
 
 @pytest.fixture
 def path(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["x"] = [1, 2, 3]
-    return str(tmp_path / "a.h5")
+    return locate(tmp_path / "a.h5")
 
 
 def first(path):
@@ -93,6 +95,6 @@ def test_a_clone_keeps_holes(in_kernel, tmp_path, monkeypatch):
             stream.seek(offset)
             stream.write(os.urandom(9000))
         stream.truncate(8 << 20)
-    cloning.clone(str(old), str(new))
+    cloning.clone(locate(old), locate(new))
     assert new.read_bytes() == old.read_bytes()
     assert new.stat().st_blocks <= old.stat().st_blocks + 64

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 import arraystore as ars
-from arraystore.storage import staging, system
+from arraystore.storage import system
+from arraystore.storage.local import staging
 from fault_injection import (
     KILLED,
     WRITES,

@@ -11,7 +11,7 @@ import pytest
 
 import arraystore as ars
 from arraystore.jobs.publish import destination
-from arraystore.storage import files
+from arraystore.storage.local import files
 from fault_injection import in_child, snapshot, watching
 
 NOISE = np.random.default_rng(0).integers(0, 256, (2048, 1024), "u1")

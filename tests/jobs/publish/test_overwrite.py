@@ -17,7 +17,8 @@ import zarr
 from numpy.testing import assert_array_equal
 
 import arraystore as ars
-from arraystore.storage import staging, system
+from arraystore.storage import system
+from arraystore.storage.local import staging
 
 X = np.arange(16).reshape(4, 4)
 as_root = pytest.mark.skipif(os.geteuid(), reason="only root may give a file away")

@@ -20,7 +20,8 @@ from arraystore.formats.zarr.blueprint import Blueprint
 from arraystore.jobs.copy import transfer
 from arraystore.jobs.runtime import journal
 from arraystore.jobs.sinks.store import StoreSink
-from arraystore.storage import files, staging, system
+from arraystore.storage import system
+from arraystore.storage.local import files, staging
 from fault_injection import (
     KILLED,
     Disk,

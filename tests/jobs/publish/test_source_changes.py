@@ -13,6 +13,7 @@ import arraystore as ars
 from arraystore.jobs.copy import transfer
 from arraystore.jobs.publish import destination
 from arraystore.storage import signatures, system
+from arraystore.storage.backends import locate
 
 
 @pytest.fixture(params=["disk", "tmpfs", "overlay on disk", "overlay on tmpfs"])
@@ -92,11 +93,11 @@ def test_filling_a_hole_with_zeros_is_no_change(tmp_path, monkeypatch):
     path = tmp_path / "sparse"
     with open(path, "wb", buffering=0) as file:
         file.truncate(1 << 36)
-        before = signatures.take([str(path)])[0].checksum
+        before = signatures.take([locate(path)])[0].checksum
         os.pwrite(file.fileno(), bytes(4096), 5 << 20)
-        assert signatures.take([str(path)])[0].checksum == before
+        assert signatures.take([locate(path)])[0].checksum == before
         os.pwrite(file.fileno(), b"1", (1 << 36) - 1)
-        assert signatures.take([str(path)])[0].checksum != before
+        assert signatures.take([locate(path)])[0].checksum != before
 
 
 def test_a_file_replaced_while_it_is_surveyed_is_refused(tmp_path, monkeypatch):
