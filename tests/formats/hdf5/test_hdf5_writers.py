@@ -12,6 +12,7 @@ import pytest
 
 import arraystore as ars
 from arraystore.formats.hdf5.file import refuse_if_open_for_writing
+from arraystore.storage.backends import locate
 
 SERVER = """
 import sys, h5py, numpy as np
@@ -56,7 +57,7 @@ def test_file_that_another_process_writes_is_refused_until_it_is_closed(path, ot
     for attempt in (
         lambda: ars.open(path),
         lambda: ars.convert(path, store),
-        lambda: refuse_if_open_for_writing(str(path)),
+        lambda: refuse_if_open_for_writing(locate(path)),
     ):
         with pytest.raises(ars.ArrayStoreError, match=r"run\.h5 is open for writing in another"):
             attempt()
@@ -128,7 +129,7 @@ def test_swmr_file_gives_the_rows_flushed_so_far(path, other, layout):
             assert store["x"][:].tolist() == list(range(15))
     assert ars.verify(path, store).problems == []
     with pytest.raises(ars.ArrayStoreError, match="open for writing"):
-        refuse_if_open_for_writing(str(path))
+        refuse_if_open_for_writing(locate(path))
     other(APPEND + "; f.close()")
     assert second[:].tolist() == list(range(10))
     assert ars.open(path)["x"][:].tolist() == list(range(20))

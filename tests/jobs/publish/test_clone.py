@@ -79,7 +79,7 @@ def test_a_file_with_a_writer_is_refused(path):
 
 
 def test_a_new_file_does_not_replace_one_that_appeared_meanwhile(tmp_path):
-    with pytest.raises(StaleError), replacing(str(tmp_path / "new")) as built:
+    with pytest.raises(StaleError), replacing(locate(tmp_path / "new")) as built:
         open(built, "w").close()
         (tmp_path / "new").write_text("theirs")
     assert (tmp_path / "new").read_text() == "theirs"

@@ -121,7 +121,7 @@ def first_release_mark(path, recipe, options):
 
 def set_mark(store, mark):
     text = (store / "zarr.json").read_text()
-    old = destination.made_from(str(store))
+    old = destination.made_from(locate(store))
     (store / "zarr.json").write_text(text.replace(old, mark))
     return old
 
