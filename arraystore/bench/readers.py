@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from arraystore.model import items
+from arraystore.model import elements
 from arraystore.opening import open
 from arraystore.units import KIB, MIB
 
@@ -99,7 +99,7 @@ def checksum(subject: Subject, dtype: np.dtype) -> int:
 
 def _canonical(block: np.ndarray, dtype: np.dtype) -> bytes:
     if dtype.hasobject:
-        return b"".join(len(item).to_bytes(8) + item for item in items.pack(block, dtype).flat)
+        return b"".join(len(item).to_bytes(8) + item for item in elements.pack(block, dtype).flat)
     if dtype.names:  # a copy, field by field, leaves out what lies in the padding
         values = np.zeros(block.shape, dtype)
         values[...] = block

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from arraystore.model import dtypes, items
+from arraystore.model import dtypes, elements
 from arraystore.model.attributes import Attribute
 
 ATTACHED = "DIMENSION_LIST"  # on a dataset: the scales of each axis
@@ -25,5 +25,5 @@ def without_null_links(name: str, values: np.ndarray, dtype: np.dtype) -> np.nda
         return alive if len(alive) else None
     if name == ATTACHED and dtypes.holds(dtype) == "ragged" and values.ndim == 1:
         axes = [scales[[bool(scale) for scale in scales]] for scales in values]
-        return items.objects(axes, values.shape, dtype) if any(map(len, axes)) else None
+        return elements.objects(axes, values.shape, dtype) if any(map(len, axes)) else None
     return values

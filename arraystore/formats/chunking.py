@@ -9,7 +9,7 @@ import numpy as np
 
 from arraystore.engines.codecs import Blosc, Codec, Deflate, Zstd
 from arraystore.errors import UsageError
-from arraystore.formats.zarr.blueprint import Blueprint
+from arraystore.formats.zarr.arrays.blueprint import Blueprint
 from arraystore.indexing.selection import Shape, run_shape
 from arraystore.units import GIB, KIB, MIB
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from arraystore.errors import ArrayStoreError, WrongTypeError
-from arraystore.model import dtypes, items, lists
+from arraystore.model import dtypes, elements, lists
 from arraystore.model.references import Reference
 
 
@@ -43,11 +43,11 @@ class Attribute:
                 raise
             return cls.of(list(value))  # JSON can hold a mixture that no array can
         except ValueError:
-            values = items.objects(list(value), (len(value),))
+            values = elements.objects(list(value), (len(value),))
         if values.dtype.kind in "UT":
             values = values.astype(object)
         dtype = dtypes.inferred(values)
-        return cls(items.unpack(items.pack(values, dtype), dtype), dtype)
+        return cls(elements.unpack(elements.pack(values, dtype), dtype), dtype)
 
     def value(self) -> Any:
         """What a user sees: for an HDF5 attribute, what h5py gives."""
@@ -59,7 +59,9 @@ class Attribute:
             return h5py.Empty(self.dtype)
         values = self.values
         if dtypes.holds(self.dtype) == "string":
-            values = items.unpack(items.pack(values, self.dtype), dtypes.TEXT).view(self.dtype)
+            values = elements.unpack(elements.pack(values, self.dtype), dtypes.TEXT).view(
+                self.dtype
+            )
         return values[()] if values.ndim == 0 else values.copy()
 
     @property

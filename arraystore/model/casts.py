@@ -10,7 +10,7 @@ import numpy as np
 
 from arraystore.errors import UsageError
 from arraystore.indexing.selection import Shape, blank
-from arraystore.model import dtypes, items, lists
+from arraystore.model import dtypes, elements, lists
 from arraystore.model.references import Reference
 
 _ELEMENTS: dict[str, tuple[type, ...]] = {"text": (str,), "blob": (bytes,), "string": (str, bytes)}
@@ -31,7 +31,7 @@ def owned(values: np.ndarray, dtype: np.dtype, where: str) -> np.ndarray:
     flat = values.ravel().tolist()
     if kind == "ragged":
         base, shape = dtypes.split_block(dtypes.base_of(dtype))
-        return items.objects([_row(item, base, shape, where) for item in flat], values.shape)
+        return elements.objects([_row(item, base, shape, where) for item in flat], values.shape)
     allowed = _ELEMENTS.get(kind, (Reference,))
     for found in set(map(type, flat)):
         if not issubclass(found, allowed):
@@ -45,7 +45,7 @@ def owned(values: np.ndarray, dtype: np.dtype, where: str) -> np.ndarray:
 def _row(item: Any, base: np.dtype, shape: Shape, where: str) -> np.ndarray:
     """An own copy of one ragged element."""
     if base.hasobject and not isinstance(item, np.ndarray):
-        row = items.as_array(
+        row = elements.as_array(
             item, base, 1 + len(shape) if isinstance(item, Sized) and len(item) else 1
         )
     else:
@@ -64,7 +64,7 @@ def _exactly(values: np.ndarray, dtype: np.dtype, where: str) -> np.ndarray:
     if numbers or values.dtype.kind == dtype.kind != "V":
         with np.errstate(all="ignore"):
             cast = values.astype(dtype)
-            same = not items.differing(values, cast.astype(values.dtype), any_nan=True).any()
+            same = not elements.differing(values, cast.astype(values.dtype), any_nan=True).any()
         if same and not (numbers and ((cast < 0) != (values < 0)).any()):
             return cast
     raise UsageError(

@@ -14,7 +14,7 @@ from arraystore.engines.mapped import Region
 from arraystore.errors import NoSuchMemberError, ReadOnlyError
 from arraystore.indexing.keys import checked_index, checked_indices
 from arraystore.indexing.selection import Box, Selection, boxes, grid_shape, run_shape
-from arraystore.model import items
+from arraystore.model import elements
 from arraystore.model.attributes import Attribute
 from arraystore.model.hints import StorageHints
 from arraystore.model.references import Reference
@@ -118,7 +118,7 @@ class ArrayNode(Node, StorageHints):
     @property
     def fill(self) -> np.ndarray:
         """What elements that were never written read as, as a 0-d array."""
-        return items.default(self.dtype) if self.given_fill is None else self.given_fill
+        return elements.default(self.dtype) if self.given_fill is None else self.given_fill
 
     @property
     def nbytes(self) -> int:

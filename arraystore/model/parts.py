@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from arraystore.model import dtypes, items
+from arraystore.model import dtypes, elements
 from arraystore.model.attributes import Attribute
 
 NAMES, OFFSETS, ATTRS = "arraystore_part_names", "arraystore_part_offsets", "arraystore_part_attrs"
@@ -49,7 +49,7 @@ def record(
     """The attributes for these parts. Each of `attrs` is the text of a JSON object."""
 
     def text(values: Sequence[str]) -> Attribute:
-        return Attribute(items.objects(list(values), (len(values),), dtypes.TEXT), dtypes.TEXT)
+        return Attribute(elements.objects(list(values), (len(values),), dtypes.TEXT), dtypes.TEXT)
 
     found = {NAMES: text(names), OFFSETS: Attribute.of(np.array(offsets, np.int64))}
     if any(own != "{}" for own in attrs):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from arraystore.indexing.selection import chunk_box, grid_shape, run_shape
-from arraystore.model import dtypes, items
+from arraystore.model import dtypes, elements
 from arraystore.model.nodes import ArrayNode
 
 OBJECT_OVERHEAD = 120  # the memory of a variable-length element, beyond its contents
@@ -27,7 +27,7 @@ def item_bytes(node: ArrayNode) -> float:
     found = (
         node.read_box(chunk_box(np.unravel_index(p, grid), sample, node.shape)) for p in places
     )
-    return float(np.mean([items.mean_size(values, node.dtype) for values in found]))
+    return float(np.mean([elements.mean_size(values, node.dtype) for values in found]))
 
 
 def of_each(values: np.ndarray, dtype: np.dtype) -> list[int]:
@@ -39,7 +39,7 @@ def of_each(values: np.ndarray, dtype: np.dtype) -> list[int]:
         found = flat.tolist()
         if all(type(item) is bytes or (type(item) is str and item.isascii()) for item in found):
             return [LENGTH_BYTES + len(item) for item in found]
-    some = (items.pack(flat[start : start + 64], dtype) for start in range(0, len(flat), 64))
+    some = (elements.pack(flat[start : start + 64], dtype) for start in range(0, len(flat), 64))
     return [LENGTH_BYTES + len(item) for packed in some for item in packed.tolist()]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from arraystore.errors import UsageError, WrongTypeError
 from arraystore.indexing.selection import blank
-from arraystore.model import dtypes, items
+from arraystore.model import dtypes, elements
 from arraystore.model.attributes import Attribute
 from arraystore.model.casts import owned
 from arraystore.model.nodes import Node, split_path
@@ -83,7 +83,7 @@ class Stream:
         self.fields: dict[str, Growing] = {}
         for path, values in first.items():
             dtype = dtypes.inferred(values)
-            size = items.mean_size(values[:: len(values) // 256 + 1], dtype)
+            size = elements.mean_size(values[:: len(values) // 256 + 1], dtype)
             size = max(size, _LEAST_ITEM_BYTES) if dtype.hasobject else size
             self.fields[path] = Growing(
                 (0, *values.shape[1:]), dtype, size, (attributes or {}).get(path)
@@ -133,5 +133,5 @@ def _conformed(values: np.ndarray, field: Growing, number: int, path: str) -> np
                 "differ in length, give them as a 1-D object array from the first batch on"
             )
         rows = values.reshape(math.prod(values.shape[:depth]), *values.shape[depth:])
-        values = items.objects(list(rows), values.shape[:depth])  # rows that happen to be even
+        values = elements.objects(list(rows), values.shape[:depth])  # rows that happen to be even
     return owned(values, dtype, where)

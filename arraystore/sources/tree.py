@@ -15,7 +15,7 @@ import numpy as np
 from arraystore.conventions import scales
 from arraystore.errors import ArrayStoreError, UnsupportedError, listing, warn
 from arraystore.indexing import blocks
-from arraystore.model import dtypes, items, sizes
+from arraystore.model import dtypes, elements, sizes
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import (
     DEEPEST_NESTING,
@@ -284,7 +284,7 @@ class Tree:
                 self._lost[shown] = None
             return Reference()
 
-        return items.map_references(values, dtype, moved)
+        return elements.map_references(values, dtype, moved)
 
     def _relocate_metadata(self, item: Item) -> None:
         def with_type(origin: dict[str, Any]) -> dict[str, Any]:
@@ -293,7 +293,7 @@ class Tree:
 
         item.origin = with_type(item.origin)
         if (fill := _fill_references(item)) is not None:
-            data = items.to_bytes(self.relocated(item.node, fill, fill.dtype), fill.dtype)
+            data = elements.to_bytes(self.relocated(item.node, fill, fill.dtype), fill.dtype)
             item.origin = item.origin | {"fill": base64.b64encode(data).decode()}
         for name, attribute in list(item.attributes.items()):
             values, dtype = attribute.values, attribute.dtype
@@ -316,7 +316,7 @@ def _fill_references(item: Item) -> np.ndarray | None:
     """The fill value that a dataset of references states, if any."""
     if "fill" not in item.origin or not dtypes.has_references(item.array.dtype):
         return None
-    return items.from_bytes(base64.b64decode(item.origin["fill"]), item.array.dtype)
+    return elements.from_bytes(base64.b64decode(item.origin["fill"]), item.array.dtype)
 
 
 def _paths_named_by(item: Item) -> Iterator[str]:
@@ -325,15 +325,15 @@ def _paths_named_by(item: Item) -> Iterator[str]:
     for name, attribute in sorted(item.attributes.items()):
         yield attribute.origin.get("named_type", "")
         if attribute.dtype is not None and attribute.values is not None and name != scales.USERS:
-            yield from items.reference_paths(attribute.values, attribute.dtype)
+            yield from elements.reference_paths(attribute.values, attribute.dtype)
     node = item.node
     if not isinstance(node, ArrayNode) or not dtypes.has_references(node.dtype) or not node.root():
         return
     if (fill := _fill_references(item)) is not None:
-        yield from items.reference_paths(fill, node.dtype)
+        yield from elements.reference_paths(fill, node.dtype)
     with suppress(ArrayStoreError):  # damage is reported when the array is copied or compared
         for values in _stored_blocks(node):
-            yield from items.reference_paths(values, node.dtype)
+            yield from elements.reference_paths(values, node.dtype)
 
 
 def _stored_blocks(node: ArrayNode) -> Iterator[np.ndarray]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from arraystore.errors import BadIndexError, UsageError, warn
 from arraystore.indexing import keys
-from arraystore.model import dtypes, items
+from arraystore.model import dtypes, elements
 from arraystore.training import casts
 from arraystore.training.fields import Key, Source, Sources
 from arraystore.training.sampling import subsets, windows
@@ -208,7 +208,7 @@ def _fill(source: Source, number: int, pad: object) -> np.ndarray | None:
         return None
     if np.ndim(pad) or (isinstance(pad, str) and dtype.kind not in "U"):  # type: ignore[arg-type]
         raise UsageError(f"the pad of windows must be 'edge' or one number, not {pad!r}")
-    return items.default(dtype) if dtype.hasobject else casts.fill_value(pad, dtype)
+    return elements.default(dtype) if dtype.hasobject else casts.fill_value(pad, dtype)
 
 
 def patched(sources: Sources, sampler: Sampler, size: int | Iterable[int], per_row: int) -> Sampler:

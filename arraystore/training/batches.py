@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from arraystore.errors import UsageError, optional
-from arraystore.model import items
+from arraystore.model import elements
 from arraystore.training import casts
 from arraystore.virtual.memory import in_memory
 
@@ -102,7 +102,7 @@ def merged(pieces: Sequence[Any], places: Sequence[np.ndarray]) -> Any:
         out = np.empty((count, *first.shape[1:]), casts.shared_type(pieces))
     else:
         out = np.empty(count, object)
-        pieces = [items.objects(list(piece), (len(piece),)) for piece in pieces]
+        pieces = [elements.objects(list(piece), (len(piece),)) for piece in pieces]
     for piece, own in zip(pieces, places, strict=True):
         out[own] = piece
     return out
@@ -116,11 +116,11 @@ def stacked(samples: Sequence[Any]) -> Any:
     if first is None:
         raise UsageError("the dataset's transform returned None; it must return the sample")
     if isinstance(first, str | bytes):
-        return items.objects(list(samples), (len(samples),))
+        return elements.objects(list(samples), (len(samples),))
     arrays = [in_memory(sample) for sample in samples]
     if len({array.shape for array in arrays}) == 1:
         return np.stack(arrays, dtype=casts.shared_type(arrays), casting="unsafe")
-    return items.objects(arrays, (len(arrays),))
+    return elements.objects(arrays, (len(arrays),))
 
 
 def _is_ragged(values: Any) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from arraystore.errors import StaleError
 from arraystore.indexing.selection import Selection, blank, whole_box
-from arraystore.model import dtypes, items
+from arraystore.model import dtypes, elements
 from arraystore.model.nodes import ArrayNode
 from arraystore.model.runs import Runs
 from arraystore.storage.file import Buffer
@@ -87,7 +87,7 @@ def _widened(values: np.ndarray, dtype: np.dtype | None) -> np.ndarray:
     if dtype is None:
         return casts.native(values)
     if values.dtype == object:
-        return items.objects([row.astype(dtype) for row in values.flat], values.shape)
+        return elements.objects([row.astype(dtype) for row in values.flat], values.shape)
     return values.astype(dtype, copy=False)
 
 

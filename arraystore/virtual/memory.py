@@ -8,7 +8,7 @@ import numpy as np
 
 from arraystore.errors import UsageError, WrongTypeError
 from arraystore.indexing.selection import Box, Selection, Shape, blank, cut, gather_boxes, run_shape
-from arraystore.model import casts, dtypes, items, lists
+from arraystore.model import casts, dtypes, elements, lists
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, Entry, GroupNode, Node, split_path
 from arraystore.storage.location import Location
@@ -53,12 +53,12 @@ def in_memory(value: Any) -> np.ndarray:
             )
     if isinstance(value, list | tuple) and value:
         if isinstance(value[0], str | bytes):
-            return items.objects(list(value), (len(value),))
+            return elements.objects(list(value), (len(value),))
         _refuse_masked_items(value)
         try:
             return lists.as_array(value)
         except ValueError:
-            return items.objects(list(value), (len(value),))
+            return elements.objects(list(value), (len(value),))
     values = np.asarray(value, object if type(value) in (str, bytes) else None)
     return values.astype(object) if values.dtype.kind == "T" else values
 
@@ -128,7 +128,7 @@ class MemoryArray(ArrayNode):
             grid = self.chunks or run_shape(self.shape, self.dtype.itemsize, 64 * KIB)
             block[...] = gather_boxes(selection, grid, self.dtype, self._read)
         # Packing and unpacking copies each ragged element too, and makes it an array.
-        return items.unpack(items.pack(block, self.dtype), self.dtype)
+        return elements.unpack(elements.pack(block, self.dtype), self.dtype)
 
     def read_box(self, box: Box) -> np.ndarray:
         """Jobs only look at a box, so a NumPy array is not copied for them."""

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import arraystore as ars
-from arraystore.model.items import objects
+from arraystore.model.elements import objects
 
 BIG = 2**53 + 1
 

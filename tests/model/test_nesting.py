@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from arraystore.model import items
+from arraystore.model import elements
 
 
 def test_depth_is_judged_by_every_item_and_not_by_the_first_ones():
-    rows = items.objects([[]] * 100 + [[[1, 2]]], (101,))
+    rows = elements.objects([[]] * 100 + [[[1, 2]]], (101,))
     dtype = np.dtype(object, metadata={"vlen": np.dtype(("i4", (2,)))})
-    found = items.as_array([rows], dtype)
+    found = elements.as_array([rows], dtype)
     assert found.shape == (1, 101)
     assert found[0, 100] == [[1, 2]]

@@ -15,7 +15,7 @@ from h5py import h5s, h5t
 from arraystore.errors import UnsupportedError
 from arraystore.formats.hdf5 import library, types
 from arraystore.indexing.selection import Shape
-from arraystore.model import dtypes, items
+from arraystore.model import dtypes, elements
 from arraystore.model.references import Reference
 
 Transfer = Callable[[h5t.TypeID, np.ndarray], object]  # reads or writes a buffer of a memory type
@@ -66,7 +66,7 @@ def _from_image(image: np.ndarray, dtype: np.dtype, file: References) -> np.ndar
             found.append(_from_image(row, base, file) if base.hasobject else row)
     else:
         found = [file.reference(raw) for raw in flat]
-    return items.objects(found, image.shape, dtype)
+    return elements.objects(found, image.shape, dtype)
 
 
 def write(
@@ -106,13 +106,13 @@ def _to_image(
     elif kind == "ragged":
         base, shape = dtypes.split_block(dtypes.base_of(dtype))
         rows = [
-            _to_image(items.ragged_row(v, base, shape), base, raw_reference, alive)
+            _to_image(elements.ragged_row(v, base, shape), base, raw_reference, alive)
             for v in values.flat
         ]
         alive += rows
         flat["length"], flat["pointer"] = list(map(len, rows)), [row.ctypes.data for row in rows]
     else:
-        packed = items.pack(values, dtype).ravel().tolist()
+        packed = elements.pack(values, dtype).ravel().tolist()
         joined = b"\0".join([*packed, b""])
         if kind != "blob" and joined.count(0) != len(packed):
             raise UnsupportedError("a string holds a NUL character, which would end it in HDF5")

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from arraystore.formats.tables.table import Attributes, Batch, array_names
-from arraystore.model import dtypes, items
+from arraystore.model import dtypes, elements
 from arraystore.model.attributes import Attribute
 
 Place = tuple[str, int]  # a path, and the number of lists that the values there lie in
@@ -111,7 +111,7 @@ def _nulls(array: pa.Array) -> np.ndarray:
 def _missing(dtype: np.dtype) -> np.ndarray:
     if dtype.kind in "fMm":
         return np.array("nan" if dtype.kind == "f" else "NaT", dtype)
-    return items.default(dtype)
+    return elements.default(dtype)
 
 
 def _values(array: pa.Array, dtype: np.dtype) -> np.ndarray:
@@ -206,7 +206,7 @@ class Layout:
                 ends = np.cumsum(np.maximum(lengths, 0)).tolist()
                 rows = [values[start:stop] for start, stop in zip([0, *ends], ends, strict=False)]
                 base = np.dtype((values.dtype, inner)) if inner else values.dtype
-                values = items.objects(rows, (len(rows),), dtypes.ragged(base))
+                values = elements.objects(rows, (len(rows),), dtypes.ragged(base))
         return values
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from arraystore.formats.tables.opening import open_text
 from arraystore.formats.tables.options import Options
 from arraystore.formats.tables.table import Attributes, Batch, Table
-from arraystore.model import dtypes, items
+from arraystore.model import dtypes, elements
 from arraystore.storage.location import Location
 from arraystore.units import MIB
 
@@ -26,7 +26,7 @@ class TextTable(Table):
     def _batches(self) -> Iterator[Batch]:
         for lines in itertools.chain([list[str]()], *map(self._lines, self.files)):
             rows = [line.removesuffix("\n") for line in lines]
-            yield {"/text": items.objects(rows, (len(rows),), dtypes.TEXT)}
+            yield {"/text": elements.objects(rows, (len(rows),), dtypes.TEXT)}
 
     def _read(self, columns: Sequence[str]) -> tuple[Iterator[Batch], Attributes]:
         return self._batches(), {"/text": {}}

@@ -14,7 +14,7 @@ from arraystore.errors import interpreting
 from arraystore.formats.zarr import documents
 from arraystore.formats.zarr.documents import Document
 from arraystore.formats.zarr.metadata import GROUP_ATTRIBUTE, Json, ensure_private
-from arraystore.model import dtypes, items
+from arraystore.model import dtypes, elements
 from arraystore.model.attributes import Attribute, LazyAttributes
 from arraystore.storage.location import Location
 
@@ -53,7 +53,7 @@ class StoredAttributes(LazyAttributes):
             dtype, values = dtypes.described(record["dtype"]), None
             if record["shape"] is not None:
                 data = self._source.blob(record["data"])
-                values = items.from_bytes(data, dtype).reshape(record["shape"])
+                values = elements.from_bytes(data, dtype).reshape(record["shape"])
             return Attribute(values, dtype, dict(record.get("hdf5", {})))
 
 
@@ -106,7 +106,7 @@ def _record(
     if dtype is None:
         data = json.dumps(values).encode()
     else:
-        data = b"" if values is None else items.to_bytes(values, dtype)
+        data = b"" if values is None else elements.to_bytes(values, dtype)
         shape = None if values is None else list(values.shape)
         record = {"dtype": dtypes.describe(dtype), "shape": shape}
         if attribute.origin:

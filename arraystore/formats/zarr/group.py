@@ -20,8 +20,8 @@ from arraystore.errors import (
     naming,
 )
 from arraystore.formats.zarr import consolidated, documents, names
-from arraystore.formats.zarr.array import ZarrArray
-from arraystore.formats.zarr.blueprint import Blueprint
+from arraystore.formats.zarr.arrays.array import ZarrArray
+from arraystore.formats.zarr.arrays.blueprint import Blueprint
 from arraystore.formats.zarr.documents import Document, Json, Store
 from arraystore.formats.zarr.metadata import (
     GROUP_ATTRIBUTE,

@@ -17,7 +17,7 @@ from arraystore.jobs.runtime.fence import Fence
 from arraystore.jobs.sinks import scratch
 from arraystore.jobs.sinks.base import Target
 from arraystore.jobs.sinks.store import StoreTarget
-from arraystore.model import items, sizes
+from arraystore.model import elements, sizes
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources import streams
 from arraystore.storage.location import Location, sync_all
@@ -83,7 +83,7 @@ def materialise(nodes: Sequence[ArrayNode], directory: Location, budget: Budget)
         assert isinstance(node, MemoryArray)
         size = sizes.item_bytes(node)
         plan = chunking.blueprint_for(
-            node.shape, node.dtype, items.default(node.dtype), format="memmap", itemsize=size
+            node.shape, node.dtype, elements.default(node.dtype), format="memmap", itemsize=size
         )
         target = StoreTarget(plan, directory / f"dask-{number}")
         target.directory.make_directories()

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from arraystore.indexing import blocks
-from arraystore.model import items, sizes
+from arraystore.model import elements, sizes
 from arraystore.model.nodes import ArrayNode
 from arraystore.virtual.memory import MemoryArray, is_dask
 
@@ -54,7 +54,7 @@ def measure(node: ArrayNode) -> RunSizes:
     for box in blocks.each_box(node.shape, step, places):
         meter.add(sizes.of_each(node.read_box(box), node.dtype))
     # What was never written reads as the fill value, which may lie anywhere in a run.
-    fill = 0 if places is None else math.ceil(items.mean_size(node.fill, node.dtype))
+    fill = 0 if places is None else math.ceil(elements.mean_size(node.fill, node.dtype))
     return meter.result(fill)
 
 

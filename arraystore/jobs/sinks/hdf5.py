@@ -12,14 +12,14 @@ from arraystore.errors import warn
 from arraystore.formats import chunking
 from arraystore.formats.chunking import Chunks
 from arraystore.formats.hdf5 import filters, types
-from arraystore.formats.hdf5.element import Element
-from arraystore.formats.hdf5.verbatim import StoredChunks
-from arraystore.formats.hdf5.writer import Storage, Writer
+from arraystore.formats.hdf5.writing.element import Element
+from arraystore.formats.hdf5.writing.verbatim import StoredChunks
+from arraystore.formats.hdf5.writing.writer import Storage, Writer
 from arraystore.indexing import spans
 from arraystore.indexing.selection import Box, Shape, boxes, chunk_box, grid_shape, strides
 from arraystore.jobs.runtime.tasks import TaskResult
 from arraystore.jobs.sinks.base import Hints, Sink, Target, chunks_by_item
-from arraystore.model import items
+from arraystore.model import elements
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode, TypeNode, join_path
 from arraystore.model.references import UNNAMED, Reference
@@ -45,7 +45,7 @@ class Hdf5Target(Target):
         unit = self.unit or values.shape
         if not self.keeps_holes:
             return boxes(values.shape, unit)
-        kept = items.other_than(self._fill, values, self._dtype)
+        kept = elements.other_than(self._fill, values, self._dtype)
         for axis, length in enumerate(unit):
             kept = np.logical_or.reduceat(kept, range(0, kept.shape[axis], length), axis)
         if self._allocated.size:
@@ -236,7 +236,7 @@ class Hdf5Sink(Sink):
             fill = item.array.fill
             declared = element.declared_fill(fill, item.origin)
             if declared is not None:
-                declared = items.map_references(
+                declared = elements.map_references(
                     declared, element.dtype, lambda reference: self._early(writer, reference)
                 )
             target.coder = writer.dataset(

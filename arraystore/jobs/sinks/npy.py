@@ -7,7 +7,7 @@ import numpy as np
 
 from arraystore.errors import UsageError, warn
 from arraystore.formats import npy
-from arraystore.formats.zarr.blueprint import put_rows
+from arraystore.formats.zarr.arrays.blueprint import put_rows
 from arraystore.indexing.selection import Box, Shape
 from arraystore.jobs.runtime.tasks import TaskResult
 from arraystore.jobs.sinks.base import Hints, Sink, Target

@@ -9,7 +9,7 @@ from arraystore.formats.zarr.documents import Store
 from arraystore.formats.zarr.group import open_node
 from arraystore.indexing.selection import Selection, Shape, whole_box
 from arraystore.jobs.sinks.store import StoreTarget
-from arraystore.model import items
+from arraystore.model import elements
 from arraystore.model.nodes import ArrayNode
 from arraystore.storage.location import Location
 
@@ -23,9 +23,9 @@ def open_array(directory: Location) -> ArrayNode:
 def save(directory: Location, values: np.ndarray, dtype: np.dtype) -> list[Location]:
     """Write an uncompressed array, and return its files."""
     directory.make_directories()
-    size = items.mean_size(values.reshape(-1)[:256], dtype) if dtype.hasobject else None
+    size = elements.mean_size(values.reshape(-1)[:256], dtype) if dtype.hasobject else None
     plan = chunking.blueprint_for(
-        values.shape, dtype, items.default(dtype), format="memmap", itemsize=size
+        values.shape, dtype, elements.default(dtype), format="memmap", itemsize=size
     )
     paths = (
         plan.put(directory, whole_box(values.shape), values, send=False)[0] if values.size else []
@@ -63,4 +63,4 @@ class AsRagged(ArrayNode):
         inner = self._even.shape[self._rank :]
         values = self._even.read_box((*selection.key, *whole_box(inner)))
         rows = values.reshape(math.prod(selection.shape), *inner)
-        return items.objects(list(rows), selection.shape, self.dtype)
+        return elements.objects(list(rows), selection.shape, self.dtype)

@@ -11,7 +11,7 @@ from arraystore.conventions import netcdf
 from arraystore.formats import chunking
 from arraystore.formats.chunking import Chunks
 from arraystore.formats.zarr import attributes, documents, names
-from arraystore.formats.zarr.blueprint import Blueprint, axis_names
+from arraystore.formats.zarr.arrays.blueprint import Blueprint, axis_names
 from arraystore.formats.zarr.group import group_document, write_group
 from arraystore.indexing import blocks, spans
 from arraystore.indexing.selection import Box, Shape, chunk_box, grid_shape, run_shape

@@ -10,7 +10,7 @@ from arraystore.errors import UsageError, warn
 from arraystore.formats import chunking, detect, suffixes
 from arraystore.formats.chunking import Chunks
 from arraystore.formats.npy import NpyArray
-from arraystore.formats.zarr.array import ZarrArray
+from arraystore.formats.zarr.arrays.array import ZarrArray
 from arraystore.group import Group
 from arraystore.indexing.maps import IndexMap, Stride
 from arraystore.jobs.copy.conversion import hdf5_sink, in_group, store_sink

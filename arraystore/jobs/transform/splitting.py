@@ -13,7 +13,7 @@ from arraystore.jobs.planning.plan import dask_array
 from arraystore.jobs.runtime.tasks import TaskResult
 from arraystore.jobs.sinks import scratch
 from arraystore.jobs.sinks.base import Target
-from arraystore.model import dtypes, items, sizes
+from arraystore.model import dtypes, elements, sizes
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.streams import Batch, as_batch
 from arraystore.storage.location import Location
@@ -211,6 +211,6 @@ class BlockTask:
         for field, path in enumerate(sorted(result) if length else ()):
             saved += scratch.save(self.part_directory(number, field), result[path], types[path])
         note["item_bytes"] = {
-            path: items.mean_size(v[:64], types[path]) for path, v in result.items()
+            path: elements.mean_size(v[:64], types[path]) for path, v in result.items()
         }
         return TaskResult(scratch=saved, note=note)

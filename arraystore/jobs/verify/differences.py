@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from arraystore.model import dtypes, items
+from arraystore.model import dtypes, elements
 
 Fault = tuple[list[int], str]  # Where in an array something is wrong, and what.
 
@@ -34,11 +34,11 @@ def _differing(a: np.ndarray, b: np.ndarray, a_type: np.dtype, b_type: np.dtype)
             found |= inner.any(axis=tuple(range(a.ndim, inner.ndim)))
         return found
     if a_type.kind not in "OU":
-        return items.differing(a, b)
+        return elements.differing(a, b)
     if "ragged" in (dtypes.holds(a_type), dtypes.holds(b_type)):
         return _differing_rows(a, b, a_type, b_type)
     left, right = (
-        items.pack(v, dtypes.TEXT if t.kind == "U" else t) for v, t in ((a, a_type), (b, b_type))
+        elements.pack(v, dtypes.TEXT if t.kind == "U" else t) for v, t in ((a, a_type), (b, b_type))
     )
     return np.array(left != right)
 
@@ -48,7 +48,7 @@ def _differing_rows(a: np.ndarray, b: np.ndarray, a_type: np.dtype, b_type: np.d
     left, right = (dtypes.split_block(dtypes.base_of(dtype)) for dtype in (a_type, b_type))
 
     def differ(first: object, second: object) -> bool:
-        one, other = items.ragged_row(first, *left), items.ragged_row(second, *right)
+        one, other = elements.ragged_row(first, *left), elements.ragged_row(second, *right)
         if one.shape != other.shape:
             return True
         if not one.dtype.hasobject and one.tobytes() == other.tobytes():

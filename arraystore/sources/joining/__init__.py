@@ -20,7 +20,7 @@ from arraystore.sources.joining.report import Report
 from arraystore.sources.tree import Tree
 
 if TYPE_CHECKING:
-    from arraystore.sources.joining.layouts import Layout
+    from arraystore.sources.hdf5.layouts import Layout
 
 
 def join(
@@ -69,6 +69,6 @@ def _layout(tree: Tree, choice: Choice, column: Column) -> "Layout | None":
     """The short cut for further HDF5 parts. AnnData's rules need the full survey of each."""
     if "h5py" not in sys.modules or any(each.encoded is not None for each in column.walk()):
         return None
-    from arraystore.sources.joining.layouts import Layout  # which needs h5py
+    from arraystore.sources.hdf5.layouts import Layout  # which needs h5py
 
     return Layout.of(tree, choice)

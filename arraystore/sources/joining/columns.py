@@ -7,7 +7,7 @@ import numpy as np
 
 from arraystore.conventions import netcdf
 from arraystore.indexing.selection import Box, boxes, run_shape
-from arraystore.model import dtypes, items, parts
+from arraystore.model import dtypes, elements, parts
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, ExternalLink, GroupNode, SoftLink, join_path
 from arraystore.sources.anndata.joining import join_encoded
@@ -152,7 +152,7 @@ def _equal(first: ArrayNode, other: ArrayNode) -> bool:
         if dtype.kind in "fc":
             if not np.array_equal(a, b, equal_nan=True):
                 return False
-        elif items.to_bytes(a, dtype) != items.to_bytes(b, dtype):
+        elif elements.to_bytes(a, dtype) != elements.to_bytes(b, dtype):
             return False
     return True
 

@@ -11,7 +11,7 @@ import numpy as np
 from arraystore.caching import cached_property
 from arraystore.engines import threads
 from arraystore.indexing.selection import blank, whole_box
-from arraystore.model import items, sizes
+from arraystore.model import elements, sizes
 from arraystore.model.nodes import ArrayNode
 from arraystore.training.fields import Sources
 from arraystore.training.reading import Field
@@ -183,4 +183,4 @@ def _owned(values: np.ndarray) -> np.ndarray:
     """Copy ragged elements too, which overlapping windows would otherwise share."""
     if values.dtype != object or not values.size or not isinstance(values.flat[0], np.ndarray):
         return values
-    return items.objects([row.copy() for row in values.flat], values.shape, values.dtype)
+    return elements.objects([row.copy() for row in values.flat], values.shape, values.dtype)

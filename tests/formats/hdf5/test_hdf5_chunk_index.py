@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import arraystore as ars
-from arraystore.formats.hdf5 import chunks, library
+from arraystore.formats.hdf5 import library
+from arraystore.formats.hdf5.datasets import chunks
 from hdf5_oracle import there_and_back
 
 

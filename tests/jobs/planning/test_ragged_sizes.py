@@ -8,7 +8,7 @@ import pytest
 
 import arraystore as ars
 from arraystore.jobs.planning import ragged
-from arraystore.model.items import objects
+from arraystore.model.elements import objects
 from arraystore.model.sizes import OBJECT_OVERHEAD
 from arraystore.virtual.memory import MemoryArray
 

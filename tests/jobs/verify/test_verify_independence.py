@@ -15,13 +15,13 @@ from arraystore.engines.chunked import Chunked
 from arraystore.engines.chunks import ChunkCoder
 from arraystore.engines.codecs import Chain, Shuffle
 from arraystore.engines.mapped import Region
-from arraystore.formats.hdf5.chunks import ChunkTable, TableSource
-from arraystore.formats.hdf5.dataset import Hdf5Dataset
-from arraystore.formats.zarr.array import ZarrArray
-from arraystore.formats.zarr.shard_index import Shard
+from arraystore.formats.hdf5.datasets.chunks import ChunkTable, TableSource
+from arraystore.formats.hdf5.datasets.dataset import Hdf5Dataset
+from arraystore.formats.zarr.arrays.array import ZarrArray
+from arraystore.formats.zarr.arrays.shard_index import Shard
 from arraystore.indexing.selection import whole_box
 from arraystore.jobs.verify.readers import independent
-from arraystore.model import items
+from arraystore.model import elements
 from arraystore.sources.source import as_node
 from hdf5_samples import TEXT, objects
 
@@ -133,7 +133,7 @@ def test_independent_readers_work_while_our_engines_raise(source, tmp_path, monk
 
     for owner, name in [
         (Chunked, "read"), (ChunkCoder, "decode"), (Chain, "decode"), (Region, "read"),
-        (ChunkTable, "__init__"), (Shard, "__init__"), (items, "unpack"), (items, "from_bytes"),
+        (ChunkTable, "__init__"), (Shard, "__init__"), (elements, "unpack"), (elements, "from_bytes"),
         (Hdf5Dataset, "read"), (Hdf5Dataset, "stored"), (ZarrArray, "read"), (ZarrArray, "stored"),
     ]:  # fmt: skip
         monkeypatch.setattr(owner, name, refuse)

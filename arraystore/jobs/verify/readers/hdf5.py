@@ -17,8 +17,9 @@ import numpy as np
 from h5py import h5d, h5p, h5s
 
 from arraystore.caching import cached_property
-from arraystore.formats.hdf5 import filters, library, types, values, virtual
-from arraystore.formats.hdf5.dataset import Hdf5Dataset
+from arraystore.formats.hdf5 import filters, library, types, values
+from arraystore.formats.hdf5.datasets import virtual
+from arraystore.formats.hdf5.datasets.dataset import Hdf5Dataset
 from arraystore.indexing.selection import Box, Selection, Shape, grid_shape, pieces, strides
 from arraystore.jobs.verify.readers.base import Reader
 

@@ -12,13 +12,13 @@ import numpy as np
 
 from arraystore.caching import cached_property
 from arraystore.errors import ArrayStoreError, DamagedError
-from arraystore.formats.zarr.array import ZarrArray
+from arraystore.formats.zarr.arrays.array import ZarrArray
 from arraystore.formats.zarr.documents import Json, private
 from arraystore.indexing.selection import Box, Selection, Shape
-from arraystore.jobs.verify.readers import elements
+from arraystore.jobs.verify.readers import vlen
 from arraystore.jobs.verify.readers.base import Reader
 from arraystore.jobs.verify.readers.zarr_files import ZarrFiles
-from arraystore.model import items
+from arraystore.model import elements
 
 
 class _InlineLoop(asyncio.SelectorEventLoop):
@@ -135,7 +135,7 @@ class ZarrReader(Reader[ZarrArray]):
                 found = self._with_exact_fill(found, box)
             if not self.dtype.hasobject:
                 return found
-            return elements.decoded(found.ravel().tolist(), self.dtype).reshape(found.shape)
+            return vlen.decoded(found.ravel().tolist(), self.dtype).reshape(found.shape)
 
     def _get(self, box: Box) -> np.ndarray:
         """zarr-python drops the trailing NULs of a scalar, so it is shown as an array of one."""
@@ -162,7 +162,7 @@ class ZarrReader(Reader[ZarrArray]):
         if not self.dtype.hasobject:
             return found.astype(self.dtype, casting="equiv", copy=False)
         flat = found.ravel().tolist()
-        return items.objects([v.encode() if isinstance(v, str) else v for v in flat], shape)
+        return elements.objects([v.encode() if isinstance(v, str) else v for v in flat], shape)
 
     def _with_exact_fill(self, found: np.ndarray, box: Box) -> np.ndarray:
         """Put the recorded fill value into the holes, where Zarr's `fill_value` cannot spell it.
@@ -184,7 +184,7 @@ class ZarrReader(Reader[ZarrArray]):
         if self.dtype.hasobject:
             found[(found == np.array(spelled, object)) & (again == np.array(b"", object))] = fill
         else:
-            found[items.differing(found, again)] = fill
+            found[elements.differing(found, again)] = fill
         return found
 
     def _other_fill(self) -> Any:

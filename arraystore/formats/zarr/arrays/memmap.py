@@ -20,9 +20,9 @@ import numpy as np
 from arraystore.engines.mapped import Region
 from arraystore.errors import DamagedError, UsageError
 from arraystore.formats import npy
+from arraystore.formats.zarr.arrays.layout import MOST_CHUNKS_IN_A_SHARD, Layout
+from arraystore.formats.zarr.arrays.shard_index import ABSENT, Shard, encode_index
 from arraystore.formats.zarr.documents import Document, Json, private
-from arraystore.formats.zarr.layout import MOST_CHUNKS_IN_A_SHARD, Layout
-from arraystore.formats.zarr.shard_index import ABSENT, Shard, encode_index
 from arraystore.storage.file import File, as_bytes
 from arraystore.units import MIB
 

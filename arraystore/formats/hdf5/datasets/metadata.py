@@ -10,8 +10,8 @@ from h5py import h5d, h5p, h5s, h5t
 from arraystore.caching import cached_property
 from arraystore.conventions import netcdf
 from arraystore.errors import UnsupportedError
-from arraystore.formats.hdf5 import chunks as chunk_index
 from arraystore.formats.hdf5 import filters, library, types, values
+from arraystore.formats.hdf5.datasets import chunks as chunk_index
 from arraystore.formats.hdf5.file import Hdf5File
 from arraystore.formats.hdf5.node import Hdf5Node, type_origin
 from arraystore.indexing import spans
@@ -19,7 +19,7 @@ from arraystore.indexing.selection import (
     Shape,
     grid_shape,
 )
-from arraystore.model import dtypes, items
+from arraystore.model import dtypes, elements
 from arraystore.model.nodes import ArrayNode
 
 _MOST_SPANS = 10_000
@@ -58,12 +58,12 @@ class Metadata:
                 kind, self.element, (), file.handle(),
             )  # fmt: skip
         self.fill_time = creation.get_fill_time()
-        self.fill, self.uniform_fill = items.default(self.dtype), True
+        self.fill, self.uniform_fill = elements.default(self.dtype), True
         if self.declared_fill is not None and self.fill_time != h5d.FILL_TIME_NEVER:
             if not dtypes.has_references(self.dtype):  # they would not follow their targets
                 self.fill = self.declared_fill.reshape(-1)[:1].reshape(())
             repeated = np.broadcast_to(self.fill, self.declared_fill.shape)
-            self.uniform_fill = items.to_bytes(repeated, self.dtype) == items.to_bytes(
+            self.uniform_fill = elements.to_bytes(repeated, self.dtype) == elements.to_bytes(
                 self.declared_fill, self.dtype
             )
 
@@ -167,7 +167,7 @@ class DatasetNode(Hdf5Node, ArrayNode):
             origin["compact"] = True
         if facts.declared_fill is not None:
             origin["fill"] = base64.b64encode(
-                items.to_bytes(facts.declared_fill, facts.dtype)
+                elements.to_bytes(facts.declared_fill, facts.dtype)
             ).decode()
         origin["fill_time"] = facts.fill_time
         if (stored := self.stored()) is not None:

@@ -17,11 +17,12 @@ from arraystore.engines.codecs import Blosc, Codec, Deflate, Zstd
 from arraystore.engines.mapped import Region
 from arraystore.errors import UsageError
 from arraystore.formats import npy
-from arraystore.formats.zarr import attributes, datatypes, documents, layout, memmap, shard_index
+from arraystore.formats.zarr import attributes, documents
+from arraystore.formats.zarr.arrays import datatypes, layout, memmap, shard_index
 from arraystore.formats.zarr.metadata import ARRAY_FIELD, Json, new_private
 from arraystore.indexing import spans
 from arraystore.indexing.selection import Box, Selection, Shape, boxes, grid_shape
-from arraystore.model import dtypes, items
+from arraystore.model import dtypes, elements
 from arraystore.model.attributes import Attribute
 from arraystore.storage.file import as_bytes
 from arraystore.storage.location import Location
@@ -70,7 +71,7 @@ class Blueprint:
         else:
             endian = "big" if dtype.str[0] == ">" and not width else "little"
             steps = [{"name": "bytes", "configuration": {"endian": endian}}]
-        fill = items.pack(self.fill, dtype)
+        fill = elements.pack(self.fill, dtype)
         raw_fill = fill.item() if dtype.hasobject else as_bytes(fill).tobytes()
         own |= {"layout": "zarr", "dtype": dtypes.describe(dtype), "written": []}
         if raw_fill.strip(b"\0") or (dtype.hasobject and raw_fill):
@@ -145,7 +146,7 @@ class Blueprint:
                 put_rows(path, self.offset, self.shape, box, values, send)
                 return [path], False
             return [], False
-        packed, written = items.pack(values, self.dtype), []
+        packed, written = elements.pack(values, self.dtype), []
         plan = self.layout
         for part in boxes(packed.shape, plan.shards):
             corner = (b.start + p.start for b, p in zip(box, part, strict=True))
@@ -161,7 +162,7 @@ class Blueprint:
             if send and block.nbytes >= MIB:
                 file.start_writeback()
         is_string = datatypes.name_of(self.dtype) == datatypes.TEXT
-        return written, is_string and not items.is_utf8(packed)
+        return written, is_string and not elements.is_utf8(packed)
 
     def ordinals(self, box: Box) -> spans.Spans:
         """The shards that `put` writes for a box."""

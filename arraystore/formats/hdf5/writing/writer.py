@@ -17,7 +17,7 @@ from arraystore.engines.chunks import ChunkCoder
 from arraystore.engines.codecs import Skipping
 from arraystore.errors import ArrayStoreError, UnsupportedError, storage_error
 from arraystore.formats.hdf5 import filters, library, values
-from arraystore.formats.hdf5.element import Element
+from arraystore.formats.hdf5.writing.element import Element
 from arraystore.indexing.selection import Box, Shape, box_shape
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ExternalLink, SoftLink

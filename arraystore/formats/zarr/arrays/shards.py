@@ -22,9 +22,15 @@ from contextlib import contextmanager, suppress
 import numpy as np
 
 from arraystore.errors import DamagedError, NoSuchFileError, interpreting, naming
+from arraystore.formats.zarr.arrays.layout import Layout
+from arraystore.formats.zarr.arrays.shard_index import (
+    ABSENT,
+    Shard,
+    encode_index,
+    shard_parts,
+    slots_of,
+)
 from arraystore.formats.zarr.documents import Document, Json, private
-from arraystore.formats.zarr.layout import Layout
-from arraystore.formats.zarr.shard_index import ABSENT, Shard, encode_index, shard_parts, slots_of
 from arraystore.indexing import spans
 from arraystore.indexing.selection import Shape, strides
 from arraystore.storage.cache import Cache

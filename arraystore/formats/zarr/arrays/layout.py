@@ -10,7 +10,7 @@ import numpy as np
 from arraystore.engines import codecs
 from arraystore.engines.chunks import ChunkCoder
 from arraystore.engines.codecs import Chain, Codec
-from arraystore.formats.zarr import datatypes
+from arraystore.formats.zarr.arrays import datatypes
 from arraystore.formats.zarr.documents import Json, private
 from arraystore.indexing import spans
 from arraystore.indexing.selection import Shape, grid_shape, strides

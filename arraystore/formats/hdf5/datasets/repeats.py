@@ -14,8 +14,9 @@ import numpy as np
 from h5py import h5a, h5d, h5l, h5t
 
 from arraystore.engines.codecs import Chain
-from arraystore.formats.hdf5 import chunks, filters, library, types
-from arraystore.formats.hdf5.dataset import Hdf5Dataset
+from arraystore.formats.hdf5 import filters, library, types
+from arraystore.formats.hdf5.datasets import chunks
+from arraystore.formats.hdf5.datasets.dataset import Hdf5Dataset
 from arraystore.formats.hdf5.file import Hdf5File
 from arraystore.formats.hdf5.node import Hdf5Node
 from arraystore.indexing.selection import Selection, Shape

@@ -13,9 +13,9 @@ import numpy as np
 from arraystore.engines.chunked import Chunked
 from arraystore.errors import DamagedError
 from arraystore.formats.zarr import documents
+from arraystore.formats.zarr.arrays.layout import Layout
+from arraystore.formats.zarr.arrays.shards import Shards
 from arraystore.formats.zarr.documents import Document
-from arraystore.formats.zarr.layout import Layout
-from arraystore.formats.zarr.shards import Shards
 from arraystore.indexing import spans
 
 

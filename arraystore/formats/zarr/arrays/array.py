@@ -21,16 +21,17 @@ from arraystore.errors import (
     interpreting,
 )
 from arraystore.formats import npy
-from arraystore.formats.zarr import datatypes, documents, layout, memmap, sharded
+from arraystore.formats.zarr import documents
+from arraystore.formats.zarr.arrays import datatypes, layout, memmap, sharded
+from arraystore.formats.zarr.arrays.fallback import Fallback
+from arraystore.formats.zarr.arrays.layout import Layout
+from arraystore.formats.zarr.arrays.shards import Shards
 from arraystore.formats.zarr.documents import Document, Json
-from arraystore.formats.zarr.fallback import Fallback
-from arraystore.formats.zarr.layout import Layout
 from arraystore.formats.zarr.node import StoredNode
-from arraystore.formats.zarr.shards import Shards
 from arraystore.indexing import spans
 from arraystore.indexing.keys import checked_index, checked_indices
 from arraystore.indexing.selection import Selection, Shape, box_shape, boxes, whole_box
-from arraystore.model import dtypes, items
+from arraystore.model import dtypes, elements
 from arraystore.model.nodes import ArrayNode, GroupNode
 from arraystore.model.runs import Runs
 from arraystore.storage.cache import Cache
@@ -147,7 +148,7 @@ class ZarrArray(StoredNode, ArrayNode):
 
     def _unpack(self, packed: np.ndarray) -> np.ndarray:
         try:
-            return items.unpack(packed, self.dtype)
+            return elements.unpack(packed, self.dtype)
         except ValueError as error:
             raise DamagedError(f"an element of {self.location} is damaged: {error}") from None
 
@@ -217,8 +218,8 @@ class ZarrArray(StoredNode, ArrayNode):
         self, version: _Version, plan: Layout, selection: Selection, block: np.ndarray
     ) -> Shards:
         """Write through the chunked engine, and return what knows the shards touched."""
-        packed = items.pack(block, self.dtype)
-        if version.metadata.get("data_type") == datatypes.TEXT and not items.is_utf8(packed):
+        packed = elements.pack(block, self.dtype)
+        if version.metadata.get("data_type") == datatypes.TEXT and not elements.is_utf8(packed):
             self._declare_binary(plan)
         shards = Shards(self.document, plan, version.open)
         Chunked(plan.shape, plan.coder, shards).write(selection, packed, shards, plan.shards)

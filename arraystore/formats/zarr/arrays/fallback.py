@@ -15,7 +15,7 @@ from arraystore.errors import (
     interpreting,
     storage_error,
 )
-from arraystore.formats.zarr import layout
+from arraystore.formats.zarr.arrays import layout
 from arraystore.formats.zarr.documents import Document
 from arraystore.indexing.selection import (
     Box,
@@ -26,7 +26,7 @@ from arraystore.indexing.selection import (
     gather_boxes,
     pieces,
 )
-from arraystore.model import dtypes, items
+from arraystore.model import dtypes, elements
 
 # These build Python objects from stored bytes, by unpickling them or otherwise.
 _UNSAFE_CODECS = {"pickle", "json2", "msgpack2"}
@@ -87,7 +87,9 @@ class Fallback:
             self.shards = tuple(n or 1 for n in self.shards)
             value = self.array.fill_value
             usable = value is not None and not (self.dtype.hasobject and value == 0)
-            self.fill = items.as_array(value, self.dtype) if usable else items.default(self.dtype)
+            self.fill = (
+                elements.as_array(value, self.dtype) if usable else elements.default(self.dtype)
+            )
 
     def _grid(self) -> tuple[Shape, Shape]:
         try:

@@ -8,7 +8,7 @@ import numpy as np
 from arraystore.engines.codecs import LARGEST_RAGGED_CHUNK, Crc32c
 from arraystore.engines.scattered import Picker
 from arraystore.errors import DamagedError
-from arraystore.formats.zarr.layout import Layout
+from arraystore.formats.zarr.arrays.layout import Layout
 from arraystore.indexing.selection import strides
 from arraystore.storage.file import Buffer, File
 from arraystore.units import KIB, MIB

@@ -15,8 +15,8 @@ import numpy as np
 from h5py import h5d, h5s
 
 from arraystore.errors import NoSuchFileError, NoSuchMemberError, StaleError, UnsupportedError
+from arraystore.formats.hdf5.datasets.metadata import DatasetNode
 from arraystore.formats.hdf5.file import Hdf5File
-from arraystore.formats.hdf5.metadata import DatasetNode
 from arraystore.indexing.selection import Box, Selection, Shape
 from arraystore.storage import system
 from arraystore.storage.backends import local

@@ -10,7 +10,7 @@ from h5py import h5t
 from arraystore.errors import DamagedError, UnsupportedError
 from arraystore.formats.hdf5 import types
 from arraystore.indexing.selection import Shape
-from arraystore.model import dtypes, items
+from arraystore.model import dtypes, elements
 from arraystore.storage.file import as_bytes
 
 
@@ -51,9 +51,9 @@ class Element:
     def declared_fill(self, fill: np.ndarray, origin: dict[str, Any]) -> np.ndarray | None:
         """The fill value for a dataset to state, or None if libhdf5's default will do."""
         if "fill" in origin:
-            return items.from_bytes(base64.b64decode(origin["fill"]), self.element)[0, ...]
+            return elements.from_bytes(base64.b64decode(origin["fill"]), self.element)[0, ...]
         dtype = fill.dtype
-        if items.to_bytes(fill, dtype) == items.to_bytes(items.default(dtype), dtype):
+        if elements.to_bytes(fill, dtype) == elements.to_bytes(elements.default(dtype), dtype):
             return None
         return np.broadcast_to(fill, self.type_shape)
 
@@ -67,5 +67,5 @@ class Element:
         h5t.convert(self.memory, self.kind, count, buffer, np.zeros_like(buffer))
         h5t.convert(self.kind, self.memory, count, buffer, np.zeros_like(buffer))
         back = buffer[: block.nbytes].view(self.dtype).reshape(block.shape)
-        if items.differing(block, back, any_nan=True).any():
+        if elements.differing(block, back, any_nan=True).any():
             raise UnsupportedError("it now holds values that its original HDF5 type cannot")

@@ -12,9 +12,10 @@ from arraystore.engines.chunks import ChunkCoder
 from arraystore.engines.mapped import Region
 from arraystore.errors import ArrayStoreError, StaleError, UnsupportedError
 from arraystore.formats import npy
-from arraystore.formats.hdf5 import external, filters, lengths, library, values, virtual
-from arraystore.formats.hdf5.chunks import TableSource, table_for
-from arraystore.formats.hdf5.metadata import DatasetNode
+from arraystore.formats.hdf5 import filters, library, values
+from arraystore.formats.hdf5.datasets import external, lengths, virtual
+from arraystore.formats.hdf5.datasets.chunks import TableSource, table_for
+from arraystore.formats.hdf5.datasets.metadata import DatasetNode
 from arraystore.indexing.selection import (
     Box,
     Selection,

@@ -13,12 +13,12 @@ from h5py import h5f, h5p
 
 from arraystore.engines.codecs import Chain, Shuffle, Skipping
 from arraystore.errors import DamagedError
-from arraystore.formats.hdf5 import chunks as chunk_index
 from arraystore.formats.hdf5 import filters, library
-from arraystore.formats.hdf5.chunks import TableSource, table_for
-from arraystore.formats.hdf5.dataset import Hdf5Dataset
-from arraystore.formats.hdf5.element import Element
-from arraystore.formats.hdf5.writer import Storage, Writer
+from arraystore.formats.hdf5.datasets import chunks as chunk_index
+from arraystore.formats.hdf5.datasets.chunks import TableSource, table_for
+from arraystore.formats.hdf5.datasets.dataset import Hdf5Dataset
+from arraystore.formats.hdf5.writing.element import Element
+from arraystore.formats.hdf5.writing.writer import Storage, Writer
 from arraystore.indexing.selection import Box, Selection, Shape, grid_shape, strides, whole_box
 from arraystore.model.nodes import ArrayNode
 from arraystore.storage.backends import NOWHERE

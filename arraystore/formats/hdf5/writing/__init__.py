@@ -1,0 +1,1 @@
+"""Creating HDF5 objects, with the types, chunks and filters that they had."""

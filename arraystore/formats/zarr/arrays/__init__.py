@@ -1,0 +1,1 @@
+"""Zarr arrays: what their metadata says, and the memmap and sharded layouts of their files."""
