@@ -101,7 +101,7 @@ def concat(
         if (along, join, include, exclude) != (None,) * 4:
             raise UsageError("along, join, include and exclude apply to arrays, not to Datasets")
         return dataset
-    choice = filters.Choice(include, exclude)
-    joined = source.joined(parts, choice, join, along)
-    choice.check_used("the parts")
+    path_filter = filters.PathFilter(include, exclude)
+    joined = source.joined(parts, path_filter, join, along)
+    path_filter.check_used("the parts")
     return wrap(joined)

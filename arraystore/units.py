@@ -29,7 +29,7 @@ def show_size(count: float) -> str:
     return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
 
 
-def whole(value: object, what: str, least: int = 1) -> int:
+def checked_int(value: object, what: str, least: int = 1) -> int:
     """Check that an argument is a whole number no smaller than `least`."""
     try:
         number = operator.index(value)  # type: ignore[arg-type]

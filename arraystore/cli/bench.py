@@ -26,12 +26,12 @@ from arraystore.formats import detect
 from arraystore.jobs.publish import destination
 from arraystore.model import dtypes, sizes
 from arraystore.model.references import readable
-from arraystore.sources.filters import Choice
-from arraystore.sources.tree import Item, Tree
+from arraystore.sources.filters import PathFilter
+from arraystore.sources.tree import Tree, TreeObject
 from arraystore.storage import system
 from arraystore.storage.backends import locate
 from arraystore.storage.location import Location
-from arraystore.units import parse_size, show_size, whole
+from arraystore.units import checked_int, parse_size, show_size
 
 _MOST_DATASETS = 4
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
@@ -42,12 +42,14 @@ def run(
     directory: str | None, as_json: bool, plot: str | None, follow_external: bool,
 ) -> None:  # fmt: skip
     path, size = locate(file), parse_size(sample, "sample")
-    workers = whole(max(2, min(4, system.usable_cpus())) if workers is None else workers, "workers")
+    workers = checked_int(
+        max(2, min(4, system.usable_cpus())) if workers is None else workers, "workers"
+    )
     if plot:
         _check_plot(locate(plot), path)
-    choice = Choice(include)
-    tree = Tree(detect.open_given(file, follow_external=follow_external), choice)
-    choice.check_used(path)
+    path_filter = PathFilter(include)
+    tree = Tree(detect.open_given(file, follow_external=follow_external), path_filter)
+    path_filter.check_used(path)
     items, is_hdf5 = _largest(tree, path, bool(include)), detect.kind_of(path) == "hdf5"
     with _scratch(directory, path) as scratch, _processes(workers) as pool:
         share = Conditions(size // len(items), seconds / len(items), scratch, pool, workers)
@@ -72,7 +74,7 @@ def _check_plot(plot: Location, source: str) -> None:
     destination.check_apart(plot, [source])
 
 
-def _largest(tree: Tree, path: str, several: bool) -> list[Item]:
+def _largest(tree: Tree, path: str, several: bool) -> list[TreeObject]:
     usable = [
         item
         for item in tree.arrays

@@ -15,7 +15,7 @@ from arraystore.jobs.publish import destination
 from arraystore.jobs.publish.job import Job
 from arraystore.jobs.runtime.budget import Budget
 from arraystore.sources import joining
-from arraystore.sources.filters import Choice
+from arraystore.sources.filters import PathFilter
 from arraystore.sources.source import Source
 from arraystore.storage.backends import locate
 from arraystore.storage.location import Location, is_within
@@ -94,9 +94,14 @@ def _dry_run(command: str, given: Any, dest: str, executor: Any, options: dict[s
         sink = conversion.store_sink(path, options["format"], *storage)
     else:
         sink = conversion.hdf5_sink(path, *storage)
-    choice = Choice(options["include"], options["exclude"])
+    path_filter = PathFilter(options["include"], options["exclude"])
     source = Source(
-        given, choice, options["join"], options["follow_external"], options["csv"], options["along"]
+        given,
+        path_filter,
+        options["join"],
+        options["follow_external"],
+        options["csv"],
+        options["along"],
     )
     budget = Budget.of(executor, options["workers"], options["memory"])
     path.check_place()

@@ -45,7 +45,7 @@ def codec_for(compression: object, itemsize: int = 1) -> Codec | None:
     )
 
 
-def spelled(codec: Codec | None) -> str:
+def codec_name(codec: Codec | None) -> str:
     """The inverse of `codec_for`."""
     match codec:
         case Zstd(level):

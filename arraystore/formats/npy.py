@@ -138,7 +138,7 @@ class NpyArray(ArrayNode):
         self.dtype = self.header.dtype
         if self.dtype.hasobject:
             raise UnsupportedError(f"{path} holds pickled objects, which arraystore never loads")
-        dtypes.describe(self.dtype)
+        dtypes.to_json(self.dtype)
         self.route = "mapped" if use_map else "pread"
         self._open = Cache()
         self.region()

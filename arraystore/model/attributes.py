@@ -31,7 +31,7 @@ class Attribute:
         if _is_json(value):
             return cls(copy.deepcopy(value))
         if type(value).__name__ == "Empty":
-            return cls(None, dtypes.given(value.dtype))
+            return cls(None, dtypes.from_argument(value.dtype))
         if isinstance(value, dict):
             return cls(_plain(value, strict=True))
         try:

@@ -93,11 +93,11 @@ def map_leaves(dtype: np.dtype, change: Callable[[np.dtype], np.dtype]) -> np.dt
     if not dtype.names:
         return change(dtype)
     changed = [(name, map_leaves(field, change)) for name, field, _ in fields(dtype)]
-    same = all(describe(field) == describe(dtype[name]) for name, field in changed)
+    same = all(to_json(field) == to_json(dtype[name]) for name, field in changed)
     return dtype if same else np.dtype(changed)
 
 
-def given(dtype: Any) -> np.dtype:
+def from_argument(dtype: Any) -> np.dtype:
     """The type that a user means by a `dtype` argument. `str` and `bytes` have any length."""
     if dtype is str or dtype is bytes:
         return TEXT if dtype is str else BLOB
@@ -109,7 +109,7 @@ def given(dtype: Any) -> np.dtype:
         return TEXT
     if found.itemsize == 0:
         raise WrongTypeError(f"the type {found} has no size; give one, or use str or bytes")
-    describe(found)
+    to_json(found)
     return found
 
 
@@ -121,7 +121,7 @@ def inferred(values: np.ndarray) -> np.dtype:
         marked = all(f.base.metadata or f.base.kind != "O" for _, f, _ in fields(dtype))
         return dtype if marked else np.dtype(found)
     if dtype.kind != "O" or dtype.metadata:
-        return given(dtype)
+        return from_argument(dtype)
     return _of_items(values.ravel().tolist())
 
 
@@ -152,7 +152,7 @@ def _of_items(items: Iterable[Any]) -> np.dtype:
     if isinstance(kind, tuple):
         base = _of_rows(rows, bases)
         return ragged(np.dtype((base, kind)) if kind else base)
-    return reference() if kind is Reference else given(kind)
+    return reference() if kind is Reference else from_argument(kind)
 
 
 def _of_rows(rows: list[np.ndarray], bases: list[np.dtype]) -> np.dtype:
@@ -168,19 +168,19 @@ def _of_rows(rows: list[np.ndarray], bases: list[np.dtype]) -> np.dtype:
     return filled[0]
 
 
-def describe(dtype: np.dtype, depth: int = 0) -> Any:
+def to_json(dtype: np.dtype, depth: int = 0) -> Any:
     """A dtype as JSON, with the marks that `==` ignores. Two types are alike if this is equal."""
     if depth > DEEPEST_TYPE:
         raise UnsupportedError(f"a type is nested more than {DEEPEST_TYPE} levels deep")
     marks = marks_of(dtype)
     if dtype.subdtype:
-        return {"array": describe(dtype.subdtype[0], depth + 1), "shape": list(dtype.subdtype[1])}
+        return {"array": to_json(dtype.subdtype[0], depth + 1), "shape": list(dtype.subdtype[1])}
     if dtype.names is not None:
-        members = [[name, describe(field, depth + 1), at] for name, field, at in fields(dtype)]
+        members = [[name, to_json(field, depth + 1), at] for name, field, at in fields(dtype)]
         return {"fields": members, "size": dtype.itemsize}
     match holds(dtype):
         case "ragged":
-            return {"ragged": describe(base_of(dtype), depth + 1)}
+            return {"ragged": to_json(base_of(dtype), depth + 1)}
         case "string":
             return "utf-8" if marks["vlen"] is str else "ascii"
         case kind if kind != "fixed":
@@ -209,8 +209,8 @@ def _label(text: str) -> str | bytes:
     return text if raw.decode("utf-8", "replace") == text else raw
 
 
-def described(spec: Any, depth: int = 0) -> np.dtype:
-    """The inverse of `describe`. Bad input raises a built-in error, for the caller to word."""
+def from_json(spec: Any, depth: int = 0) -> np.dtype:
+    """The inverse of `to_json`. Bad input raises a built-in error, for the caller to word."""
     if depth > DEEPEST_TYPE:
         raise ValueError(f"a type is nested more than {DEEPEST_TYPE} levels deep")
     if spec in ("object", "region"):
@@ -225,16 +225,16 @@ def described(spec: Any, depth: int = 0) -> np.dtype:
             raise ValueError(f"the type {spec!r} has no size")
         return np.dtype(spec)
     if "ragged" in spec:
-        return ragged(described(spec["ragged"], depth + 1))
+        return ragged(from_json(spec["ragged"], depth + 1))
     if "array" in spec:
-        return np.dtype((described(spec["array"], depth + 1), tuple(spec["shape"])))
+        return np.dtype((from_json(spec["array"], depth + 1), tuple(spec["shape"])))
     if "fields" in spec:
         names, types, offsets = zip(*spec["fields"], strict=True)
-        formats = [described(field, depth + 1) for field in types]
+        formats = [from_json(field, depth + 1) for field in types]
         layout = {"names": names, "formats": formats, "offsets": offsets, "itemsize": spec["size"]}
         return np.dtype(layout)  # type: ignore[call-overload]
     marks = {"enum": "enum", "opaque": "h5py_opaque", "encoding": "h5py_encoding"}
-    plain = described(str(spec["type"]), depth + 1)
+    plain = from_json(str(spec["type"]), depth + 1)
     if "enum" in spec:
         spec = spec | {"enum": {_label(text): n for text, n in spec["enum"].items()}}
     return np.dtype(plain.str, metadata={marks[key]: spec[key] for key in marks if key in spec})

@@ -11,7 +11,7 @@ from arraystore.model.nodes import GroupNode, Node, split_path
 Patterns = str | Iterable[str] | None
 
 
-class Choice:
+class PathFilter:
     """`include` and `exclude`: paths or shell patterns, each covering all beneath a match.
 
     One that is the exact path of an object, such as "v[m]", stands for that object alone.

@@ -14,11 +14,11 @@ from arraystore.group import Group
 from arraystore.model.nodes import ArrayNode, GroupNode, Node, SoftLink, join_path
 from arraystore.model.references import UNNAMED
 from arraystore.sources import joining
-from arraystore.sources.filters import Choice
+from arraystore.sources.filters import PathFilter
 from arraystore.sources.joining.axes import Along, checked
 from arraystore.sources.joining.groups import Groups
 from arraystore.sources.streams import Stream
-from arraystore.sources.tree import Item, Outside, Tree
+from arraystore.sources.tree import Outside, Tree, TreeObject
 from arraystore.storage.backends import locate, spelled
 from arraystore.storage.location import Location
 from arraystore.virtual.by_rows import by_rows
@@ -67,9 +67,9 @@ def as_node(value: Any, follow_external: bool = False) -> Node:
 def fields_of(tree: Tree) -> dict[str, ArrayNode]:
     """A tree's arrays under each of their names, links included. A lone array has the name ""."""
     found = {"": tree.root.node} if isinstance(tree.root.node, ArrayNode) else {}
-    for group in tree.items:
+    for group in tree.objects:
         for name, member in group.members.items():
-            node = member.node if isinstance(member, Item) else None
+            node = member.node if isinstance(member, TreeObject) else None
             if isinstance(member, SoftLink) and isinstance(group.node, GroupNode):
                 with suppress(NoSuchMemberError):
                     node = group.node.find(name)
@@ -112,18 +112,18 @@ def named_parts(parts: Any, follow_external: bool = False) -> Iterator[tuple[str
 
 def joined(
     parts: Any,
-    choice: Choice,
+    path_filter: PathFilter,
     pattern: str | None,
     along: Along,
     follow_external: bool = False,
 ) -> Node:
     """Join what `named_parts` takes, or with a `pattern` the groups within that which match it."""
     if not pattern:
-        return joining.join(named_parts(parts, follow_external), choice, along)
+        return joining.join(named_parts(parts, follow_external), path_filter, along)
     is_one = isinstance(parts, Mapping) or hasattr(parts, "shape")
     is_one |= is_path(parts) and expand(parts) is None
     groups = Groups(pattern, named_parts([parts] if is_one else parts, follow_external), is_one)
-    return joining.join(groups, choice, along, left_out=groups.left_out)
+    return joining.join(groups, path_filter, along, left_out=groups.left_out)
 
 
 class Source:
@@ -132,14 +132,14 @@ class Source:
     def __init__(
         self,
         given: Any,
-        choice: Choice | None = None,
+        path_filter: PathFilter | None = None,
         join: str | None = None,
         follow_external: bool = False,
         table: Mapping[str, Any] | None = None,
         along: Along = None,
     ) -> None:
         self._along = checked(along)
-        self._given, self._choice, self._join = given, choice or Choice(), join
+        self._given, self._filter, self._join = given, path_filter or PathFilter(), join
         self._follow_external, self._table = follow_external, dict(table or {})
         self.stream: Stream | None = None
         self.outside: Outside | None = None  # set by a job whose destination has objects already
@@ -159,8 +159,8 @@ class Source:
         self.recipe: Any = [
             self._names,
             join,
-            self._choice.include,
-            self._choice.exclude,
+            self._filter.include,
+            self._filter.exclude,
             self._table,
         ]
         # Finished conversions record this recipe, so an option adds to it only when it is used.
@@ -173,7 +173,7 @@ class Source:
             raise UsageError("tables and streams are joined by rows, so along does not apply")
         if are_tables:
             table = tables.open_table(self._unresolved, self._names, self._table)
-            columns = self._choice.chosen(table.columns, self.label)
+            columns = self._filter.chosen(table.columns, self.label)
             self.stream = Stream(*table.read(columns))
             self._table_files = table.files
             return Tree(self.stream.root)
@@ -181,19 +181,19 @@ class Source:
             raise UsageError(f"the csv options do not apply to {self.label}")
         if self._is_stream():
             self.stream = Stream(self._given)
-            tree = Tree(self.stream.root, self._choice)
+            tree = Tree(self.stream.root, self._filter)
         elif self._many or self._join:
             parts = self._names or self._given
-            root = joined(parts, self._choice, self._join, self._along, self._follow_external)
+            root = joined(parts, self._filter, self._join, self._along, self._follow_external)
             tree = Tree(root, by_name=comparing)
         else:
             root = as_node(self._given, self._follow_external)
-            tree = Tree(root, self._choice, by_name=comparing, outside=self.outside)
-        self._choice.check_used(self.label)
+            tree = Tree(root, self._filter, by_name=comparing, outside=self.outside)
+        self._filter.check_used(self.label)
         if not comparing:
             tree.refuse_unreadable(self.label)
         if not self.paths:
-            self.recipe = [self.recipe, [(item.path, item.node.recipe()) for item in tree.items]]
+            self.recipe = [self.recipe, [(item.path, item.node.recipe()) for item in tree.objects]]
         return tree
 
     def files(self, tree: Tree) -> list[Location] | None:

@@ -14,7 +14,7 @@ from arraystore.model import dtypes, elements
 from arraystore.model.attributes import Attribute
 from arraystore.model.casts import owned
 from arraystore.model.nodes import Node, split_path
-from arraystore.virtual.memory import Growing, MemoryGroup, in_memory
+from arraystore.virtual.memory import MemoryGroup, StreamedArray, in_memory
 
 Batch = dict[str, np.ndarray]  # by path; a lone array has the path "/"
 # Blocks are sized from the first batch, whose elements may be empty where later ones are not.
@@ -80,12 +80,12 @@ class Stream:
         if first is None:
             raise UsageError("the source gave no batch, so there is no shape or type to store")
         self._first = [first]
-        self.fields: dict[str, Growing] = {}
+        self.fields: dict[str, StreamedArray] = {}
         for path, values in first.items():
             dtype = dtypes.inferred(values)
             size = elements.mean_size(values[:: len(values) // 256 + 1], dtype)
             size = max(size, _LEAST_ITEM_BYTES) if dtype.hasobject else size
-            self.fields[path] = Growing(
+            self.fields[path] = StreamedArray(
                 (0, *values.shape[1:]), dtype, size, (attributes or {}).get(path)
             )
         self.root = as_root(self.fields)
@@ -119,7 +119,7 @@ class Stream:
                 yield path, self.length - rest, pending[path][0][:rest]
 
 
-def _conformed(values: np.ndarray, field: Growing, number: int, path: str) -> np.ndarray:
+def _conformed(values: np.ndarray, field: StreamedArray, number: int, path: str) -> np.ndarray:
     """A later batch's values, if the first batch's type holds them exactly."""
     dtype, alike = field.dtype, values.shape[1:] == field.shape[1:]
     if alike and values.dtype == dtype and not dtype.hasobject:

@@ -27,7 +27,7 @@ from arraystore.model.nodes import (
     join_path,
 )
 from arraystore.model.references import UNNAMED, Reference, is_unnamed, readable
-from arraystore.sources.filters import Choice, has_member
+from arraystore.sources.filters import PathFilter, has_member
 from arraystore.storage.location import Location
 
 # Given a node and the path by which it refers to an object that is not copied, this gives the path
@@ -36,14 +36,14 @@ Outside = Callable[[Node, str], str]
 
 
 @dataclass(eq=False)
-class Item:
+class TreeObject:
     """An object of the source. One with several hard links is a member of several groups."""
 
     node: Node
     path: str
     attributes: dict[str, Attribute]
     origin: dict[str, Any]
-    members: dict[str, "Item | SoftLink | ExternalLink"] = field(default_factory=dict)
+    members: dict[str, "TreeObject | SoftLink | ExternalLink"] = field(default_factory=dict)
 
     @property
     def array(self) -> ArrayNode:
@@ -53,14 +53,14 @@ class Item:
     def owns(self, name: str) -> bool:
         """Whether a member is an object at its own path, and not a link to one elsewhere."""
         member = self.members[name]
-        return isinstance(member, Item) and member.path == join_path(self.path, name)
+        return isinstance(member, TreeObject) and member.path == join_path(self.path, name)
 
 
-def member_kind(member: Item | SoftLink | ExternalLink | None, path: str) -> str:
+def member_kind(member: TreeObject | SoftLink | ExternalLink | None, path: str) -> str:
     """In words, what a group has at `path`."""
     if member is None:
         return "absent"
-    if not isinstance(member, Item):
+    if not isinstance(member, TreeObject):
         where = "" if isinstance(member, SoftLink) else f" in {member.file}"
         return f"a link to {member.path}{where}"
     if member.path != path:
@@ -76,49 +76,51 @@ class Tree:
     def __init__(
         self,
         root: Node,
-        choice: Choice | None = None,
+        path_filter: PathFilter | None = None,
         *,
         by_name: bool = False,
         outside: Outside | None = None,
     ) -> None:
         self._outside = outside
-        self.items: list[Item] = []
+        self.objects: list[TreeObject] = []
         self.problems: list[tuple[str, str]] = []  # a path, and why it cannot be read
-        self._choice, self._by_name = choice or Choice(), by_name
-        self._placed: dict[Hashable, Item] = {}
+        self._filter, self._by_name = path_filter or PathFilter(), by_name
+        self._placed: dict[Hashable, TreeObject] = {}
         self._excluded: set[str] = set()
         self._link_files: list[Location] = []
-        self._soft: list[tuple[Item, str, SoftLink]] = []
+        self._soft: list[tuple[TreeObject, str, SoftLink]] = []
         self._moved: dict[tuple[Hashable, str], str] = {}
         self._lost: dict[str, None] = {}
         self._numbers = itertools.count()
-        self._partial: set[Item] = set()  # groups that are only on the way to what is included
-        self._choice.look_up_names(root)
-        self.root = self._visit(root, "/", not self._choice.include) or Item(root, "/", {}, {})
+        self._partial: set[TreeObject] = set()  # Groups that only lead to what is included.
+        self._filter.look_up_names(root)
+        self.root = self._visit(root, "/", not self._filter.include) or TreeObject(
+            root, "/", {}, {}
+        )
         self._settle_links()
-        for item in self.items if isinstance(root, GroupNode) else ():  # the list grows meanwhile
+        for item in self.objects if isinstance(root, GroupNode) else ():  # the list grows meanwhile
             self._adopt_unnamed(item)
-        for item in self.items:
+        for item in self.objects:
             self._relocate_metadata(item)
 
     @property
-    def arrays(self) -> list[Item]:
-        return [item for item in self.items if isinstance(item.node, ArrayNode)]
+    def arrays(self) -> list[TreeObject]:
+        return [item for item in self.objects if isinstance(item.node, ArrayNode)]
 
-    def is_only_on_the_way(self, item: Item) -> bool:
+    def is_only_on_the_way(self, item: TreeObject) -> bool:
         """Whether `include` left a group out, so that it is here only for some of its members."""
         return item in self._partial
 
-    def part(self, root: Item, items: list[Item]) -> "Tree":
+    def part(self, root: TreeObject, items: list[TreeObject]) -> "Tree":
         """A tree of other items, whose references go where those of this one do."""
         part = copy.copy(self)
-        part.root, part.items = root, items
+        part.root, part.objects = root, items
         return part
 
     def files(self) -> list[Location] | None:
         """Every file that the chosen objects depend on, or None if some are not in files."""
         found = dict.fromkeys(self._link_files)
-        for item in self.items:
+        for item in self.objects:
             if (own := item.node.files()) is None:
                 return None
             found.update(dict.fromkeys(own))
@@ -148,7 +150,7 @@ class Tree:
             raise error
         self.problems.append((path, str(error)))
 
-    def _visit(self, node: Node, path: str, included: bool) -> Item | None:
+    def _visit(self, node: Node, path: str, included: bool) -> TreeObject | None:
         if (known := self._placed.get(node.identity)) is not None:
             if included and known in self._partial:
                 self._partial.remove(known)
@@ -160,34 +162,34 @@ class Tree:
                 raise UnsupportedError(f"it lies more than {DEEPEST_NESTING} groups deep")
             if problem := node.problem():
                 raise UnsupportedError(problem)
-            item = Item(node, path, dict(node.attributes()), node.origin())
+            item = TreeObject(node, path, dict(node.attributes()), node.origin())
             names = node.names() if isinstance(node, GroupNode) else []
         except ArrayStoreError as error:
             self._note_problem(path, error)
             return None
         self._placed[node.identity] = item
-        self.items.append(item)
+        self.objects.append(item)
         self._visit_members(item, names, included)
         if not included and not item.members and path != "/":
-            del self._placed[self.items.pop().node.identity]
+            del self._placed[self.objects.pop().node.identity]
             return None
         if not included and isinstance(node, GroupNode):
             self._partial.add(item)
         return item
 
-    def _visit_members(self, group: Item, names: list[str], included: bool) -> None:
+    def _visit_members(self, group: TreeObject, names: list[str], included: bool) -> None:
         for name in sorted(names) if self._by_name else names:
             self._visit_member(group, name, included)
         group.members = {name: group.members[name] for name in names if name in group.members}
 
-    def _visit_member(self, group: Item, name: str, included: bool) -> None:
+    def _visit_member(self, group: TreeObject, name: str, included: bool) -> None:
         assert isinstance(group.node, GroupNode)
         path = join_path(group.path, name)
-        if self._choice.excludes(path):
+        if self._filter.excludes(path):
             self._excluded.add(join_path(group.node.name, name))
             return
-        included |= self._choice.includes(path)
-        if not included and not self._choice.may_include_under(path):
+        included |= self._filter.includes(path)
+        if not included and not self._filter.may_include_under(path):
             return
         try:
             entry = group.node.entry(name)
@@ -203,20 +205,20 @@ class Tree:
             group.members[name] = entry
             if isinstance(entry, ExternalLink):
                 self._link_files += group.node.link_files(entry)
-            elif self._choice.include or not self._keeps_its_path(group):
+            elif self._filter.include or not self._keeps_its_path(group):
                 self._soft.append((group, name, entry))
 
-    def _keeps_its_path(self, group: Item) -> bool:
+    def _keeps_its_path(self, group: TreeObject) -> bool:
         """Whether paths that start from a group's own root mean the same in the copy."""
         top = group.node.root()
-        same_root = top is not None and top.identity == self.items[0].node.identity
+        same_root = top is not None and top.identity == self.objects[0].node.identity
         return top is None or (same_root and group.node.name == group.path)
 
     def _settle_links(self) -> None:
         while self._soft:
             self._settle(*self._soft.pop())
 
-    def _settle(self, group: Item, name: str, link: SoftLink) -> None:
+    def _settle(self, group: TreeObject, name: str, link: SoftLink) -> None:
         """Keep a soft link pointing at its target, although only part of its file is copied."""
         assert isinstance(group.node, GroupNode)
         try:
@@ -234,7 +236,7 @@ class Tree:
         ):
             group.members[name] = SoftLink(placed.path)
 
-    def _adopt_unnamed(self, item: Item) -> None:
+    def _adopt_unnamed(self, item: TreeObject) -> None:
         """Take in the objects that have no name, and that this one refers to or has as a type.
 
         They are numbered as they are met, so that a file and its copy number them alike.
@@ -286,7 +288,7 @@ class Tree:
 
         return elements.map_references(values, dtype, moved)
 
-    def _relocate_metadata(self, item: Item) -> None:
+    def _relocate_metadata(self, item: TreeObject) -> None:
         def with_type(origin: dict[str, Any]) -> dict[str, Any]:
             named = origin.get("named_type")
             return origin | {"named_type": self._new_path(item.node, named)} if named else origin
@@ -312,14 +314,14 @@ class Tree:
             self._lost.clear()
 
 
-def _fill_references(item: Item) -> np.ndarray | None:
+def _fill_references(item: TreeObject) -> np.ndarray | None:
     """The fill value that a dataset of references states, if any."""
     if "fill" not in item.origin or not dtypes.has_references(item.array.dtype):
         return None
     return elements.from_bytes(base64.b64decode(item.origin["fill"]), item.array.dtype)
 
 
-def _paths_named_by(item: Item) -> Iterator[str]:
+def _paths_named_by(item: TreeObject) -> Iterator[str]:
     """The path of each named type that an object uses, and of each target of its references."""
     yield item.origin.get("named_type", "")
     for name, attribute in sorted(item.attributes.items()):

@@ -21,7 +21,7 @@ from arraystore.training.sampling.plan import Draw, Sampler
 from arraystore.training.sampling.rows import Rows
 from arraystore.training.sampling.splitting import Division, running_totals
 from arraystore.training.sampling.windows import Offsets, Windows
-from arraystore.units import whole
+from arraystore.units import checked_int
 
 Labels = Any  # a field's name or place, or anything that NumPy makes an array of
 
@@ -150,7 +150,7 @@ def windowed(
         )
     traits.refuse("windows", "patches", "packed", advice="they need whole, consecutive rows")
     is_length = not isinstance(shape, Iterable) or getattr(shape, "ndim", 1) == 0
-    length = whole(shape, "length") if is_length else None
+    length = checked_int(shape, "length") if is_length else None
 
     def make(rows: Sampler, number: int) -> Sampler:
         source = sources[number]
@@ -214,7 +214,7 @@ def _fill(source: Source, number: int, pad: object) -> np.ndarray | None:
 def patched(sources: Sources, sampler: Sampler, size: int | Iterable[int], per_row: int) -> Sampler:
     sampler.traits.refuse("patches", "patches", "packed", advice="they are cut from whole rows")
     extents = size if isinstance(size, Iterable) else [size]
-    shape = tuple(whole(extent, "each length of patches") for extent in extents)
+    shape = tuple(checked_int(extent, "each length of patches") for extent in extents)
     if not shape:
         raise UsageError("patches needs a length for at least one axis")
     rows = ({k: n.shape[1:] for k, n in zip(s.keys, s.nodes, strict=True)} for s in sources)

@@ -22,7 +22,7 @@ from arraystore.training.sampling.rows import Rows
 from arraystore.training.sampling.splitting import Division
 from arraystore.training.sampling.weights import checked_weights
 from arraystore.training.transforms import Transform
-from arraystore.units import MIB, whole
+from arraystore.units import MIB, checked_int
 
 
 class Dataset:
@@ -87,7 +87,7 @@ class Dataset:
         is a field's name or an array. With `by="part"`, each file or episode stays in one piece.
         """
         sources, sampler = self._sources, self._sampler
-        drawn = whole(seed, "seed", 0) if shuffle else None
+        drawn = checked_int(seed, "seed", 0) if shuffle else None
         if (
             by == "part"
             and stratify is None
@@ -112,9 +112,9 @@ class Dataset:
         shuffle: bool = True,
     ) -> list[tuple[Self, Self]]:
         """Pairs for cross-validation: in each, one of `count` splits is held out from the rest."""
-        if whole(count, "the number of folds", 2) > len(self):
+        if checked_int(count, "the number of folds", 2) > len(self):
             raise UsageError(f"{count} folds need as many samples, and there are {len(self)}")
-        drawn, fractions = whole(seed, "seed", 0) if shuffle else None, [1 / count] * count
+        drawn, fractions = checked_int(seed, "seed", 0) if shuffle else None, [1 / count] * count
         sources, sampler = self._sources, self._sampler
         division = arguments.division(sources, sampler, fractions, drawn, by, stratify, groups)
         return [(self._with(rest), self._with(held)) for rest, held in division.folds(sampler)]
@@ -133,7 +133,7 @@ class Dataset:
         lists by name or pattern, where other fields give the anchor row alone. With `pad`, which is
         "edge" or a value, every row is an anchor, and "x" gains the mask "x_valid".
         """
-        options = whole(stride, "stride"), pad, bool(across_parts)
+        options = checked_int(stride, "stride"), pad, bool(across_parts)
         return self._with(arguments.windowed(self._sources, self._sampler, length, *options))
 
     def patches(self, size: int | Iterable[int], per_row: int = 1) -> Self:
@@ -141,16 +141,18 @@ class Dataset:
 
         Fields share the corner. One that is too small to hold a patch, such as a label, stays whole.
         """
-        count = whole(per_row, "per_row")
+        count = checked_int(per_row, "per_row")
         return self._with(arguments.patched(self._sources, self._sampler, size, count))
 
     def packed(self, size: int, eos: int | float | None = None) -> Self:
         """Ragged rows end to end, each followed by `eos`, in blocks of `size`. The rest is dropped."""
-        return self._with(arguments.packed(self._sources, self._sampler, whole(size, "size"), eos))
+        return self._with(
+            arguments.packed(self._sources, self._sampler, checked_int(size, "size"), eos)
+        )
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the corners, mixture and generators that indexing gives. A `Loader` needs no call."""
-        self._draw = self._draw._replace(epoch=whole(epoch, "epoch", 0))
+        self._draw = self._draw._replace(epoch=checked_int(epoch, "epoch", 0))
 
     def rows(self, indices: Any = slice(None)) -> np.ndarray:
         """The row of the arrays at which each of some samples starts, or is anchored."""

@@ -27,7 +27,7 @@ from arraystore.training.loading.ranks import Rank, Sharing
 from arraystore.training.loading.schedule import Schedule
 from arraystore.training.sampling.plan import Draw
 from arraystore.training.transforms import Transform
-from arraystore.units import MIB, parse_size, whole
+from arraystore.units import MIB, checked_int, parse_size
 
 _STATE_VERSION = 1
 _TASK_BYTES = 4 * MIB  # handing a task to a thread costs more than gathering a small batch
@@ -94,15 +94,18 @@ class Loader:
             optional("torch", "torch", "to='torch'")
         self.dataset = dataset if isinstance(dataset, Dataset) else Dataset(dataset)
         shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
-        self._seed, self._batch_size = whole(seed, "seed", 0), whole(batch_size, "batch_size")
+        self._seed, self._batch_size = (
+            checked_int(seed, "seed", 0),
+            checked_int(batch_size, "batch_size"),
+        )
         self._transform = None if transform is None else Transform(transform)
         self._pad, self._to, self._even, self._drop_last = pad, to, even, drop_last
         self._rank = Rank(rank, world_size, follows=bool(shuffle))
         self._in_processes = executor == "processes"
-        self._prefetch = None if prefetch is None else whole(prefetch, "prefetch")
+        self._prefetch = None if prefetch is None else checked_int(prefetch, "prefetch")
         self._chooses_workers = workers is None
         workers = min(system.usable_cpus(), 8) if workers is None else workers
-        self._workers = whole(workers, "workers", int(self._in_processes))
+        self._workers = checked_int(workers, "workers", int(self._in_processes))
         room = parse_size(buffer, "buffer")
         self._schedule = Schedule(self.dataset, shuffle, room, weights, bucket)
         self._pass = self._timed = self._fresh(0)
@@ -160,7 +163,7 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. A place in it that was just restored is kept."""
-        if whole(epoch, "epoch", 0) != self._pass.epoch or self._pass.sharing:
+        if checked_int(epoch, "epoch", 0) != self._pass.epoch or self._pass.sharing:
             self._pass = self._fresh(int(epoch))
 
     def _leave_begun_pass(self) -> None:
@@ -249,7 +252,8 @@ class Loader:
                 key: (state[key], own) for key, own in identity.items() if state[key] != own
             }
             seed, epoch, pools = (
-                whole(state[key], key, int(key == "pools")) for key in ("seed", "epoch", "pools")
+                checked_int(state[key], key, int(key == "pools"))
+                for key in ("seed", "epoch", "pools")
             )
             remaining = spans.union([int(start), int(stop)] for start, stop in state["remaining"])
             has_buckets = self._schedule.has_buckets and not differing

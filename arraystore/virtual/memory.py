@@ -99,8 +99,8 @@ class MemoryArray(ArrayNode):
                 and found.kind in "iuf"
                 and not np.can_cast(found, declared)
             ):
-                return dtypes.given(found)
-        return dtypes.given(declared)
+                return dtypes.from_argument(found)
+        return dtypes.from_argument(declared)
 
     @property
     def shape(self) -> Shape:
@@ -187,7 +187,7 @@ class MemoryGroup(GroupNode):
         return []
 
 
-class Growing(ArrayNode):
+class StreamedArray(ArrayNode):
     """An array whose rows are still to come, so that only their type and shape are known."""
 
     def __init__(

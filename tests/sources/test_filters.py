@@ -3,7 +3,7 @@
 import pytest
 
 import arraystore as ars
-from arraystore.sources.filters import Choice
+from arraystore.sources.filters import PathFilter
 
 SOURCE = {"v[m]": [1], "vm": [2], "g/v[m]": [3], "g/vm": [4]}
 
@@ -23,7 +23,7 @@ def test_include_and_exclude_take_a_name_for_itself(options, kept, tmp_path):
     for number, source in enumerate([SOURCE, dict(reversed(SOURCE.items())), iter([SOURCE])]):
         made = ars.convert(source, tmp_path / str(number), **options)
         assert {path for path in SOURCE if path in made} == kept
-    assert set(Choice(**options).chosen(SOURCE, "a table")) == kept
+    assert set(PathFilter(**options).chosen(SOURCE, "a table")) == kept
 
 
 def test_join_takes_a_name_for_itself(tmp_path):
@@ -33,5 +33,5 @@ def test_join_takes_a_name_for_itself(tmp_path):
 
 
 def test_the_lists_that_fingerprints_hold_are_as_released():
-    choice = Choice(["/", "./v[m]/"], "a//b")
-    assert (choice.include, choice.exclude) == (["*", "v[m]"], ["a/b"])
+    path_filter = PathFilter(["/", "./v[m]/"], "a//b")
+    assert (path_filter.include, path_filter.exclude) == (["*", "v[m]"], ["a/b"])

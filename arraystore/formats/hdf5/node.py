@@ -112,7 +112,7 @@ class Hdf5Type(Hdf5Node, TypeNode):
 
     def problem(self) -> str | None:
         try:
-            dtypes.describe(self.dtype)
+            dtypes.to_json(self.dtype)
         except ArrayStoreError as error:
             return str(error)
         return None

@@ -39,7 +39,7 @@ def alike(a: str, b: str) -> bool:
     if a == b:
         return True
     # libhdf5's own comparison overlooks the encoding of variable-length strings.
-    marks = [dtypes.describe(recorded_dtype(text)) for text in (a, b)]
+    marks = [dtypes.to_json(recorded_dtype(text)) for text in (a, b)]
     return marks[0] == marks[1] and bool(decode(a) == decode(b))
 
 
@@ -78,7 +78,7 @@ def dtype_of(kind: h5t.TypeID) -> np.dtype:
         return dtypes.reference(region=_reference_form(kind) == 1)
     try:
         dtype = kind.dtype
-        dtypes.describe(dtype)
+        dtypes.to_json(dtype)
         if not _overlaps(dtype):
             return dtype
     except (TypeError, ValueError):

@@ -50,7 +50,7 @@ class StoredAttributes(LazyAttributes):
         with interpreting(self._source.path):
             if "json" in record:
                 return Attribute(json.loads(self._source.blob(record["json"])))
-            dtype, values = dtypes.described(record["dtype"]), None
+            dtype, values = dtypes.from_json(record["dtype"]), None
             if record["shape"] is not None:
                 data = self._source.blob(record["data"])
                 values = elements.from_bytes(data, dtype).reshape(record["shape"])
@@ -108,7 +108,7 @@ def _record(
     else:
         data = b"" if values is None else elements.to_bytes(values, dtype)
         shape = None if values is None else list(values.shape)
-        record = {"dtype": dtypes.describe(dtype), "shape": shape}
+        record = {"dtype": dtypes.to_json(dtype), "shape": shape}
         if attribute.origin:
             record["hdf5"] = attribute.origin
     large = len(data) > documents.LARGEST_INLINE

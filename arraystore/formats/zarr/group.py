@@ -81,7 +81,7 @@ def open_directory(store: Store) -> Node:
     if not isinstance(group, ZarrGroup):
         return node
     inner = store.root.name
-    name = next((n for n, d in group._now().directories.items() if d == inner), inner)
+    name = next((n for n, d in group._current().directories.items() if d == inner), inner)
     return group._child(name) or node
 
 
@@ -89,7 +89,7 @@ class ZarrType(StoredNode, TypeNode):
     def __init__(self, document: Document, name: str, top: GroupNode | None) -> None:
         super().__init__(document, name, top)
         with interpreting(document.path):
-            self.dtype = dtypes.described(documents.private(document.current())["dtype"])
+            self.dtype = dtypes.from_json(documents.private(document.current())["dtype"])
 
 
 class _Tables:
@@ -122,7 +122,7 @@ class ZarrGroup(StoredNode, GroupNode):
     def root(self) -> GroupNode:
         return self._top or self
 
-    def _now(self) -> _Tables:
+    def _current(self) -> _Tables:
         metadata, tables = self.document.confirm(), self._tables
         if tables is None or tables.metadata is not metadata:
             with interpreting(self.document.path):
@@ -131,7 +131,7 @@ class ZarrGroup(StoredNode, GroupNode):
 
     def _directory(self, name: str) -> Location | None:
         """The directory of a member that is not a link."""
-        tables = self._now()
+        tables = self._current()
         inner = tables.directories.get(name)
         if inner is None:
             impossible = name in ("", ".", "..") or "/" in name or "\0" in name
@@ -154,7 +154,7 @@ class ZarrGroup(StoredNode, GroupNode):
 
     def names(self) -> list[str]:
         with self.document.unreplaced(), naming(self.location):
-            listed, tables = self.location.names(), self._now()
+            listed, tables = self.location.names(), self._current()
             # Recorded members are listed even if their directory is gone, so that loss shows.
             known = {*tables.members, *tables.links}
             known.update(
@@ -166,7 +166,7 @@ class ZarrGroup(StoredNode, GroupNode):
     def entry(self, name: str) -> Node | SoftLink | ExternalLink | None:
         if node := self._child(name):
             return node
-        tables = self._now()
+        tables = self._current()
         link = tables.links.get(name)
         if link is None:
             if name in tables.members:
@@ -212,7 +212,7 @@ class ZarrGroup(StoredNode, GroupNode):
     def current_path(self, path: str) -> str:
         root = self.root()
         assert isinstance(root, ZarrGroup)
-        moves = root._now().moved
+        moves = root._current().moved
         for number, (old, new) in enumerate(moves, 1):
             # A move is recorded before it is made, so the last one may not have happened.
             if is_within(path, old) and (number < len(moves) or self._stored_at(new)):
@@ -238,7 +238,7 @@ class ZarrGroup(StoredNode, GroupNode):
         if len(split_path(self.name)) >= DEEPEST_NESTING:
             raise UnsupportedError(f"groups may be nested at most {DEEPEST_NESTING} deep")
         with naming(self.location), self._changing_members(), self.document.locked():
-            tables = self._now()
+            tables = self._current()
             if name in tables.links or name in tables.members or self._directory(name):
                 raise ExistsError(f"{self.location} has a member {name!r} already")
             inner = tables.directories.get(name) or self._directory_for(name)
@@ -257,9 +257,9 @@ class ZarrGroup(StoredNode, GroupNode):
 
         (self.location / inner).build_tree(build, self.document.confirm, self.document.path)
         self._taken = self.location.status(), self._taken[1]
-        if self._now().ordered:
+        if self._current().ordered:
             with self.document.edit() as edited:
-                earlier = dict.fromkeys([*self._now().members, *self.names()])
+                earlier = dict.fromkeys([*self._current().members, *self.names()])
                 documents.private(edited)["members"] = [*(n for n in earlier if n != name), name]
 
     def remove(self, name: str) -> None:
@@ -287,10 +287,10 @@ class ZarrGroup(StoredNode, GroupNode):
 
     def _hard_links(self, outside: str) -> Iterator[tuple["ZarrGroup", str, str]]:
         """Each hard link at or under this group but not under `outside`: group, name and target."""
-        for name, link in self._now().links.items():
+        for name, link in self._current().links.items():
             if "hard" in link and not self._directory(name):
                 yield self, name, self.current_path(link["hard"])
-        for name in {*self.names(), *self._now().members}:
+        for name in {*self.names(), *self._current().members}:
             child = self._child(name)
             if isinstance(child, ZarrGroup) and child.name != outside:
                 yield from child._hard_links(outside)

@@ -10,7 +10,7 @@ from arraystore.group import wrap
 from arraystore.jobs.copy.conversion import copy, hdf5_sink, store_sink
 from arraystore.jobs.publish.job import Job
 from arraystore.jobs.runtime.budget import Budget
-from arraystore.sources.filters import Choice, Patterns
+from arraystore.sources.filters import PathFilter, Patterns
 from arraystore.sources.source import Source
 from arraystore.storage.backends import locate
 
@@ -48,7 +48,7 @@ def convert(
     path = locate(dest)
     sink = store_sink(path, format, chunks, compression)
     suffixes.warn_if_misnamed_store(path)
-    given = Source(source, Choice(include, exclude), join, follow_external, csv, along)
+    given = Source(source, PathFilter(include, exclude), join, follow_external, csv, along)
     copy(given, sink, Job(path, overwrite, Budget.of(executor, workers, memory), progress))
     return wrap(detect.open_path(path))
 
@@ -78,6 +78,6 @@ def export(
     """
     path = locate(dest)
     sink = hdf5_sink(path, chunks, compression)
-    given = Source(source, Choice(include, exclude), join, follow_external, csv, along)
+    given = Source(source, PathFilter(include, exclude), join, follow_external, csv, along)
     copy(given, sink, Job(path, overwrite, Budget.of(executor, workers, memory), progress))
     return wrap(detect.open_path(path))

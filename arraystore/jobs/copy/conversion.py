@@ -78,7 +78,7 @@ def prepare(source: Source, sink: Sink, job: Job) -> tuple[Plan, Inputs]:
     with sorting_in(job.dest.parent, job.budget.memory // 2):
         tree, inputs = survey(source)
     destination.check_apart(
-        job.dest, [*(inputs.paths or ()), *(item.node.location for item in tree.items)]
+        job.dest, [*(inputs.paths or ()), *(item.node.location for item in tree.objects)]
     )
     if not sink.writes_in_workers:
         tree = in_group(tree)

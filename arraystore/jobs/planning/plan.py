@@ -13,8 +13,8 @@ from arraystore.jobs.runtime.budget import COPIES, Budget
 from arraystore.jobs.sinks.base import Hints, Sink, Target
 from arraystore.model import sizes
 from arraystore.model.nodes import ArrayNode
-from arraystore.sources.tree import Item, Tree
-from arraystore.virtual.memory import Growing, MemoryArray, is_dask
+from arraystore.sources.tree import Tree, TreeObject
+from arraystore.virtual.memory import MemoryArray, StreamedArray, is_dask
 
 _ENDLESS = 1 << 40
 
@@ -25,7 +25,7 @@ def dask_array(node: ArrayNode) -> Any:
 
 @dataclass
 class ArrayPlan:
-    item: Item
+    item: TreeObject
     source: ArrayNode
     target: Target
     shape: Shape
@@ -68,11 +68,11 @@ class Needs(NamedTuple):
 
 
 def _is_streamed(node: ArrayNode) -> bool:
-    return isinstance(node, Growing) and not node.shape[0]
+    return isinstance(node, StreamedArray) and not node.shape[0]
 
 
 def plan_array(
-    item: Item, sink: Sink, budget: Budget, largest: int, block_rows: int | None
+    item: TreeObject, sink: Sink, budget: Budget, largest: int, block_rows: int | None
 ) -> ArrayPlan:
     node = item.array
     shape, stored, growing = node.shape, node.stored(), _is_streamed(node)
@@ -135,7 +135,7 @@ class Plan:
             min(n, 1 + a.task_count) if a.places is not None else n
             for a, n in zip(self.arrays, counts, strict=True)
         ]
-        files = sum(sparse) + len(self.tree.items) - len(self.arrays) if any(counts) else 1
+        files = sum(sparse) + len(self.tree.objects) - len(self.arrays) if any(counts) else 1
         tasks = sum(array.task_count for array in self.arrays)
         cost = max((array.cost for array in self.arrays), default=0)
         memory = min(self.budget.memory, cost * min(tasks, 4 * self.budget.workers))

@@ -7,7 +7,7 @@ from arraystore.errors import ArrayStoreError, warn
 from arraystore.formats import detect
 from arraystore.model.nodes import GroupNode, Node, join_path
 from arraystore.model.references import UNNAMED
-from arraystore.sources.tree import Item, Tree
+from arraystore.sources.tree import Tree, TreeObject
 from arraystore.storage.location import Location
 
 _MOST_NAMED = 20
@@ -24,14 +24,14 @@ def warn_of_lost_members(dest: Location, new: Tree, advice: str) -> None:
         warn(f"replacing {dest} removes {', '.join(lost[:_MOST_NAMED])}{more}; {advice}")
 
 
-def _lost(old: Node, new: Item) -> Iterator[str]:
+def _lost(old: Node, new: TreeObject) -> Iterator[str]:
     if not isinstance(old, GroupNode):
         return
     for name in old.names():
         member = new.members.get(name)
         if member is None and not name.startswith(UNNAMED):
             yield join_path(new.path, name)
-        elif isinstance(member, Item) and new.owns(name):
+        elif isinstance(member, TreeObject) and new.owns(name):
             with suppress(ArrayStoreError):
                 if isinstance(inner := old.entry(name), Node):
                     yield from _lost(inner, member)

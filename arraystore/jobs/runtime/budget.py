@@ -7,7 +7,7 @@ from typing import Any
 
 from arraystore.errors import UsageError
 from arraystore.storage import system
-from arraystore.units import GIB, MIB, parse_size, show_size, whole
+from arraystore.units import GIB, MIB, checked_int, parse_size, show_size
 
 # A block, its encoded form and a decoder's buffers are in memory together.
 COPIES = 3
@@ -47,7 +47,7 @@ class Budget:
                 else getattr(executor, "_max_workers", 0)
             )
             workers = size or system.usable_cpus()
-        workers = whole(workers, "workers")
+        workers = checked_int(workers, "workers")
         if memory is not None:
             return cls(executor, workers, parse_size(memory, "memory"), spare)
         wanted = workers * 256 * MIB

@@ -10,7 +10,7 @@ from arraystore.formats.chunking import Chunks
 from arraystore.indexing.selection import Box, Shape
 from arraystore.jobs.runtime.tasks import TaskResult
 from arraystore.model.nodes import ArrayNode
-from arraystore.sources.tree import Item, Tree
+from arraystore.sources.tree import Tree, TreeObject
 from arraystore.storage.location import Location
 
 
@@ -53,7 +53,7 @@ class Sink:
     activity = "copying"  # the title of the progress bar
     options: Any = None  # what the user chose, as part of a job's fingerprint
 
-    def target(self, item: Item, hints: Hints) -> Target:
+    def target(self, item: TreeObject, hints: Hints) -> Target:
         raise NotImplementedError
 
     def check(self, tree: Tree) -> None:
@@ -62,11 +62,14 @@ class Sink:
     def start(self, tree: Tree, path: Location) -> None:
         raise NotImplementedError
 
-    def accept(self, item: Item, done: TaskResult) -> None:
+    def accept(self, item: TreeObject, done: TaskResult) -> None:
         """Take the result of a `put`."""
 
     def finish(
-        self, tree: Tree, filled: Mapping[Item, tuple[Shape, list[Box] | None]], mark: str | None
+        self,
+        tree: Tree,
+        filled: Mapping[TreeObject, tuple[Shape, list[Box] | None]],
+        mark: str | None,
     ) -> list[Location]:
         """Complete the output, given each array's shape and, if not all of it, the boxes put.
 
@@ -78,7 +81,7 @@ class Sink:
         """Let go of the output after a failure."""
 
 
-def chunks_by_item(chunks: Chunks, tree: Tree) -> dict[Item, Chunks]:
+def chunks_by_item(chunks: Chunks, tree: Tree) -> dict[TreeObject, Chunks]:
     """The user's choice of chunks for each array. A shape applies to the arrays of its rank."""
     arrays = {item.path[1:]: item for item in tree.arrays}
     if isinstance(chunks, Mapping):

@@ -23,7 +23,7 @@ from arraystore.model import elements
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode, TypeNode, join_path
 from arraystore.model.references import UNNAMED, Reference
-from arraystore.sources.tree import Item, Tree
+from arraystore.sources.tree import Tree, TreeObject
 from arraystore.storage.location import Location
 
 
@@ -84,14 +84,14 @@ class Hdf5Sink(Sink):
     def __init__(self, chunks: Chunks, compression: str | None) -> None:
         self._chunks, self._compression = chunks, compression
         chunking.check_options("zarr", chunks, compression)
-        self._planned: dict[Item, tuple[Hdf5Target, Element, Storage]] = {}
-        self._growing: set[Item] = set()
+        self._planned: dict[TreeObject, tuple[Hdf5Target, Element, Storage]] = {}
+        self._growing: set[TreeObject] = set()
         self._writer: Writer | None = None
 
     def check(self, tree: Tree) -> None:
         self._chosen = chunks_by_item(self._chunks, tree)
 
-    def target(self, item: Item, hints: Hints) -> Target:
+    def target(self, item: TreeObject, hints: Hints) -> Target:
         node, origin = item.array, item.origin
         element = Element(node.dtype, origin)
         own = origin.get("filters", []) if self._compression is None else self._chosen_filters(item)
@@ -115,7 +115,7 @@ class Hdf5Sink(Sink):
         return target
 
     def _storage(
-        self, item: Item, element: Element, hints: Hints, steps: list[filters.Filter]
+        self, item: TreeObject, element: Element, hints: Hints, steps: list[filters.Filter]
     ) -> Storage:
         node, origin, choice = item.array, item.origin, self._chosen.get(item)
         extent = element.extent(node.shape)
@@ -151,7 +151,7 @@ class Hdf5Sink(Sink):
             tuple(n if most is None else min(n, most) for n, most in limits), maxshape, steps
         )
 
-    def _chosen_filters(self, item: Item) -> list[filters.Filter]:
+    def _chosen_filters(self, item: TreeObject) -> list[filters.Filter]:
         """The codec that the user chose, after the shuffle filter if the original had that."""
         codec = chunking.codec_for(self._compression or "none")
         # Plugins crash on variable-length data, whose bytes lie outside its chunks anyway.
@@ -162,7 +162,7 @@ class Hdf5Sink(Sink):
             codec = replace(codec, shuffle=0)
         return shuffle[:1] + filters.of_codec(codec) if codec else []
 
-    def _filters(self, item: Item) -> list[filters.Filter]:
+    def _filters(self, item: TreeObject) -> list[filters.Filter]:
         """The filters with which values are encoded anew."""
         if self._compression is not None:
             return self._chosen_filters(item)
@@ -179,7 +179,7 @@ class Hdf5Sink(Sink):
 
     def start(self, tree: Tree, path: Location) -> None:
         writer = self._writer = Writer(path, tree.root.origin)
-        self._items = {item.path: item for item in tree.items}
+        self._items = {item.path: item for item in tree.objects}
         self._made = {tree.root: "/"}
         self._filled_groups = {tree.root}
         self._made_up: list[str] = []
@@ -199,17 +199,19 @@ class Hdf5Sink(Sink):
             return writer.named_type(named, element, item.origin)
         return writer.named_type(origin["type"], element, {})
 
-    def _make_members(self, writer: Writer, group: Item) -> None:
+    def _make_members(self, writer: Writer, group: TreeObject) -> None:
         for name, member in group.members.items():
             path = join_path(self._made[group], name)
             with writer.writing(path):
-                if isinstance(member, Item) and member not in self._made:
+                if isinstance(member, TreeObject) and member not in self._made:
                     self._make(writer, member, path)
                 else:
-                    writer.link(path, self._made[member] if isinstance(member, Item) else member)
+                    writer.link(
+                        path, self._made[member] if isinstance(member, TreeObject) else member
+                    )
             if name.startswith(UNNAMED):
                 self._made_up.append(path)
-            if isinstance(member, Item) and member not in self._filled_groups:
+            if isinstance(member, TreeObject) and member not in self._filled_groups:
                 self._filled_groups.add(member)
                 self._make_members(writer, member)
 
@@ -221,7 +223,7 @@ class Hdf5Sink(Sink):
             self._make(writer, item, self._made_up[-1])
         return Reference(self._made[item], reference.region)
 
-    def _make(self, writer: Writer, item: Item, path: str) -> None:
+    def _make(self, writer: Writer, item: TreeObject, path: str) -> None:
         self._made[item] = path
         node = item.node
         if isinstance(node, GroupNode):
@@ -243,7 +245,7 @@ class Hdf5Sink(Sink):
                 path, shape, element, kind, storage, fill, declared, item.origin
             )
 
-    def accept(self, item: Item, done: TaskResult) -> None:
+    def accept(self, item: TreeObject, done: TaskResult) -> None:
         writer, path = self._writer, self._made[item]
         assert writer is not None
         box, chunks, parts = done.payload
@@ -256,11 +258,14 @@ class Hdf5Sink(Sink):
                 writer.write_box(path, part, self._planned[item][1], values)
 
     def finish(
-        self, tree: Tree, filled: Mapping[Item, tuple[Shape, list[Box] | None]], mark: str | None
+        self,
+        tree: Tree,
+        filled: Mapping[TreeObject, tuple[Shape, list[Box] | None]],
+        mark: str | None,
     ) -> list[Location]:
         writer = self._writer
         assert writer is not None
-        for item in tree.items:
+        for item in tree.objects:
             path = self._made[item]
             self._write_attributes(writer, path, item.attributes)
             if "comment" in item.origin:

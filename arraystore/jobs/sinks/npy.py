@@ -13,7 +13,7 @@ from arraystore.jobs.runtime.tasks import TaskResult
 from arraystore.jobs.sinks.base import Hints, Sink, Target
 from arraystore.model import dtypes
 from arraystore.model.nodes import ArrayNode
-from arraystore.sources.tree import Item, Tree
+from arraystore.sources.tree import Tree, TreeObject
 from arraystore.storage.backends import NOWHERE
 from arraystore.storage.file import as_bytes
 from arraystore.storage.location import Location
@@ -50,10 +50,10 @@ class NpySink(Sink):
             raise UsageError(f"a .npy file cannot hold {kind}; write a store instead")
         if node.dtype.names and not npy.names_fields(node.dtype):
             warn("a .npy file cannot describe these fields, so each record is kept as plain bytes")
-        if dropped := [name for item in tree.items for name in item.attributes]:
+        if dropped := [name for item in tree.objects for name in item.attributes]:
             warn(f"a .npy file has no attributes, so these are left out: {', '.join(dropped[:8])}")
 
-    def target(self, item: Item, hints: Hints) -> Target:
+    def target(self, item: TreeObject, hints: Hints) -> Target:
         self._target = NpyTarget(item.array, hints.sparse)
         return self._target
 
@@ -61,7 +61,10 @@ class NpySink(Sink):
         self._target.path = path
 
     def finish(
-        self, tree: Tree, filled: Mapping[Item, tuple[Shape, list[Box] | None]], mark: str | None
+        self,
+        tree: Tree,
+        filled: Mapping[TreeObject, tuple[Shape, list[Box] | None]],
+        mark: str | None,
     ) -> list[Location]:
         target, (shape, _) = self._target, filled[tree.arrays[0]]
         file = target.path.open("a")

@@ -19,7 +19,7 @@ from arraystore.jobs.runtime.tasks import TaskResult
 from arraystore.jobs.sinks.base import Hints, Sink, Target, chunks_by_item
 from arraystore.model import dtypes
 from arraystore.model.nodes import ArrayNode, ExternalLink, SoftLink, TypeNode
-from arraystore.sources.tree import Item, Tree
+from arraystore.sources.tree import Tree, TreeObject
 from arraystore.storage.backends import NOWHERE
 from arraystore.storage.file import as_bytes
 from arraystore.storage.location import Location
@@ -85,15 +85,15 @@ class StoreSink(Sink):
         self.options = [self._format, chunks, compression and chunking.codec_for(compression)]
         self.options += [] if compression is None else ["compression given"]
         self.layouts: dict[str, Layout] = {}  # by path, for arrays that the options do not govern
-        self._targets: dict[Item, StoreTarget] = {}
-        self._directories: dict[Item, Location] = {}
-        self._renamed: dict[Item, dict[str, str]] = {}
-        self._binary: set[Item] = set()
+        self._targets: dict[TreeObject, StoreTarget] = {}
+        self._directories: dict[TreeObject, Location] = {}
+        self._renamed: dict[TreeObject, dict[str, str]] = {}
+        self._binary: set[TreeObject] = set()
 
     def check(self, tree: Tree) -> None:
         self._chosen = chunks_by_item(self._chunks, tree)
 
-    def target(self, item: Item, hints: Hints) -> Target:
+    def target(self, item: TreeObject, hints: Hints) -> Target:
         node, usual = item.array, Layout(self._format, self._chosen.get(item), self._compression)
         format, chunks, compression = self.layouts.get(item.path, usual)
         if chunks is None and hints.sparse and node.chunks:
@@ -118,7 +118,7 @@ class StoreSink(Sink):
             blueprint = _dividing(blueprint, hints.block_rows, hints.item_bytes)
         stored = node.stored() if blueprint.sparse and blueprint.chunks else None
         if stored is not None:
-            blueprint = _snug(blueprint, stored, hints.item_bytes)
+            blueprint = _with_smaller_shards(blueprint, stored, hints.item_bytes)
         blueprint.check()
         target = self._targets[item] = StoreTarget(blueprint)
         if stored is not None and blueprint.shards:
@@ -135,22 +135,27 @@ class StoreSink(Sink):
             directory.make_directories()
             if item in self._targets:
                 self._targets[item].directory = directory
-            owned = {n: m for n, m in item.members.items() if isinstance(m, Item) and item.owns(n)}
+            owned = {
+                n: m for n, m in item.members.items() if isinstance(m, TreeObject) and item.owns(n)
+            }
             for name, inner in _directories(owned).items():
                 if inner != name:
                     self._renamed.setdefault(item, {})[name] = inner
                 self._directories[owned[name]] = directory / inner
                 pending.append(owned[name])
 
-    def accept(self, item: Item, done: TaskResult) -> None:
+    def accept(self, item: TreeObject, done: TaskResult) -> None:
         if done.note:
             self._binary.add(item)
 
     def finish(
-        self, tree: Tree, filled: Mapping[Item, tuple[Shape, list[Box] | None]], mark: str | None
+        self,
+        tree: Tree,
+        filled: Mapping[TreeObject, tuple[Shape, list[Box] | None]],
+        mark: str | None,
     ) -> list[Location]:
         paths = []
-        for item in reversed(tree.items):  # the root last
+        for item in reversed(tree.objects):  # the root last
             own: dict[str, Any] = {"hdf5": dict(item.origin)} if item.origin else {}
             if "user_block" in item.origin:
                 own["hdf5"]["user_block"] = documents.keep_blob(
@@ -159,8 +164,8 @@ class StoreSink(Sink):
             if item is tree.root:
                 own |= {"top": True} | ({"source": mark} if mark else {})
                 if any(
-                    isinstance(m, Item) and not g.owns(n)
-                    for g in tree.items
+                    isinstance(m, TreeObject) and not g.owns(n)
+                    for g in tree.objects
                     for n, m in g.members.items()
                 ):
                     own["hard_links"] = True
@@ -174,14 +179,14 @@ class StoreSink(Sink):
                 paths += self._finish_group(item, own)
         return paths
 
-    def _finish_group(self, item: Item, own: dict[str, Any]) -> list[Location]:
+    def _finish_group(self, item: TreeObject, own: dict[str, Any]) -> list[Location]:
         directory, paths = self._directories[item], []
         links = {name: _link(m) for name, m in item.members.items() if not item.owns(name)}
         renamed = self._renamed.get(item)
         tables = {"members": list(item.members), "links": links, "directories": renamed}
         own |= {key: table for key, table in tables.items() if table}
         if isinstance(item.node, TypeNode):
-            own["dtype"] = dtypes.describe(item.node.dtype)
+            own["dtype"] = dtypes.to_json(item.node.dtype)
         if (hidden := directory / names.DIMENSIONS).is_dir():
             paths += write_group(hidden, group_document({}))
         document = group_document(own)
@@ -189,13 +194,13 @@ class StoreSink(Sink):
         return paths + write_group(directory, document)
 
 
-def _link(member: Item | SoftLink | ExternalLink) -> dict[str, str]:
+def _link(member: TreeObject | SoftLink | ExternalLink) -> dict[str, str]:
     if isinstance(member, ExternalLink):
         return member._asdict()
-    return {"hard" if isinstance(member, Item) else "soft": member.path}
+    return {"hard" if isinstance(member, TreeObject) else "soft": member.path}
 
 
-def _directories(members: dict[str, Item]) -> dict[str, str]:
+def _directories(members: dict[str, TreeObject]) -> dict[str, str]:
     """Where each member of a group goes, so that xarray lists the variables that netCDF would."""
     arrays = {name: m.attributes for name, m in members.items() if isinstance(m.node, ArrayNode)}
     bare = {name for name, found in arrays.items() if netcdf.is_bare_dimension(found)}
@@ -209,7 +214,9 @@ def _directories(members: dict[str, Item]) -> dict[str, str]:
     return found
 
 
-def _snug(blueprint: Blueprint, stored: tuple[Shape, np.ndarray], item_bytes: float) -> Blueprint:
+def _with_smaller_shards(
+    blueprint: Blueprint, stored: tuple[Shape, np.ndarray], item_bytes: float
+) -> Blueprint:
     """The same array with smaller shards, if its data is so scattered that this adds few files.
 
     Every job that meets a shard works through all of it, however little it holds.

@@ -21,7 +21,7 @@ from arraystore.jobs.transform.splitting import Grid, as_ratio
 from arraystore.jobs.transform.stages import Transform
 from arraystore.sources.source import Source, fields_of
 from arraystore.sources.tree import Tree
-from arraystore.units import whole
+from arraystore.units import checked_int
 
 
 def transform(
@@ -66,7 +66,7 @@ def transform(
         raise WrongTypeError("transform needs arrays that it can slice; convert this source first")
     arrays = [item.array for item in tree.arrays]
     output.take_source(tree, inputs)
-    overlap = whole(overlap, "overlap", 0)
+    overlap = checked_int(overlap, "overlap", 0)
     factor = as_ratio(1 if ratio is None else ratio) if overlap or ratio is not None else None
     block_memory = default_memory() if memory is None else job.budget.memory
     grid = Grid.plan(arrays, _checked_axis(tree, split_axis), overlap, factor, block, block_memory)

@@ -24,7 +24,7 @@ from arraystore.jobs.transform.splitting import Grid
 from arraystore.model import dtypes, parts
 from arraystore.model.nodes import ArrayNode, GroupNode, Node, SoftLink, join_path
 from arraystore.sources.streams import as_root
-from arraystore.sources.tree import Item, Tree
+from arraystore.sources.tree import Tree, TreeObject
 from arraystore.storage.backends import locate
 from arraystore.storage.location import Location, is_within
 from arraystore.virtual.memory import MemoryGroup
@@ -97,7 +97,9 @@ class Output:
     def take_source(self, source: Tree, inputs: Inputs) -> None:
         """Refuse a destination that holds the source and other arrays as well."""
         self._source = source
-        locations = filter(None, [*(inputs.paths or ()), *(i.node.location for i in source.items)])
+        locations = filter(
+            None, [*(inputs.paths or ()), *(i.node.location for i in source.objects)]
+        )
         if not any(is_within(location, self.dest) for location in locations):
             destination.check_apart(self.dest, (item.node.location for item in source.arrays))
             return
@@ -113,7 +115,7 @@ class Output:
     @property
     def inherits_references(self) -> bool:
         """Whether it replaces objects whose attributes hold only while no array changes shape."""
-        old = self._old.items if self._old else []
+        old = self._old.objects if self._old else []
         return any(
             attribute.has_references for item in old for attribute in item.attributes.values()
         )
@@ -155,19 +157,19 @@ def _layouts(old: Tree, new: Tree) -> dict[str, Layout]:
         if was is None or was.chunks is None:
             continue
         fits = item.path in before and was.shape[1:] == item.array.shape[1:]
-        compression = chunking.spelled(was.codec())
+        compression = chunking.codec_name(was.codec())
         layouts[item.path] = Layout("zarr", was.chunks if fits else None, compression)
     return layouts
 
 
-def _carry_members(old: Item, group: MemoryGroup, results: Mapping[str, Node]) -> None:
+def _carry_members(old: TreeObject, group: MemoryGroup, results: Mapping[str, Node]) -> None:
     """Put back the groups, links and named types that lay among the replaced arrays."""
     for name, member in old.members.items():
-        if isinstance(member, Item) and old.owns(name) and isinstance(member.node, GroupNode):
+        if isinstance(member, TreeObject) and old.owns(name) and isinstance(member.node, GroupNode):
             inner = group.members.setdefault(name, MemoryGroup())
             if isinstance(inner, MemoryGroup):
                 _carry_members(member, inner, results)
-        elif not isinstance(member, Item):
+        elif not isinstance(member, TreeObject):
             group.members.setdefault(name, member)
         elif member.path != join_path(old.path, name):
             group.members.setdefault(name, results.get(member.path) or SoftLink(member.path))
@@ -177,10 +179,10 @@ def _carry_members(old: Item, group: MemoryGroup, results: Mapping[str, Node]) -
 
 def _inherit(old: Tree, new: Tree) -> None:
     """Give each object the attributes of the one that it replaces, and its storage where that fits."""
-    before = {item.path: item for item in old.items}
+    before = {item.path: item for item in old.objects}
     shapes = {item.path: item.array.shape for item in new.arrays}
     intact = all(shapes.get(item.path) == item.array.shape for item in old.arrays)
-    for item in new.items:
+    for item in new.objects:
         if (was := before.get(item.path)) is None:
             continue
         for name, attribute in was.attributes.items():
@@ -192,7 +194,7 @@ def _inherit(old: Tree, new: Tree) -> None:
                 )
         if isinstance(item.node, ArrayNode) and isinstance(was.node, ArrayNode):
             item.origin = derived_origin(was.origin, len(item.node.shape) == len(was.node.shape))
-            if dtypes.describe(item.node.dtype) == dtypes.describe(was.node.dtype):
+            if dtypes.to_json(item.node.dtype) == dtypes.to_json(was.node.dtype):
                 item.node.given_fill = was.node.fill
             else:
                 item.origin = {k: v for k, v in item.origin.items() if k not in ("type", "fill")}

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from arraystore.errors import warn
 from arraystore.jobs.transform.splitting import Grid
 from arraystore.model import parts
-from arraystore.sources.tree import Item
+from arraystore.sources.tree import TreeObject
 
 
-def carry(sources: Sequence[Item], results: Sequence[Item], grid: Grid, lengths: list[int]) -> None:
+def carry(
+    sources: Sequence[TreeObject], results: Sequence[TreeObject], grid: Grid, lengths: list[int]
+) -> None:
     """Give the results their parts, or warn. `lengths` has the length of each block's result."""
     source = next((item for item in sources if parts.NAMES in item.attributes), None)
     if source is None:

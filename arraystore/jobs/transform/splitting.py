@@ -17,7 +17,7 @@ from arraystore.model import dtypes, elements, sizes
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.streams import Batch, as_batch
 from arraystore.storage.location import Location
-from arraystore.units import KIB, MIB, whole
+from arraystore.units import KIB, MIB, checked_int
 from arraystore.virtual.memory import MemoryArray
 
 # The block, the function's own temporaries, its result, and the encoded result.
@@ -65,7 +65,7 @@ class Grid:
         length, step = arrays[0].shape[axis], ratio.denominator if ratio else 1
         overlap = -(-overlap // step) * step
         if block is not None:
-            block = -(-whole(block, "block") // step) * step
+            block = -(-checked_int(block, "block") // step) * step
             return cls(axis, length, block, max(1, -(-length // block)), overlap, ratio)
         size = max(1, slice_bytes(arrays, axis))
         most = max(1, min(128 * MIB, memory // (2 * COPIES_IN_FUNC)) // size - 2 * overlap)
@@ -192,7 +192,7 @@ class BlockTask:
         length = next(iter(result.values())).shape[grid.axis]
         fields = {
             path: [
-                dtypes.describe(types[path]),
+                dtypes.to_json(types[path]),
                 [n for a, n in enumerate(values.shape) if a != grid.axis],
             ]
             for path, values in result.items()

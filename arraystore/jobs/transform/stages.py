@@ -23,7 +23,7 @@ from arraystore.model.nodes import ArrayNode
 from arraystore.storage.backends import NOWHERE
 from arraystore.storage.location import Location
 from arraystore.virtual.joined import Joined
-from arraystore.virtual.memory import Growing
+from arraystore.virtual.memory import StreamedArray
 from arraystore.virtual.views import View
 
 
@@ -135,8 +135,8 @@ class Transform:
             return None
         length = int(grid.length * (grid.ratio or 1))
         nodes = {
-            field: Growing(
-                self._shape(others, length), dtypes.described(dtype), note["item_bytes"][field]
+            field: StreamedArray(
+                self._shape(others, length), dtypes.from_json(dtype), note["item_bytes"][field]
             )
             for field, (dtype, others) in note["fields"].items()
         }
@@ -211,10 +211,10 @@ class Transform:
         dtype, others = note["fields"][path]
         directory = self.task.part_directory(number, sorted(note["fields"]).index(path))
         shape = self._shape(others, note["length"])
-        return scratch.Saved(directory, shape, dtypes.described(dtype))
+        return scratch.Saved(directory, shape, dtypes.from_json(dtype))
 
     def _joined(self, path: str, fields: dict[str, Any], placed: ArrayNode | None) -> ArrayNode:
-        dtype, pieces = dtypes.described(fields[path][0]), list[ArrayNode]()
+        dtype, pieces = dtypes.from_json(fields[path][0]), list[ArrayNode]()
         for number, note in sorted(self.notes.items()):
             if placed is not None and note.get("placed") and note["length"]:
                 start = number * self.grid.rows_out
@@ -241,11 +241,11 @@ def _holds(wide: list[Any], narrow: list[Any]) -> bool:
     (wide_type, wide_axes), (narrow_type, narrow_axes) = wide, narrow
     if wide == narrow:
         return True
-    outer, inner = dtypes.described(wide_type), dtypes.described(narrow_type)
+    outer, inner = dtypes.from_json(wide_type), dtypes.from_json(narrow_type)
     if dtypes.holds(outer) == "ragged" and len(narrow_axes) > len(wide_axes):  # its rows were even
         base, shape = dtypes.split_block(dtypes.base_of(outer))
         count, *rest = narrow_axes[len(wide_axes) :]
-        alike = (dtypes.describe(base), list(shape)) == (narrow_type, rest) or not count
+        alike = (dtypes.to_json(base), list(shape)) == (narrow_type, rest) or not count
         return alike and narrow_axes[: len(wide_axes)] == wide_axes
     return (
         outer.kind == inner.kind == "S"
@@ -257,6 +257,6 @@ def _holds(wide: list[Any], narrow: list[Any]) -> bool:
 def _shown(fields: dict[str, Any]) -> str:
     return ", ".join(
         ("" if path == "/" else f"{path[1:]}: ")
-        + f"{dtypes.show(dtypes.described(dtype))} with other axes {tuple(others)}"
+        + f"{dtypes.show(dtypes.from_json(dtype))} with other axes {tuple(others)}"
         for path, (dtype, others) in fields.items()
     )

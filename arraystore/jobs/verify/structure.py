@@ -8,7 +8,7 @@ from arraystore.jobs.verify.differences import essence, first_difference
 from arraystore.model import dtypes
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, TypeNode, join_path
-from arraystore.sources.tree import Item, Tree, member_kind
+from arraystore.sources.tree import Tree, TreeObject, member_kind
 
 _SIDES = ("first", "second")
 
@@ -18,7 +18,7 @@ class StructureComparison:
 
     def __init__(self, a: Tree, b: Tree) -> None:
         self.problems: list[str] = []
-        self.arrays: list[tuple[Item, Item]] = []
+        self.arrays: list[tuple[TreeObject, TreeObject]] = []
         self._unreadable = {path for path, _ in a.problems + b.problems}
         if "/" not in self._unreadable:
             self._compare(*_paired_roots(a, b))
@@ -30,7 +30,7 @@ class StructureComparison:
             )
         return bool(sides[0] != sides[1])
 
-    def _compare(self, a: Item, b: Item) -> None:
+    def _compare(self, a: TreeObject, b: TreeObject) -> None:
         path = a.path
         if self._differs(
             path, "the kind of object", member_kind(a, a.path), member_kind(b, b.path)
@@ -54,7 +54,7 @@ class StructureComparison:
         else:
             self._compare_members(a, b)
 
-    def _compare_members(self, a: Item, b: Item) -> None:
+    def _compare_members(self, a: TreeObject, b: TreeObject) -> None:
         if _both_have("ordered", a, b) and a.members.keys() == b.members.keys():
             self._differs(a.path, "the order of members", list(a.members), list(b.members))
         for name in sorted({*a.members, *b.members}):
@@ -63,14 +63,14 @@ class StructureComparison:
                 if inner not in self._unreadable:
                     self.problems.append(f"{inner}: only in the {_SIDES[left is None]}")
             elif a.owns(name) and b.owns(name):
-                assert isinstance(left, Item) and isinstance(right, Item)
+                assert isinstance(left, TreeObject) and isinstance(right, TreeObject)
                 self._compare(left, right)
             else:
                 self._differs(
                     inner, "the link", member_kind(left, inner), member_kind(right, inner)
                 )
 
-    def _compare_arrays(self, a: Item, b: Item) -> None:
+    def _compare_arrays(self, a: TreeObject, b: TreeObject) -> None:
         path, left, right = a.path, a.array, b.array
         alike = self._compare_types(path, left.dtype, right.dtype, a.origin, b.origin)
         if self._differs(path, "the shape", left.shape, right.shape) or not alike:
@@ -111,7 +111,7 @@ class StructureComparison:
             self.problems.append(f"{label}: {fault[1]}")
 
 
-def _paired_roots(a: Tree, b: Tree) -> tuple[Item, Item]:
+def _paired_roots(a: Tree, b: Tree) -> tuple[TreeObject, TreeObject]:
     """A lone array is compared with the only dataset of a file, which is where `export` puts it."""
     unlike = isinstance(a.root.node, ArrayNode) != isinstance(b.root.node, ArrayNode)
     if unlike and len(a.arrays) == len(b.arrays) == 1:
@@ -119,11 +119,11 @@ def _paired_roots(a: Tree, b: Tree) -> tuple[Item, Item]:
     return a.root, b.root
 
 
-def _both_have(fact: str, a: Item, b: Item) -> bool:
+def _both_have(fact: str, a: TreeObject, b: TreeObject) -> bool:
     return fact in a.origin and fact in b.origin
 
 
-def _maxshape(item: Item) -> tuple[int | None, ...]:
+def _maxshape(item: TreeObject) -> tuple[int | None, ...]:
     """As an export would state it: an array may have outgrown its limit in a store."""
     shape = item.array.shape
     limits = item.origin.get("maxshape", ())

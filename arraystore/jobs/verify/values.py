@@ -19,7 +19,7 @@ from arraystore.jobs.verify.readers import independent
 from arraystore.jobs.verify.tiling import Tiling, tile
 from arraystore.model import dtypes
 from arraystore.model.nodes import ArrayNode
-from arraystore.sources.tree import Item, Tree
+from arraystore.sources.tree import Tree, TreeObject
 from arraystore.virtual.memory import MemoryArray
 
 
@@ -35,7 +35,7 @@ class _Outcome:
 class _Pair:
     """Two arrays of one shape, with their independent readers and the blocks to compare."""
 
-    def __init__(self, trees: Sequence[Tree], items: Sequence[Item], largest: int) -> None:
+    def __init__(self, trees: Sequence[Tree], items: Sequence[TreeObject], largest: int) -> None:
         self.path, self.nodes = items[0].path, [item.array for item in items]
         self._trees, self._readers = trees, list(map(independent, self.nodes))
         for reader in self._readers:
@@ -95,7 +95,10 @@ def _compared(box: Box, found: list[np.ndarray], readers: Sequence[ArrayNode]) -
 
 
 def compare_values(
-    trees: Sequence[Tree], arrays: Sequence[tuple[Item, Item]], budget: Budget, show: bool
+    trees: Sequence[Tree],
+    arrays: Sequence[tuple[TreeObject, TreeObject]],
+    budget: Budget,
+    show: bool,
 ) -> list[str]:
     """The first difference in each pair of arrays, and whatever cannot be read in them."""
     budget, findings = processes.affordable(budget), Findings()

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from arraystore.model.nodes import Node
-from arraystore.sources.tree import Item
+from arraystore.sources.tree import TreeObject
 
 
 def join_encoded(
-    names: Sequence[str], path: str, found: Sequence[Item], problems: list[str]
+    names: Sequence[str], path: str, found: Sequence[TreeObject], problems: list[str]
 ) -> Node | None:
     """Join what each part has at `path` along its rows, with all that lies beneath it.
 

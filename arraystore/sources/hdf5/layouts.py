@@ -14,8 +14,8 @@ from arraystore.formats.hdf5.group import Hdf5Group
 from arraystore.formats.hdf5.node import Hdf5Node
 from arraystore.model import dtypes
 from arraystore.model.nodes import Node, join_path
-from arraystore.sources.filters import Choice
-from arraystore.sources.tree import Item, Tree
+from arraystore.sources.filters import PathFilter
+from arraystore.sources.tree import Tree, TreeObject
 
 
 class _Unlike(Exception):
@@ -27,7 +27,7 @@ class Layout:
 
     _last_file: Hdf5File | None = None
 
-    def __init__(self, item: Item, choice: Choice) -> None:
+    def __init__(self, item: TreeObject, path_filter: PathFilter) -> None:
         node = item.node
         plain = not any(attribute.has_references for attribute in item.attributes.values())
         if not plain or not isinstance(node, Hdf5Dataset | Hdf5Group) or not node.file.direct:
@@ -43,22 +43,22 @@ class Layout:
         for raw, address in links.items():
             name = library.decoded(raw)
             path, member = join_path(item.path, name), item.members.get(name)
-            if isinstance(member, Item) and item.owns(name) and address is not None:
-                self._members[raw] = name, Layout(member, choice)
+            if isinstance(member, TreeObject) and item.owns(name) and address is not None:
+                self._members[raw] = name, Layout(member, path_filter)
             elif member is not None:
                 raise _Unlike
-            elif not choice.excludes(path) and choice.may_include_under(path):
+            elif not path_filter.excludes(path) and path_filter.may_include_under(path):
                 self._passed_over.append(raw)
 
     @classmethod
-    def of(cls, tree: Tree, choice: Choice) -> "Layout | None":
+    def of(cls, tree: Tree, path_filter: PathFilter) -> "Layout | None":
         try:
             with library.reading(tree.root.node.label):
-                return cls(tree.root, choice)
+                return cls(tree.root, path_filter)
         except (_Unlike, ArrayStoreError):
             return None
 
-    def survey(self, node: Node) -> Item | None:
+    def survey(self, node: Node) -> TreeObject | None:
         """What a `Tree` would find, but with the first part's origins. None if that is not sure."""
         if not isinstance(node, Hdf5Node) or not node.file.direct:
             return None
@@ -73,7 +73,9 @@ class Layout:
         except (_Unlike, ArrayStoreError):  # The full survey says what cannot be read.
             return None
 
-    def _visit(self, opened: library.ObjectID, file: Hdf5File, path: str, seen: set[int]) -> Item:
+    def _visit(
+        self, opened: library.ObjectID, file: Hdf5File, path: str, seen: set[int]
+    ) -> TreeObject:
         kind = h5g.GroupID if self._model is None else h5d.DatasetID
         attributes = self._attributes.read(opened, file, path) if type(opened) is kind else None
         if attributes is None:
@@ -81,14 +83,14 @@ class Layout:
         first = self._item
         if self._model is not None:
             node = self._model.repeat(opened, file, path) or _surveyed(file, path)
-            return Item(node, first.path, attributes, first.origin)
+            return TreeObject(node, first.path, attributes, first.origin)
         links = repeats.hard_links(opened)
         if links.keys() != self._names:
             raise _Unlike
         for raw in self._passed_over:
             if links[raw] is None or h5g.get_objinfo(opened, raw).type != h5g.DATASET:
                 raise _Unlike
-        item = Item(Hdf5Group(file, path), first.path, attributes, first.origin)
+        item = TreeObject(Hdf5Group(file, path), first.path, attributes, first.origin)
         for raw, (name, layout) in self._members.items():
             if (address := links[raw]) is None or address in seen:
                 raise _Unlike

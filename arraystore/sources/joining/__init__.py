@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from arraystore.errors import UsageError
 from arraystore.model.nodes import Node
-from arraystore.sources.filters import Choice
+from arraystore.sources.filters import PathFilter
 from arraystore.sources.joining.axes import Along, axes_of
 from arraystore.sources.joining.building import build
 from arraystore.sources.joining.columns import Column
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 def join(
     named: Iterable[tuple[str, Node]],
-    choice: Choice | None = None,
+    path_filter: PathFilter | None = None,
     along: Along = None,
     *,
     onto_first: bool = False,
@@ -37,23 +37,23 @@ def join(
     its name is "", the parts that it records keep their names. What is new in each `Joined` array
     is then `parts[1:]`. `left_out` has the paths that lie outside all parts, for the warning.
     """
-    choice, report = choice or Choice(), Report()
+    path_filter, report = path_filter or PathFilter(), Report()
     column: Column | None = None
     layout: Layout | None = None
-    if any(map(glob.has_magic, choice.include + choice.exclude)):
+    if any(map(glob.has_magic, path_filter.include + path_filter.exclude)):
         named = list(named)
         for _, node in named:  # so that a pattern means the same in every part
-            choice.look_up_names(node)
+            path_filter.look_up_names(node)
     for number, (name, node) in enumerate(named):
         report.names.append(name)
         if layout is None or (root := layout.survey(node)) is None:
-            tree = Tree(node, choice)
+            tree = Tree(node, path_filter)
             root = tree.root
             report.problems += [f"{path} in {name}: {problem}" for path, problem in tree.problems]
             if column is None and not report.problems:
                 column = Column("/", root, axes_of(tree, along, name))
             if number == onto_first and column is not None:
-                layout = _layout(tree, choice, column)
+                layout = _layout(tree, path_filter, column)
         if column is not None and not report.problems:
             column.add(number, root)
     if not report.names:
@@ -65,10 +65,10 @@ def join(
     return joined
 
 
-def _layout(tree: Tree, choice: Choice, column: Column) -> "Layout | None":
+def _layout(tree: Tree, path_filter: PathFilter, column: Column) -> "Layout | None":
     """The short cut for further HDF5 parts. AnnData's rules need the full survey of each."""
     if "h5py" not in sys.modules or any(each.encoded is not None for each in column.walk()):
         return None
     from arraystore.sources.hdf5.layouts import Layout  # which needs h5py
 
-    return Layout.of(tree, choice)
+    return Layout.of(tree, path_filter)

@@ -8,7 +8,7 @@ import numpy as np
 
 from arraystore.conventions import scales
 from arraystore.errors import UsageError, WrongTypeError
-from arraystore.sources.tree import Item, Tree
+from arraystore.sources.tree import Tree, TreeObject
 
 Along: TypeAlias = str | int | None
 Names: TypeAlias = list[str | None]
@@ -25,7 +25,7 @@ def checked(along: object) -> Along:
     return int(along)
 
 
-def dimensions(item: Item) -> Names:
+def dimensions(item: TreeObject) -> Names:
     """The name of each axis of an array, or None where it has none."""
     node = item.array
     names: Names = [None] * len(node.shape)

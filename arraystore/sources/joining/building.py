@@ -15,7 +15,7 @@ from arraystore.sources.joining import attributes, indices, series
 from arraystore.sources.joining.attributes import Varying
 from arraystore.sources.joining.columns import ArrayColumn, Column
 from arraystore.sources.joining.report import Report, some
-from arraystore.sources.tree import Item
+from arraystore.sources.tree import TreeObject
 from arraystore.virtual.adapted import Shared
 from arraystore.virtual.joined import Joined
 from arraystore.virtual.memory import MemoryGroup
@@ -30,7 +30,7 @@ _KEPT_ONCE = (
 class _JoinedGroup(MemoryGroup):
     """It keeps the order of creation, without which netCDF cannot add to an exported file."""
 
-    def __init__(self, shared: dict[str, Attribute], first: Item) -> None:
+    def __init__(self, shared: dict[str, Attribute], first: TreeObject) -> None:
         super().__init__(shared)
         self._origin = {k: v for k, v in first.origin.items() if k.startswith("ordered")}
 
@@ -67,7 +67,7 @@ class _Builder:
         report, first = self.report, column.first
         if not report.agree(column.path, "the object", column.kinds):
             return None
-        if not isinstance(first, Item):
+        if not isinstance(first, TreeObject):
             return first
         if column.encoded is not None:
             return self._encoded(column, column.encoded)
@@ -84,7 +84,7 @@ class _Builder:
         self._note_varying(column, own, are_kept=len(self.arrays) > before)
         return group
 
-    def _encoded(self, column: Column, found: list[Item]) -> Node | None:
+    def _encoded(self, column: Column, found: list[TreeObject]) -> Node | None:
         problems, known = self.report.problems, len(self.report.problems)
         if any(below.array and below.array.axis for below in _beneath(column)):
             problems.append(f"{column.path} is encoded by AnnData's rules, and joins only by rows")

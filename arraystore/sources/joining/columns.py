@@ -13,11 +13,11 @@ from arraystore.model.nodes import ArrayNode, ExternalLink, GroupNode, SoftLink,
 from arraystore.sources.anndata.joining import join_encoded
 from arraystore.sources.joining.axes import Axes, dimensions
 from arraystore.sources.joining.report import PerPart
-from arraystore.sources.tree import Item, member_kind
+from arraystore.sources.tree import TreeObject, member_kind
 from arraystore.storage.location import Location
 from arraystore.units import KIB, MIB
 
-Member = Item | SoftLink | ExternalLink | None
+Member = TreeObject | SoftLink | ExternalLink | None
 ABSENT = "absent"
 
 
@@ -30,8 +30,8 @@ class Column:
         self.attributes: dict[str, PerPart[str]] = {}  # as JSON text, or ABSENT
         self.members: dict[str, Column] = {}
         self.array: ArrayColumn | None = None
-        self.encoded: list[Item] | None = None  # every part's, if AnnData's rules join them
-        if not isinstance(item := self.first, Item):
+        self.encoded: list[TreeObject] | None = None  # every part's, if AnnData's rules join them
+        if not isinstance(item := self.first, TreeObject):
             return
         self.attributes = {
             name: PerPart(_text(attribute))
@@ -45,14 +45,14 @@ class Column:
         self.members = {n: Column(join_path(path, n), m, axes) for n, m in item.members.items()}
 
     @property
-    def item(self) -> Item:
-        assert isinstance(self.first, Item)
+    def item(self) -> TreeObject:
+        assert isinstance(self.first, TreeObject)
         return self.first
 
     def add(self, number: int, member: Member) -> None:
         member = _as_link(member, self.path)
         self.kinds.add(number, member_kind(member, self.path))
-        if number in self.kinds.others or not isinstance(member, Item):
+        if number in self.kinds.others or not isinstance(member, TreeObject):
             return
         if self.encoded is not None:
             self.encoded.append(member)
@@ -93,7 +93,7 @@ class Column:
 class ArrayColumn:
     """The arrays at one path. Those that lack the joined dimension are compared, and not kept."""
 
-    def __init__(self, first: Item, axis: int | None) -> None:
+    def __init__(self, first: TreeObject, axis: int | None) -> None:
         self.first, self.axis, self.dimensions = first.array, axis, dimensions(first)
         self.is_bare = netcdf.is_bare_dimension(first.attributes)
         self.nodes: list[ArrayNode] = []
@@ -114,7 +114,7 @@ class ArrayColumn:
         shown = ["n" if axis == self.axis else str(n) for axis, n in enumerate(shape or (1,))]
         return f"({', '.join(shown)})" if shape or self.axis is not None else "()"
 
-    def add(self, number: int, item: Item) -> None:
+    def add(self, number: int, item: TreeObject) -> None:
         node = item.array
         if (shape := node.shape) not in self._spelled:
             self._spelled[shape] = self._shape(shape)
@@ -159,10 +159,12 @@ def _equal(first: ArrayNode, other: ArrayNode) -> bool:
 
 def _as_link(member: Member, path: str) -> Member:
     """An object's further names become soft links, so that it is joined once."""
-    return SoftLink(member.path) if isinstance(member, Item) and member.path != path else member
+    return (
+        SoftLink(member.path) if isinstance(member, TreeObject) and member.path != path else member
+    )
 
 
-def _is_encoded(item: Item) -> bool:
+def _is_encoded(item: TreeObject) -> bool:
     problems: list[str] = []
     return join_encoded([""], item.path, [item], problems) is not None or bool(problems)
 

@@ -9,7 +9,7 @@ from types import ModuleType
 from arraystore.errors import UsageError, warn
 from arraystore.indexing import spans
 from arraystore.indexing.spans import Spans
-from arraystore.units import whole
+from arraystore.units import checked_int
 
 
 def _distributed() -> ModuleType | None:
@@ -59,8 +59,8 @@ def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
         if world_size != 1:
             rank = distributed.get_rank() if rank is None else rank
         world_size = distributed.get_world_size() if world_size is None else world_size
-    world_size = whole(1 if world_size is None else world_size, "world_size")
-    if (rank is None and world_size > 1) or whole(rank or 0, "rank", 0) >= world_size:
+    world_size = checked_int(1 if world_size is None else world_size, "world_size")
+    if (rank is None and world_size > 1) or checked_int(rank or 0, "rank", 0) >= world_size:
         raise UsageError(
             f"rank must be from 0 to {world_size - 1} for world_size={world_size}, not {rank}"
         )

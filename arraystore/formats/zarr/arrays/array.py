@@ -64,7 +64,7 @@ class ZarrArray(StoredNode, ArrayNode):
     def __init__(self, document: Document, name: str, top: GroupNode | None) -> None:
         super().__init__(document, name, top)
         self._version: _Version | None = None
-        version = self._now()
+        version = self._current()
         self.dtype = version.dtype
         self.null = bool(documents.private(version.metadata).get("null"))
         self.route = "mapped" if document.store.use_map else "pread"
@@ -77,13 +77,13 @@ class ZarrArray(StoredNode, ArrayNode):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_version": None}
 
-    def _now(self) -> _Version:
+    def _current(self) -> _Version:
         metadata, version = self.document.current(), self._version
         if version is None or version.metadata is not metadata:
             version = self._version = _Version(self.document, metadata)
         return version
 
-    def _rows_of(self, version: _Version, writing: bool = False) -> Region | None:
+    def _open_region(self, version: _Version, writing: bool = False) -> Region | None:
         """The rows of a memmap array, or None if the chunked engine has to read them."""
         if not version.mappable:
             return None
@@ -118,28 +118,28 @@ class ZarrArray(StoredNode, ArrayNode):
                 if unchanged():
                     if (now := time.monotonic()) < version.recheck_at:
                         return region
-                    if self._now() is version and not region.file.detached():
+                    if self._current() is version and not region.file.detached():
                         version.recheck_at = now + _RECHECK_SECONDS
                         return region
         return self._find_region()
 
     def _find_region(self) -> Region | None:
         """The rows, which are kept for `region` once any change must move their file's times."""
-        version = self._now()
+        version = self._current()
         version.open.pop("settled", None)
-        region = self._rows_of(version)
+        region = self._open_region(version)
         unchanged = region and region.file.watch()
-        if unchanged and self._now() is version and self._rows_of(version) is region:
+        if unchanged and self._current() is version and self._open_region(version) is region:
             version.open.keep("settled", (region, unchanged))
         return region
 
     @property
     def shape(self) -> Shape:
-        return self._now().shape
+        return self._current().shape
 
     @property
     def fill(self) -> np.ndarray:
-        version = self._now()
+        version = self._current()
         return (
             version.fallback.fill
             if version.layout is None
@@ -153,8 +153,8 @@ class ZarrArray(StoredNode, ArrayNode):
             raise DamagedError(f"an element of {self.location} is damaged: {error}") from None
 
     def read(self, selection: Selection) -> np.ndarray:
-        version = self._now()
-        if region := self._rows_of(version):
+        version = self._current()
+        if region := self._open_region(version):
             return region.read(selection)
         if version.layout is None:
             return version.fallback.read(selection)
@@ -170,7 +170,7 @@ class ZarrArray(StoredNode, ArrayNode):
             ) from None
 
     def row(self, index: int) -> np.ndarray:
-        version = self._now()
+        version = self._current()
         if version.layout is not None and not version.mappable and 0 not in version.shape:
             found = version.engine.row(checked_index(index, version.shape[0]))
             if found is not None:
@@ -178,7 +178,7 @@ class ZarrArray(StoredNode, ArrayNode):
         return super().row(index)
 
     def take_runs(self, rows: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Runs:
-        version, size = self._now(), dtypes.base_of(self.dtype).itemsize
+        version, size = self._current(), dtypes.base_of(self.dtype).itemsize
         if version.layout is not None:
             rows = checked_indices(rows, version.shape[0])
             if found := version.engine.byte_runs(rows, starts * size, stops * size):
@@ -189,9 +189,9 @@ class ZarrArray(StoredNode, ArrayNode):
 
     def _writable_region(self) -> tuple[_Version, Region | None]:
         """The current version, after repairing what a killed change of length left behind."""
-        version = self._now()
+        version = self._current()
         first_write = "rows+" not in version.open
-        region = self._rows_of(version, writing=True)
+        region = self._open_region(version, writing=True)
         if region and version.layout and first_write and not memmap.is_tidy(region, version.layout):
             with self._resizing() as (version, plan, region):
                 if region and not memmap.is_tidy(region, plan):
@@ -209,7 +209,7 @@ class ZarrArray(StoredNode, ArrayNode):
             sharded.record_written(shards, self._layout)
 
     def _layout(self) -> Layout:
-        plan = self._now().layout
+        plan = self._current().layout
         if plan is None or plan.chunks_unset:
             raise UnsupportedError(f"convert {self.location} before changing its length")
         return plan
@@ -239,8 +239,8 @@ class ZarrArray(StoredNode, ArrayNode):
     @contextmanager
     def _resizing(self) -> Iterator[tuple[_Version, Layout, Region | None]]:
         with self.document.locked():
-            plan, version = self._layout(), self._now()
-            yield version, plan, self._rows_of(version, writing=True)
+            plan, version = self._layout(), self._current()
+            yield version, plan, self._open_region(version, writing=True)
 
     def append(self, rows: np.ndarray) -> None:
         with self._resizing() as (version, plan, region):
@@ -276,12 +276,12 @@ class ZarrArray(StoredNode, ArrayNode):
             yield
 
     def memmap(self) -> np.ndarray | None:
-        region = self._writable_region()[1] if self.writable else self._rows_of(self._now())
+        region = self._writable_region()[1] if self.writable else self._open_region(self._current())
         return npy.map_region(region, self.writable) if region else None
 
     def codec(self) -> Codec | None:
         """Its compressor, if it has one that the engines know."""
-        plan = self._now().layout
+        plan = self._current().layout
         return (
             next((step for step in plan.coder.chain.steps if step.overhead is None), None)
             if plan
@@ -289,15 +289,15 @@ class ZarrArray(StoredNode, ArrayNode):
         )
 
     def npy_file(self) -> str | None:
-        region = self._rows_of(self._now())
+        region = self._open_region(self._current())
         return str(region.file.path) if region else None
 
     def stored(self) -> tuple[Shape, np.ndarray] | None:
-        version = self._now()
+        version = self._current()
         plan = version.layout
         if plan is None or not plan.shape or 0 in plan.shape:
             return None
-        if region := self._rows_of(version):
+        if region := self._open_region(version):
             height = plan.coder.shape[0]
             rows = [[low // height, -(-high // height)] for low, high in region.stored_rows()]
             cells, ordinals = plan.coder.shape, spans.union(rows)
@@ -341,10 +341,10 @@ class ZarrArray(StoredNode, ArrayNode):
         return found
 
     def check(self) -> None:
-        version = self._now()
+        version = self._current()
         if (plan := version.layout) is None:
             return
-        if region := self._rows_of(version):
+        if region := self._open_region(version):
             memmap.check(region, plan)
         elif plan.own.get("layout") != "memmap":
             sharded.check_shape(version.shards)

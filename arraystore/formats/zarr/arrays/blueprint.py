@@ -73,7 +73,7 @@ class Blueprint:
             steps = [{"name": "bytes", "configuration": {"endian": endian}}]
         fill = elements.pack(self.fill, dtype)
         raw_fill = fill.item() if dtype.hasobject else as_bytes(fill).tobytes()
-        own |= {"layout": "zarr", "dtype": dtypes.describe(dtype), "written": []}
+        own |= {"layout": "zarr", "dtype": dtypes.to_json(dtype), "written": []}
         if raw_fill.strip(b"\0") or (dtype.hasobject and raw_fill):
             own["fill"] = base64.b64encode(raw_fill).decode()
         if self.chunks is None:

@@ -42,10 +42,10 @@ def dtype_of(name: Any, endian: str) -> np.dtype | None:
     settings = name.get("configuration", {})
     if name["name"] in _SIZED:
         kind, width = _SIZED[name["name"]]
-        return dtypes.described(f"{order}{kind}{int(settings['length_bytes']) // width}")
+        return dtypes.from_json(f"{order}{kind}{int(settings['length_bytes']) // width}")
     if name["name"] in _TIMES:
         unit = f"[{int(settings['scale_factor'])}{settings['unit']}]"
-        return dtypes.described(f"{order}{_TIMES[name['name']]}8{unit.replace('[1generic]', '')}")
+        return dtypes.from_json(f"{order}{_TIMES[name['name']]}8{unit.replace('[1generic]', '')}")
     return dtype_of(name["name"], endian) if not settings else None
 
 

@@ -72,7 +72,9 @@ class Fallback:
                 self.array: Any = zarr.Array.from_dict(zarr.storage.StorePath(store), plain)
             self.shape = tuple(self.array.shape)
             self.dtype = (
-                dtypes.BLOB if self.array.dtype == object else dtypes.given(self.array.dtype)
+                dtypes.BLOB
+                if self.array.dtype == object
+                else dtypes.from_argument(self.array.dtype)
             )
             if "vlen-utf8" in codecs:
                 self.dtype = dtypes.TEXT

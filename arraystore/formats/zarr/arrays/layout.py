@@ -144,7 +144,7 @@ def _parse_v2(document: Json) -> Layout | None:
     elif filters or not isinstance(name, str) or name[1:2] in "OV":
         return None
     else:
-        dtype = dtypes.described(name)
+        dtype = dtypes.from_json(name)
     settings = document.get("compressor")
     chain = Chain.of([_codec(settings["id"], settings, dtype.itemsize)] if settings else [])
     separator = document.get("dimension_separator") or "."
@@ -200,7 +200,7 @@ def _parse_v3(document: Json) -> Layout | None:
     fill, suffix = datatypes.fill_from_json(document["fill_value"], dtype), ""
     own = private(document) if "id" in private(document) else {}
     if "dtype" in own:
-        exact = dtypes.described(own["dtype"])
+        exact = dtypes.from_json(own["dtype"])
         if datatypes.name_of(exact) is None:
             width = (exact.itemsize,)
             if dtype != np.uint8 or not shape[-1:] == shards[-1:] == chunks[-1:] == width:
