@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from arraystore.errors import ArrayStoreError
     from arraystore.group import Group
     from arraystore.jobs.copy.api import convert, export
+    from arraystore.jobs.reduce.api import reduce
     from arraystore.jobs.transform.api import transform
     from arraystore.jobs.verify.api import verify
     from arraystore.model.references import Reference
@@ -38,6 +39,7 @@ __all__ = [
     "convert",
     "export",
     "open",
+    "reduce",
     "transform",
     "verify",
 ]
@@ -54,6 +56,7 @@ _HOMES = {
     "convert": "jobs.copy.api",
     "export": "jobs.copy.api",
     "open": "opening",
+    "reduce": "jobs.reduce.api",
     "transform": "jobs.transform.api",
     "verify": "jobs.verify.api",
 }

@@ -2,10 +2,10 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from numbers import Number
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import numpy as np
 
@@ -18,11 +18,28 @@ from arraystore.model.nodes import ArrayNode
 from arraystore.model.references import Reference, region_key
 from arraystore.storage import signatures
 from arraystore.units import MIB, whole
-from arraystore.virtual import appending
+from arraystore.virtual import appending, transposing
 from arraystore.virtual.views import View, read_map, write_map
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike
 
 _INTP = np.dtype(np.intp)
 _BASIC = frozenset({int, slice, np.int64})
+
+Axes = int | tuple[int, ...] | None
+
+
+class StatisticOptions(TypedDict, total=False):
+    """NumPy's rarer arguments, for the statistics that it has them for, and those of every job."""
+
+    where: "ArrayLike"
+    initial: "ArrayLike"
+    mean: "ArrayLike"
+    executor: Any
+    workers: int | None
+    memory: int | str | None
+    progress: bool
 
 
 class Array:
@@ -89,7 +106,7 @@ class Array:
 
     @property
     def lazy(self) -> "_Lazy":
-        """Index this to get a view, which reads nothing until it is indexed itself."""
+        """Index or `transpose` this to get a view, which reads nothing until it is indexed itself."""
         return _Lazy(self._node)
 
     def __len__(self) -> int:
@@ -219,6 +236,78 @@ class Array:
             )
         return np.asarray(self[...], dtype)
 
+    def sum(
+        self,
+        axis: Axes = None,
+        dtype: "DTypeLike | None" = None,
+        out: np.ndarray | None = None,
+        keepdims: bool = False,
+        **options: Unpack[StatisticOptions],
+    ) -> Any:
+        """As NumPy's, but in blocks and on all cores. Floats add up in double precision."""
+        return self._statistic("sum", axis, out, keepdims, dtype=dtype, **options)
+
+    def mean(
+        self,
+        axis: Axes = None,
+        dtype: "DTypeLike | None" = None,
+        out: np.ndarray | None = None,
+        keepdims: bool = False,
+        **options: Unpack[StatisticOptions],
+    ) -> Any:
+        """The mean, computed as `sum` is."""
+        return self._statistic("mean", axis, out, keepdims, dtype=dtype, **options)
+
+    def min(
+        self,
+        axis: Axes = None,
+        out: np.ndarray | None = None,
+        keepdims: bool = False,
+        **options: Unpack[StatisticOptions],
+    ) -> Any:
+        """The least value, computed as `sum` is. Any NaN makes it NaN."""
+        return self._statistic("min", axis, out, keepdims, **options)
+
+    def max(
+        self,
+        axis: Axes = None,
+        out: np.ndarray | None = None,
+        keepdims: bool = False,
+        **options: Unpack[StatisticOptions],
+    ) -> Any:
+        """The greatest value, computed as `sum` is. Any NaN makes it NaN."""
+        return self._statistic("max", axis, out, keepdims, **options)
+
+    def var(
+        self,
+        axis: Axes = None,
+        dtype: "DTypeLike | None" = None,
+        out: np.ndarray | None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+        **options: Unpack[StatisticOptions],
+    ) -> Any:
+        """The variance, in one pass over the data. It stays accurate when the mean is large."""
+        return self._statistic("var", axis, out, keepdims, dtype=dtype, ddof=ddof, **options)
+
+    def std(
+        self,
+        axis: Axes = None,
+        dtype: "DTypeLike | None" = None,
+        out: np.ndarray | None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+        **options: Unpack[StatisticOptions],
+    ) -> Any:
+        """The square root of `var`."""
+        return self._statistic("std", axis, out, keepdims, dtype=dtype, ddof=ddof, **options)
+
+    def _statistic(self, name: str, axis: Axes, out: Any, keepdims: bool, **options: Any) -> Any:
+        # Jobs lie above arrays, and a program that only reads should not wait for their import.
+        from arraystore.jobs.reduce.statistics import statistic
+
+        return statistic(name, self._node, axis, out, keepdims, **options)
+
     def memmap(self) -> np.ndarray:
         """The elements as a NumPy array on the file itself, writable if this array is."""
         return capabilities.memmap(self._node)
@@ -287,3 +376,9 @@ class _Lazy:
         if self._node.null:
             raise BadIndexError("a null dataset has no elements to select")
         return Array(View(self._node, keys.parse(key, self._node.shape)[0]))
+
+    def transpose(self, *axes: int | Sequence[int] | None) -> Array:
+        """A view with the axes in this order, given as NumPy takes them; by default reversed."""
+        if self._node.null:
+            raise BadIndexError("a null dataset has no axes to reorder")
+        return Array(transposing.transposed(self._node, keys.permutation(axes, self._node.shape)))

@@ -43,12 +43,13 @@ def test_imports_point_down_the_layers():
                 top, name, *_ = f"{prefix}{alias.name}.".split(".")
                 if top == "arraystore" and name != "__version__" and depth(name) < depth(own):
                     upward.append(f"{path}: {name}")
-    assert upward == []
+    # An array's `mean` and its kin are jobs. It imports them when one is called, not on opening.
+    assert upward == [f"{PACKAGE / 'array.py'}: jobs"]
 
 
 def test_the_public_names_are_these():
     names = "Array ArrayStoreError Dataset Group Loader Reference SparseArray"
-    names += " concat convert export open transform verify"
+    names += " concat convert export open reduce transform verify"
     assert ars.__all__ == names.split()
     assert all(getattr(ars, name).__doc__ for name in ars.__all__)
 
@@ -67,6 +68,7 @@ def run(code, tmp_path):
             "from arraystore.cli.main import *; commands.main(['--help'], standalone_mode=False)",
             HEAVY | {"numpy"},
         ),
+        ("import arraystore as a; a.open('s', 'a')", HEAVY | {"arraystore.jobs.reduce"}),
         ("import arraystore as a; list(a.Loader(a.convert([1], 's')))", HEAVY),
     ],
 )

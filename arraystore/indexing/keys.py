@@ -1,13 +1,19 @@
 """Read what stands between square brackets by NumPy's rules."""
 
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from arraystore.errors import BadIndexError, UsageError, WrongTypeError
+from arraystore.errors import ArrayStoreError, BadIndexError, UsageError, WrongTypeError
 from arraystore.indexing.maps import Coordinate, IndexMap, Stride
 from arraystore.indexing.selection import Shape
+
+
+class BadAxisError(ArrayStoreError, np.exceptions.AxisError):
+    """An axis that the array does not have. It is not in `errors`, which imports no NumPy."""
 
 
 def parse(key: Any, shape: Shape) -> tuple[IndexMap, bool]:
@@ -93,6 +99,29 @@ def checked_indices(indices: np.ndarray, length: int, axis: int = 0) -> np.ndarr
         if low < 0:
             wide[wide < 0] += length
     return wide
+
+
+def permutation(axes: tuple[Any, ...], shape: Shape) -> Shape:
+    """The order of axes that the arguments of NumPy's `transpose` stand for."""
+    # An array with no elements costs nothing, and its strides tell its axes apart.
+    rank = len(shape)
+    probe = np.lib.stride_tricks.as_strided(np.empty(1, "u1"), (0,) * rank, tuple(range(rank)))
+    with restating(f"cannot put the axes of an array of shape {shape} in the order {axes}"):
+        return probe.transpose(*axes).strides
+
+
+@contextmanager
+def restating(what: str) -> Iterator[None]:
+    """Turn NumPy's objections to some arguments into our errors of the same built-in kinds."""
+    try:
+        yield
+    except ArrayStoreError:
+        raise
+    except np.exceptions.AxisError as error:
+        raise BadAxisError(f"{what}: {error}") from None
+    except (TypeError, ValueError) as error:
+        kind = WrongTypeError if isinstance(error, TypeError) else UsageError
+        raise kind(f"{what}: {error}") from None
 
 
 def broadcast_values(values: np.ndarray, shape: Shape) -> np.ndarray:

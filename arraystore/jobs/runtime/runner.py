@@ -15,10 +15,20 @@ Accept = Callable[[Task, TaskResult], object]
 
 
 class Runner:
-    """Holds a job's workers from one stage to the next."""
+    """Holds a job's workers from one stage to the next.
 
-    def __init__(self, budget: Budget, journal: Journal | None = None, show: bool = False) -> None:
-        self.budget, self.journal, self._show = budget, journal, show
+    With `in_order`, results are accepted in the order of their tasks. One that waits for an earlier
+    one still counts against the budget.
+    """
+
+    def __init__(
+        self,
+        budget: Budget,
+        journal: Journal | None = None,
+        show: bool = False,
+        in_order: bool = False,
+    ) -> None:
+        self.budget, self.journal, self._show, self._in_order = budget, journal, show, in_order
         self._pool = Pool(budget, resumable=journal is not None and journal.resumable)
         self._running: dict[Future[TaskResult], Task] = {}
 
@@ -68,10 +78,11 @@ class Runner:
 
     def _ready(self) -> "set[Future[TaskResult]]":
         """The tasks that have ended, after a short wait if there are none."""
-        if ready := {future for future in self._running if future.done()}:
+        watched = list(self._running)[: 1 if self._in_order else None]
+        if ready := {future for future in watched if future.done()}:
             return ready
         with h5py_lock.lent():
-            return wait(self._running, 0.25, FIRST_COMPLETED).done
+            return wait(watched, 0.25, FIRST_COMPLETED).done
 
     def _collect(self, finished: Accept) -> None:
         checked = time.monotonic()

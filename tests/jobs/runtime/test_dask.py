@@ -216,3 +216,13 @@ def test_no_task_of_a_failed_job_writes_after_it_has_returned(job, where, reques
         assert ended.exists() or (job, where) == ("convert", "cluster")
     time.sleep(0.6 if where == "cluster" else 0)
     assert set(os.listdir(tmp_path)) <= {"began", "ended"}
+
+
+def test_reductions_on_a_cluster_equal_those_on_threads(client, tmp_path):
+    stored = ars.convert(np.sqrt(X), tmp_path / "s", chunks=(40, 3))
+    found = ars.reduce(
+        lambda block: block.tolist(), stored, list.__add__, block=99, executor=client
+    )
+    assert found == np.sqrt(X).tolist()
+    on_cluster = stored.std(0, executor=client, memory="32KiB")
+    assert on_cluster.tobytes() == stored.std(0, memory="32KiB").tobytes()

@@ -1,0 +1,1 @@
+"""`reduce`, and the statistics of an array."""

@@ -1,0 +1,88 @@
+"""Combine what a function gives for each block of an array that is larger than memory."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from arraystore.errors import WrongTypeError, warn
+from arraystore.indexing.selection import Box, Selection
+from arraystore.jobs.reduce.folding import in_order
+from arraystore.jobs.runtime.budget import Budget, default_memory
+from arraystore.jobs.runtime.tasks import Task, TaskResult
+from arraystore.jobs.transform.splitting import COPIES_IN_FUNC
+from arraystore.jobs.transform.tiling import MUCH_WORK, Tiling, checked_axes
+from arraystore.model.nodes import ArrayNode
+from arraystore.sources.source import Source, fields_of
+
+T = TypeVar("T")
+
+
+def reduce(
+    func: Callable[[Any], T],
+    source: Any,
+    combine: Callable[[T, T], T],
+    *,
+    split_axis: int | tuple[int, ...] = 0,
+    block: int | tuple[int, ...] | None = None,
+    executor: Any = "threads",
+    workers: int | None = None,
+    memory: int | str | None = None,
+    progress: bool = False,
+) -> T:
+    """Call `func` on blocks cut along `split_axis`, and merge its results with `combine`.
+
+    `source` is an array, or a dict or group of aligned arrays, which `func` then gets as a dict.
+    `combine(so_far, result)` runs in the calling process, in block order, so it need not be
+    commutative and the answer never depends on the workers. An empty source is one empty block.
+    """
+    for place, given in (("first", func), ("third", combine)):
+        if not callable(given):
+            raise WrongTypeError(
+                f"reduce(func, source, combine) needs a function {place}, not {given!r:.60}"
+            )
+    budget, opened = Budget.of(executor, workers, memory), Source(source)
+    tree = opened.survey()
+    if opened.stream is not None:
+        raise WrongTypeError("reduce needs arrays that it can slice; convert this source first")
+    sources = {name or None: node for name, node in fields_of(tree).items()}
+    arrays, axes = list(sources.values()), checked_axes(tree, split_axis)
+    block_memory = default_memory() if memory is None else budget.memory
+    tiling = Tiling.plan(arrays, axes, (0,) * len(axes), None, block, block_memory)
+    cell = tiling.cell_bytes(arrays)
+    size = cell * tiling.largest
+    cost = min(COPIES_IN_FUNC * size, max(budget.memory, 2 * size))
+    budget.require(cost, "one block")
+    if block is None and (times := max(map(tiling.decodings, arrays))) > MUCH_WORK:
+        warn(
+            f"blocks that fit the memory budget cut across the source's chunks, so each chunk is "
+            f"decoded {times:.0f} times; raise memory, or give more axes in split_axis"
+        )
+
+    def tasks() -> Iterator[Task]:
+        local = any(node.local for node in arrays)
+        for n in range(tiling.count):
+            inputs = {name: a.narrowed(tiling.box(n, a.shape)) for name, a in sources.items()}
+            yield Task("", _call, (func, tiling, n, inputs), cell * tiling.cells(n), cost, local)
+
+    so_far: list[T] = []
+
+    def accept(result: T) -> None:
+        so_far.append(combine(so_far.pop(), result) if so_far else result)
+
+    total = cell * math.prod(grid.length for grid in tiling.grids)
+    in_order(tasks(), tiling.count, total, accept, budget, progress)
+    return so_far[0]
+
+
+def _call(
+    func: Callable[[Any], Any],
+    tiling: Tiling,
+    number: int,
+    inputs: Mapping[str | None, tuple[ArrayNode, Box]],
+) -> TaskResult:
+    given = {name: node.read(Selection.of_box(box)) for name, (node, box) in inputs.items()}
+    try:
+        return TaskResult(payload=func(given.get(None, given)))
+    except Exception as error:
+        error.add_note(f"in {tiling.describe(number)}")
+        raise

@@ -1,0 +1,270 @@
+"""`sum`, `mean`, `min`, `max`, `var` and `std` of an array, a block at a time.
+
+NumPy decides the result's type and which calls are errors, by being asked about one element. The
+blocks follow from the array's shape and chunks and from the memory budget, never from the number of
+workers, and are merged in order. So the result is the same, bit for bit, on any executor.
+"""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from arraystore.errors import UsageError
+from arraystore.indexing import blocks, keys
+from arraystore.indexing.selection import Box, Shape, box_shape, boxes, cut, grid_shape, run_shape
+from arraystore.jobs.reduce.folding import in_order
+from arraystore.jobs.reduce.partials import Folding, Moments, Spread, Total, squared
+from arraystore.jobs.runtime.budget import Budget, default_memory
+from arraystore.jobs.runtime.tasks import Task, TaskResult
+from arraystore.model import dtypes, sizes
+from arraystore.model.nodes import ArrayNode
+from arraystore.units import KIB, MIB
+from arraystore.virtual import transposing
+
+_BLOCK_BYTES = 4 * MIB
+_PIECE_ELEMENTS = 1 << 18  # whose copy in float64 stays in the CPU's cache
+_SHORTEST_RUN = 256 * KIB  # of a plain file
+_PARTIAL_COPIES = 12  # the arrays of two `Moments`, their merger and its temporaries
+
+
+def _as_our_errors(name: str, node: ArrayNode) -> AbstractContextManager[None]:
+    return keys.restating(f"cannot take the {name} of {node.label} ({dtypes.show(node.dtype)})")
+
+
+def statistic(
+    name: str,
+    node: ArrayNode,
+    axis: Any,
+    out: np.ndarray | None,
+    keepdims: bool,
+    *,
+    executor: Any = "threads",
+    workers: int | None = None,
+    memory: int | str | None = None,
+    progress: bool = False,
+    **options: Any,
+) -> Any:
+    """What NumPy's method `name` gives. `options` are its other arguments."""
+    if node.null:
+        raise UsageError(f"{node.label} is a null dataset, which has no values")
+    budget, shape = Budget.of(executor, workers, memory), node.shape
+    if not _splits(name, node, options.get("dtype")):
+        return _all_at_once(name, node, budget, axis=axis, out=out, keepdims=keepdims, **options)
+    with _as_our_errors(name, node):
+        dtype = _result_type(name, node, axis, options)
+        axes = normalize_axis_tuple(range(len(shape)) if axis is None else axis, len(shape))
+        kept = tuple(1 if a in axes else n for a, n in enumerate(shape))
+        final = kept if keepdims else tuple(n for a, n in enumerate(shape) if a not in axes)
+        if out is not None and not isinstance(out, np.ndarray):
+            raise TypeError(f"out must be a NumPy array, not {type(out).__name__}")
+        if out is not None and out.shape != final:
+            raise ValueError(f"out has the shape {out.shape}, and the result {final}")
+        if out is not None and options.get("dtype") is None and dtype.kind in "iufc":
+            dtype = np.promote_types(dtype, out.dtype) if out.dtype.kind in "fc" else dtype
+        result = np.empty(kept, dtype)
+        job = _Job.of(name, node, axes, result, options)
+    job.run(budget, default_memory() if memory is None else budget.memory, progress)
+    if out is None:
+        return result.reshape(final)[()]
+    np.copyto(out, result.reshape(final), casting="unsafe")
+    return out
+
+
+def _splits(name: str, node: ArrayNode, dtype: Any) -> bool:
+    """Whether there are blocks, and the order in which they are taken changes only the rounding."""
+    if not node.shape or 0 in node.shape or node.dtype.kind not in "biufcmM":
+        return False
+    with _as_our_errors(name, node):
+        kinds = "fc" if name in ("var", "std") else "biufcm"
+        return dtype is None or np.dtype(dtype).kind in kinds
+
+
+def _all_at_once(name: str, node: ArrayNode, budget: Budget, **arguments: Any) -> Any:
+    """Leave to NumPy what has no blocks, or is not arithmetic, such as the greatest of strings."""
+    with _as_our_errors(name, node):
+        if node.dtype.kind in "SUV" and node.shape:  # to refuse before reading
+            _result_type(name, node, arguments["axis"], {})
+    needed = math.prod(node.shape) * sizes.item_memory(node.dtype, sizes.item_bytes(node))
+    budget.require(needed, f"the {name} of {node.label} is not taken in blocks, so it")
+    values = node.read_box(tuple(slice(0, n, 1) for n in node.shape))
+    with _as_our_errors(name, node):
+        return getattr(values, name)(**arguments)
+
+
+def _result_type(name: str, node: ArrayNode, axis: Any, options: dict[str, Any]) -> np.dtype:
+    one = np.zeros((1,) * len(node.shape), node.dtype)
+    asked = {key: value for key, value in options.items() if key != "ddof"}
+    for key in asked.keys() & {"where", "mean"}:
+        if asked[key] is not None and asked[key] is not True:
+            asked[key] = np.ones(one.shape, bool if key == "where" else node.dtype)
+    return getattr(one, name)(axis=axis, keepdims=True, **asked).dtype
+
+
+@dataclass
+class _Job:
+    """One statistic. The source, the result and the arrays beside them have their axes as stored."""
+
+    name: str
+    node: ArrayNode
+    axes: Shape
+    result: np.ndarray
+    method: Folding | Spread
+    mask: np.ndarray | None
+    centre: np.ndarray | None  # the mean that the caller gave
+    initial: np.ndarray | None
+    ddof: float
+
+    @classmethod
+    def of(
+        cls, name: str, node: ArrayNode, axes: Shape, result: np.ndarray, options: dict[str, Any]
+    ) -> "_Job":
+        order = transposing.storage_order(node)
+
+        def spread_over(key: str, shape: Shape) -> np.ndarray | None:
+            given = options.get(key)
+            if given is None or given is True:
+                return None
+            return np.broadcast_to(np.asarray(given), shape).transpose(order)
+
+        mask, initial = spread_over("where", node.shape), options.get("initial")
+        if mask is not None and mask.dtype != bool:
+            raise TypeError(f"where must hold booleans, not {mask.dtype}")
+        initial = None if initial is None else np.array(initial, result.dtype)
+        method: Folding | Spread
+        if name in ("min", "max"):
+            method = Folding(np.minimum if name == "min" else np.maximum, None, initial)
+        elif name in ("sum", "mean"):
+            wide = np.promote_types(result.dtype, "f8") if result.dtype.kind in "fc" else None
+            wide = wide or (None if result.dtype.kind == "m" else result.dtype)
+            method = Folding(np.add, wide, np.zeros((), node.dtype))
+        else:
+            method = Spread(np.result_type(node.dtype, result.dtype, "f8"))
+        return cls(
+            name,
+            transposing.transposed(node, order) if order != tuple(sorted(order)) else node,
+            tuple(sorted(map(order.index, axes))),
+            result.transpose(order),
+            method,
+            mask,
+            spread_over("mean", result.shape),
+            initial,
+            float(options.get("ddof", 0)),
+        )
+
+    def _plan(self, memory: int) -> tuple[Shape, Shape, int]:
+        """The shape of a block, the shape of the pieces in which it is worked through, and its cost."""
+        shape, itemsize = self.node.shape, self.node.dtype.itemsize
+        wide = max(8, itemsize, (self.method.dtype or self.node.dtype).itemsize)
+        size = max(_BLOCK_BYTES, self.node.nbytes >> 17)  # so that there are not too many tasks
+        while True:
+            least = self.node.chunks or run_shape(shape, itemsize, min(size, _SHORTEST_RUN))
+            # Growing along the reduced axes first keeps the partial results small.
+            grown = blocks.grown(self._sorted(least), self._sorted(shape), itemsize, size)
+            block = blocks.clipped(self._unsorted(grown), shape)
+            is_plain = isinstance(self.method, Folding) and self.mask is None
+            count = math.prod(block)
+            piece = block if is_plain else run_shape(block, 1, min(_PIECE_ELEMENTS, size // wide))
+            partial = math.prod(n for axis, n in enumerate(block) if axis not in self.axes)
+            cost = 2 * count * itemsize + wide * (math.prod(piece) * (1 if is_plain else 4))
+            cost += wide * partial * (3 if is_plain else _PARTIAL_COPIES)
+            if 4 * cost <= memory or size <= 4 * KIB or count * itemsize > size * 64:
+                return block, piece, cost
+            size //= 2
+
+    @property
+    def _order(self) -> list[int]:
+        return sorted(range(len(self.node.shape)), key=lambda axis: axis in self.axes)
+
+    def _sorted(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        """One value an axis, with those of the reduced axes last."""
+        return tuple(values[axis] for axis in self._order)
+
+    def _unsorted(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(value for _, value in sorted(zip(self._order, values, strict=True)))
+
+    def run(self, budget: Budget, memory: int, progress: bool) -> None:
+        node, (block, piece, cost) = self.node, self._plan(memory)
+        budget.require(cost, f"cannot take the {self.name} of {node.label}: one chunk")
+        grid = grid_shape(node.shape, block)
+        work, per_result = (
+            _BlockWork(self.method, self.axes, piece),
+            math.prod(grid[a] for a in self.axes),
+        )
+        merged, count = None, 0
+
+        def tasks() -> Iterator[Task]:
+            # The blocks of one part of the result come together, so only that part is unfinished.
+            for box in map(self._unsorted, boxes(self._sorted(node.shape), self._sorted(block))):
+                mask = None if self.mask is None else cut(self.mask, box)
+                size = math.prod(box_shape(box)) * node.dtype.itemsize
+                yield Task("", work, (*node.narrowed(box), mask, box), size, cost, node.local)
+
+        def accept(payload: tuple[Box, Any]) -> None:
+            nonlocal merged, count
+            box, partial = payload
+            with np.errstate(all="ignore"):
+                merged = partial if merged is None else self.method.merge(merged, partial)
+            count += 1
+            if count % per_result == 0:
+                place = _collapsed(box, self.axes)
+                np.copyto(cut(self.result, place), self._finished(merged, place), casting="unsafe")
+                merged = None
+
+        in_order(tasks(), math.prod(grid), node.nbytes, accept, budget, progress)
+
+    def _finished(self, merged: Total | Moments, place: Box) -> np.ndarray:
+        """The values of one part of the result, with the warnings that NumPy gives."""
+        if isinstance(merged, Moments):
+            squares, freedom = merged.squares, np.maximum(merged.size - self.ddof, 0)
+            if self.centre is not None:
+                gap = (merged.shift - cut(self.centre, place)) + merged.offset
+                squares = squares + merged.size * squared(gap)
+            if not freedom.all():
+                warnings.warn("Degrees of freedom <= 0 for slice", RuntimeWarning, stacklevel=2)
+            return squares / freedom if self.name == "var" else np.sqrt(squares / freedom)
+        if self.name == "mean":
+            if not np.all(merged.size):
+                warnings.warn("Mean of empty slice", RuntimeWarning, stacklevel=2)
+            return merged.value / merged.size
+        assert isinstance(self.method, Folding)
+        return (
+            merged.value if self.initial is None else self.method.ufunc(merged.value, self.initial)
+        )
+
+
+def _collapsed(box: Box, axes: Shape) -> Box:
+    return tuple(slice(0, 1) if axis in axes else part for axis, part in enumerate(box))
+
+
+@dataclass(frozen=True)
+class _BlockWork:
+    """What a worker does: read one block, and give its partial result."""
+
+    method: Any
+    axes: Shape
+    piece: Shape
+
+    def __call__(self, node: ArrayNode, own: Box, mask: np.ndarray | None, box: Box) -> TaskResult:
+        values, method = node.read_box(own), self.method
+        with np.errstate(all="ignore"):  # NaN and infinity speak for themselves
+            if all(n <= most for n, most in zip(values.shape, self.piece, strict=True)):
+                return TaskResult(payload=(box, method.of(values, self.axes, mask)))
+            shape, whole = (
+                box_shape(_collapsed(tuple(slice(0, n) for n in values.shape), self.axes)),
+                None,
+            )
+            for part in boxes(values.shape, self.piece):
+                found = method.of(values[part], self.axes, None if mask is None else mask[part])
+                whole = whole or type(found)(*(np.zeros(shape, np.asarray(a).dtype) for a in found))
+                place = _collapsed(part, self.axes)
+                if any(part[axis].start for axis in self.axes):
+                    found = method.merge(type(found)(*(a[place] for a in whole)), found)
+                for into, partial in zip(whole, found, strict=True):
+                    into[place] = partial
+        return TaskResult(payload=(box, whole))
