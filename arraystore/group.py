@@ -9,6 +9,7 @@ import numpy as np
 from arraystore.array import Array
 from arraystore.attrs import Attrs
 from arraystore.errors import (
+    ArrayStoreError,
     ExistsError,
     NoSuchMemberError,
     UnsupportedError,
@@ -17,12 +18,21 @@ from arraystore.errors import (
 )
 from arraystore.formats import chunking
 from arraystore.model import dtypes, items
-from arraystore.model.nodes import ArrayNode, GroupNode, Node, TypeNode, split_path
+from arraystore.model.nodes import (
+    ArrayNode,
+    ExternalLink,
+    GroupNode,
+    Node,
+    SoftLink,
+    TypeNode,
+    split_path,
+)
 from arraystore.model.references import Reference
 from arraystore.units import whole
 
 # What a new array's variable-length items are taken to weigh, for choosing its chunks.
 _USUAL_ITEM_BYTES = {"text": 64, "string": 64, "object": 64, "region": 64}
+_MEMBERS_SHOWN = 20
 
 
 class Group(Mapping[str, Any]):
@@ -165,7 +175,30 @@ class Group(Mapping[str, Any]):
         return wrap(parent.add(last, blueprint))
 
     def __repr__(self) -> str:
-        return f"<arraystore.Group of {len(self)} members, {self._node.label}>"
+        """A line for the group, and one for each of its first members."""
+        names = self._node.names()
+        first = {n: n if n.isprintable() else repr(n) for n in names[:_MEMBERS_SHOWN]}
+        width = min(32, max(map(len, first.values()), default=0))
+        lines = [f"<arraystore.Group of {len(names)} members, {self._node.label}>"]
+        lines += [f"  {shown:{width}}  {_summary(self._node, n)}" for n, shown in first.items()]
+        if len(names) > len(first):
+            lines.append(f"  and {len(names) - len(first)} more")
+        return "\n".join(lines)
+
+
+def _summary(group: GroupNode, name: str) -> str:
+    """A few words on a member. One that cannot be read must not make `repr` fail."""
+    try:
+        entry = group.entry(name)
+        if isinstance(entry, ArrayNode):
+            return f"{'null' if entry.null else entry.shape} {dtypes.show(entry.dtype)}"
+        if isinstance(entry, GroupNode):
+            return f"group of {len(entry.names())}"
+        if isinstance(entry, SoftLink | ExternalLink):
+            return f"link to {':'.join(entry)!r}"
+        return "named type" if entry else "gone"
+    except ArrayStoreError:
+        return "unreadable"
 
 
 class NamedType:

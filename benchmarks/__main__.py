@@ -12,6 +12,7 @@ def main():
         joining,
         loading,
         reads,
+        reducing,
         report,
         sampling,
         scaling,
@@ -23,6 +24,7 @@ def main():
     cases |= verifying.CASES
     cases |= sampling.CASES
     cases |= joining.CASES
+    cases |= reducing.CASES
     known = " ".join(cases).split()
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(known)}; all by default")

@@ -1,10 +1,12 @@
 """The `info` command. It reads metadata only, and shows what it cannot read instead of stopping."""
 
 import json
-from collections.abc import Hashable, Iterator
+import shutil
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from arraystore.cli.table import table
+from arraystore.cli import tree
 from arraystore.errors import ArrayStoreError, UnsupportedError
 from arraystore.formats import detect
 from arraystore.formats.zarr.array import ZarrArray
@@ -15,14 +17,26 @@ from arraystore.model.nodes import (
     Entry,
     ExternalLink,
     GroupNode,
+    Node,
     SoftLink,
     TypeNode,
     join_path,
 )
-from arraystore.units import show_size
+from arraystore.sources.filters import PathFilter
+from arraystore.sources.source import expand
 
 
-def _describe(entry: Entry | None, path: str, seen: dict[Hashable, str]) -> dict[str, Any]:
+@dataclass
+class _Survey:
+    """What to show of one file, and the path at which each of its objects was first met."""
+
+    path_filter: PathFilter
+    with_values: bool  # of attributes
+    seen: dict[Hashable, str] = field(default_factory=dict)
+
+
+def _describe(entry: Entry | None, path: str, survey: _Survey, included: bool) -> dict[str, Any]:
+    seen = survey.seen
     if isinstance(entry, SoftLink):
         return {"kind": "soft link", "target": entry.path}
     if isinstance(entry, ExternalLink):
@@ -34,6 +48,8 @@ def _describe(entry: Entry | None, path: str, seen: dict[Hashable, str]) -> dict
     if problem := entry.problem():
         raise UnsupportedError(problem)
     found: dict[str, Any] = {"attributes": list(entry.attributes())}
+    if survey.with_values and included:
+        found["attrs"] = _attribute_values(entry)
     if isinstance(entry, TypeNode):
         return {"kind": "type", "dtype": dtypes.show(entry.dtype)} | found
     if isinstance(entry, ArrayNode):
@@ -48,44 +64,59 @@ def _describe(entry: Entry | None, path: str, seen: dict[Hashable, str]) -> dict
             "npy_file": entry.npy_file() if isinstance(entry, ZarrArray) else None,
         } | found
     assert isinstance(entry, GroupNode)
-    members = {}
-    for name in entry.names():
+    return {"kind": "group"} | found | {"members": _members(entry, path, survey, included)}
+
+
+def _members(group: GroupNode, path: str, survey: _Survey, included: bool) -> dict[str, Any]:
+    """The members that the patterns choose, and the groups that lead to some."""
+    members, path_filter = {}, survey.path_filter
+    for name in group.names():
+        own = join_path(path, name)
+        if path_filter.excludes(own):
+            continue
+        wanted = path_filter.includes(own) or included
+        if not (wanted or path_filter.may_include_under(own)):
+            continue
         try:
-            members[name] = _describe(entry.entry(name), join_path(path, name), seen)
+            entry = group.entry(name)
+            if not (wanted or isinstance(entry, GroupNode)):
+                continue
+            found = _describe(entry, own, survey, wanted)
         except ArrayStoreError as error:
-            members[name] = {"kind": "unreadable", "problem": str(error)}
-    return {"kind": "group"} | found | {"members": members}
+            found = {"kind": "unreadable", "problem": str(error)}
+        if wanted or found.get("members"):
+            members[name] = found
+    return members
 
 
-def _rows(label: str, found: dict[str, Any], indent: str) -> Iterator[list[str]]:
-    def shape(lengths: list[int] | None, absent: str) -> str:
-        return absent if lengths is None else str(tuple(lengths))
-
-    if found["kind"] == "array":
-        sizes = (
-            "-" if size is None else show_size(size)
-            for size in (found["nbytes"], found["stored_bytes"])
-        )
-        yield [
-            *(label, shape(found["shape"], "null"), found["dtype"], shape(found["chunks"], "-")),
-            *(*sizes, found["read_path"], found["npy_file"] or ""),
-        ]
-    elif found["kind"] != "group":
-        detail = found.get("target") or found.get("problem") or found["dtype"]
-        yield [label, f"{found['kind']}: {detail}"]
-    else:
-        yield [label.rstrip("/") + "/", ""]
-        for number, (name, member) in enumerate(found["members"].items(), 1):
-            branch, below = ("└─ ", "   ") if number == len(found["members"]) else ("├─ ", "│  ")
-            yield from _rows(indent + branch + name, member, indent + below)
+def _attribute_values(node: Node) -> dict[str, Any]:
+    found, attributes = {}, node.attributes()
+    for name in attributes:
+        try:
+            found[name] = attributes[name].plain()
+        except ArrayStoreError as error:
+            found[name] = {"unreadable": str(error)}
+    return found
 
 
-def report(path: str, as_json: bool, follow_external: bool) -> str:
-    found = _describe(detect.open_given(path, follow_external=follow_external), "/", {})
+def report(
+    paths: Sequence[str],
+    as_json: bool,
+    attrs: bool,
+    include: Sequence[str],
+    exclude: Sequence[str],
+    follow_external: bool,
+) -> str:
+    """Describe each path. The JSON of several, or of a pattern, is an object with one key a path."""
+    names = [name for path in paths for name in list(map(str, expand(path) or ())) or [path]]
+    path_filter, described = PathFilter(include, exclude), {}
+    for name in names:
+        root = detect.open_given(name, follow_external=follow_external)
+        path_filter.look_up_names(root)
+        described[name] = _describe(root, "/", _Survey(path_filter, attrs), not include)
+    path_filter.check_used(" or ".join(paths))
     if as_json:
-        return json.dumps(found, indent=2)
-    rows = list(_rows(path, found, ""))
-    files = ".npy file" if any(len(row) > 2 and row[-1] for row in rows) else ""
-    return table(
-        [["name", "shape", "type", "chunks", "size", "on disk", "read path", files], *rows], (4, 5)
-    )
+        is_one = len(paths) == 1 and expand(paths[0]) is None
+        return json.dumps(described[paths[0]] if is_one else described, indent=2)
+    width = max(40, shutil.get_terminal_size().columns)
+    return "\n\n".join(tree.drawn(name, found, width) for name, found in described.items())

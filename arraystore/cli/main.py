@@ -93,14 +93,20 @@ def export(**options: Any) -> None:
 
 
 @commands.command()
-@click.argument("path")
+@click.argument("paths", nargs=-1, required=True, metavar="PATH...")
+@click.option("--include", multiple=True, metavar="PATTERN", help="Show only these. Repeatable.")
+@click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave these out. Repeatable.")
+@click.option("--attrs", is_flag=True, help="Show attributes.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @_follow_external
-def info(path: str, as_json: bool, follow_external: bool) -> None:
-    """Show the tree of a store or file, with shapes, types, chunks, sizes and read paths."""
+def info(**options: Any) -> None:
+    """Show the tree of a store or file, with shapes, types, chunks, sizes and read paths.
+
+    PATH may be a pattern, such as 'runs/*.h5'.
+    """
     from arraystore.cli import info
 
-    click.echo(info.report(path, as_json, follow_external))
+    click.echo(info.report(**options))
 
 
 @commands.command()
