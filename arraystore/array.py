@@ -13,19 +13,17 @@ from arraystore.attrs import Attrs
 from arraystore.errors import BadIndexError, UsageError, WrongTypeError
 from arraystore.indexing import keys
 from arraystore.indexing.selection import Shape, blank
-from arraystore.model import capabilities, dtypes, items, parts
+from arraystore.model import capabilities, dtypes, elements, parts
 from arraystore.model.nodes import ArrayNode
 from arraystore.model.references import Reference, region_key
 from arraystore.storage import signatures
-from arraystore.units import MIB, whole
+from arraystore.units import MIB, checked_int
 from arraystore.virtual import appending, transposing
 from arraystore.virtual.views import View, read_map, write_map
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
 
-_INTP = np.dtype(np.intp)
-_BASIC = frozenset({int, slice, np.int64})
 
 Axes = int | tuple[int, ...] | None
 
@@ -137,28 +135,9 @@ class Array:
 
     def __getitem__(self, key: Any) -> Any:
         node, rank = self._node, self._rank
-        if rank > 0:  # short cuts for the keys that come in loops
-            kind = type(key)
-            if kind is int or isinstance(key, np.integer):
-                row = (node.region() or node).row(key if kind is int else int(key))
-                return row if rank > 1 else row[()]
-            if kind is list and key and type(key[0]) is int:
-                key, kind = keys.index_array(key), np.ndarray
-            if kind is np.ndarray:
-                if key.ndim == 1 and key.dtype.kind in "iu":
-                    wide = key if key.dtype is _INTP else keys.checked_indices(key, node.shape[0])
-                    return node.take(wide)
-            elif (kind is slice or kind is tuple) and (region := node.region()):
-                try:
-                    if kind is slice and key.step is None:
-                        return region.run(key)
-                    if kind is tuple and _BASIC.issuperset(map(type, key)):
-                        found = region.small(key)
-                        if found is not None:
-                            return found
-                except (IndexError, TypeError, ValueError, OverflowError):
-                    pass  # the general way words the error
-        elif rank < 0:
+        if rank > 0 and (found := (node.region() or node).short_cut(key)) is not None:
+            return found
+        if rank < 0:
             return self._null(key)
         if _names_fields(key):
             return self._read_fields(key)
@@ -210,7 +189,7 @@ class Array:
         if _names_fields(key):
             probe = self._field_type(key)
             values = keys.broadcast_values(
-                items.as_array(value, probe.dtype), node.shape + probe.shape
+                elements.as_array(value, probe.dtype), node.shape + probe.shape
             )
             for rows in self._blocks():
                 with self.locked():
@@ -219,7 +198,7 @@ class Array:
                     self[rows] = records
             return
         index, scalar = keys.parse(key, node.shape)
-        values = items.as_array(value, node.dtype, 0 if scalar else None)
+        values = elements.as_array(value, node.dtype, 0 if scalar else None)
         write_map(node, index, keys.broadcast_values(values, index.shape))
 
     def __iter__(self) -> Iterator[Any]:
@@ -330,7 +309,7 @@ class Array:
             rows = appending.in_units_of(self._node, source, np.asarray(rows))
         shape = self._node.shape
         is_ragged = dtypes.holds(self.dtype) == "ragged"
-        values = items.as_array(rows, self.dtype, len(shape) if is_ragged else None)
+        values = elements.as_array(rows, self.dtype, len(shape) if is_ragged else None)
         if values.shape == (0,):
             return
         if values.ndim != len(shape) or values.shape[1:] != shape[1:]:
@@ -343,7 +322,7 @@ class Array:
     def resize(self, length: int) -> None:
         """Change the number of rows. New rows hold the fill value."""
         self._check_resizable()
-        length = whole(length, "the new number of rows", 0)
+        length = checked_int(length, "the new number of rows", 0)
         capabilities.resizable(self._node).resize(length)
         if (found := parts.recorded(self._node.attributes())) and found[-1].stop > length:
             # Rows that are added later must not count as a part's.

@@ -1,10 +1,13 @@
 """Locks that a forked child never inherits in the hands of a thread that it lacks."""
 
+import functools
+import importlib
 import os
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from types import ModuleType
 
 
 def fork_safe_lock(in_child: Callable[[], None] = lambda: None) -> AbstractContextManager[object]:
@@ -26,3 +29,14 @@ def fork_safe_lock(in_child: Callable[[], None] = lambda: None) -> AbstractConte
     os.register_at_fork(after_in_child=in_child)
     os.register_at_fork(before=acquire, after_in_parent=release, after_in_child=release)
     return lock
+
+
+# A fork waits for an import under way, since the child would wait for it for ever.
+_importing = fork_safe_lock()
+
+
+@functools.cache
+def imported(name: str) -> ModuleType:
+    """Import a module on first use, so that arraystore starts quickly."""
+    with _importing:
+        return importlib.import_module(name)

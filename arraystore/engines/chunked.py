@@ -4,21 +4,28 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from arraystore.engines import ragged, threads
 from arraystore.engines.chunks import ChunkCoder
 from arraystore.errors import DamagedError
-from arraystore.indexing.selection import Piece, Selection, Shape, blank, pieces
+from arraystore.indexing.selection import Key, Piece, Selection, Shape, blank, pieces
 from arraystore.storage.file import Buffer
 from arraystore.units import KIB, MIB
 
 _SMALLEST_GROUP = 64 * KIB
 _LARGEST_GROUP = MIB  # decoded bytes that are still in the CPU's cache when they are scattered
-_LARGE_ROW = 32 * KIB
+_LARGE_CHUNK = 32 * KIB  # A chunk of this size is worth a decoder call of its own.
 _RAGGED_GROUP = 256
+
+Chunks = np.ndarray | list[int]  # Coordinates in the chunk grid, or numbers along the rows.
+# One copy into a result: which chunks of a group, what is wanted of them, and where that goes.
+# What is wanted is a selection within one chunk, or some rows of chunks that are laid end to end.
+# None means all of it, and promises a contiguous place, into which the chunks are decoded directly.
+Place = tuple[slice, Selection | np.ndarray | slice | None, Key | np.ndarray | slice]
+_ALL = slice(None)
 
 
 class ChunkSource(Protocol):
@@ -53,37 +60,56 @@ class Chunked:
     def __init__(self, shape: Shape, coder: ChunkCoder, source: ChunkSource) -> None:
         self.shape, self.coder, self.source = shape, coder, source
         self._whole_rows = bool(shape) and coder.shape[1:] == shape[1:]
+        self._is_large = coder.nbytes >= _LARGE_CHUNK and not coder.ragged
 
-    def _decode(self, chunks: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        return self._decoded(chunks, self.source.fetch(chunks), out)
-
-    def _decoded(
-        self, chunks: Sequence[Any] | np.ndarray, stored: list[Any], out: np.ndarray | None
+    def _decode(
+        self, chunks: Chunks, stored: list[Buffer], out: np.ndarray | None = None
     ) -> np.ndarray:
-        """`chunks` only names them in an error: by coordinates, or by number along the rows."""
+        """The chunks, stacked along a new first axis. `chunks` only names them in an error."""
         if out is None:
             out = blank((len(stored), *self.coder.shape), self.coder.dtype)
         try:
             self.coder.decode(stored, out)
         except ValueError as error:
-            if len(stored) > 1:  # decode them singly, to name the one at fault
-                for place in range(len(stored)):
-                    self._decoded(chunks[place : place + 1], stored[place : place + 1], None)
+            if len(stored) > 1:  # Decode them singly, to name the one at fault.
+                for at in range(len(stored)):
+                    self._decode(chunks[at : at + 1], stored[at : at + 1])
             chunk = chunks[0] if isinstance(chunks, np.ndarray) else self._row_chunks(chunks)[0]
             raise DamagedError(
                 f"{self.source.describe(chunk.tolist())} is damaged: {error}"
             ) from None
         return out
 
-    def _decodes(self, stored: Buffer, out: np.ndarray) -> bool:
-        """Decode one chunk into bytes by the shortest way. If that fails, `_decoded` says why."""
-        try:
-            self.coder.chain.decode(stored, self.coder.nbytes, out)
-        except ValueError:
-            return False
-        return True
+    def _decode_into(
+        self, chunks: Chunks, stored: list[Buffer], places: list[Place], out: np.ndarray
+    ) -> None:
+        """Decode these chunks into these places. Every way of reading a selection ends here."""
+        shared = self._decode(chunks, stored) if len(places) > 1 and not self._is_large else None
+        for span, inner, outer in places:
+            if inner is None:
+                self._decode(chunks[span], stored[span], out[outer])
+            elif isinstance(inner, Selection):
+                decoded = (
+                    self._decode(chunks[span], stored[span]) if shared is None else shared[span]
+                )
+                out[outer] = inner.get(decoded[0, ...])
+            else:
+                out[outer] = self._decode_rows(chunks[span], stored[span], inner)
 
-    def _pick(self, numbers: list[int], copying: bool = True) -> list[Any]:
+    def _decode_rows(
+        self, chunks: Chunks, stored: list[Buffer], rows: np.ndarray | slice
+    ) -> np.ndarray:
+        listed = self.coder.ragged and len(self.shape) == 1 and None not in stored
+        if listed and isinstance(rows, np.ndarray) and len(rows) <= 3 * len(stored):
+            with suppress(ValueError):  # `_decode` words the error
+                return self.coder.decode_some(stored, rows)
+        decoded = self._decode(chunks, stored).reshape(-1, *self.shape[1:])
+        return decoded[rows] if isinstance(rows, slice) else decoded.take(rows, 0)
+
+    def _read_chunk(self, chunk: np.ndarray) -> np.ndarray:
+        return self._decode(chunk[None], self.source.fetch(chunk[None]))[0, ...]
+
+    def _pick(self, numbers: list[int], copying: bool = True) -> list[Buffer]:
         return self.source.pick(numbers, copying) or self.source.fetch(self._row_chunks(numbers))
 
     def row(self, index: int) -> np.ndarray | None:
@@ -91,8 +117,8 @@ class Chunked:
         if not self._whole_rows:
             return None
         number, within = divmod(index, self.coder.shape[0])
-        stored = self._pick([number], copying=self.coder.nbytes < _LARGE_ROW)
-        row = self._decoded([number], stored, None)[0, within, ...]
+        stored = self._pick([number], copying=self.coder.nbytes < _LARGE_CHUNK)
+        row = self._decode([number], stored)[0, within, ...]
         return row if self.coder.shape[0] == 1 else row.copy()
 
     def byte_runs(
@@ -160,11 +186,10 @@ class Chunked:
         def read(span: tuple[int, int]) -> None:
             chunks = self._row_chunks(np.arange(*span))
             top, bottom = span[0] * height, span[1] * height
-            into = out[max(top, start) - start : bottom - start]
-            if len(into) == bottom - top:
-                self._decode(chunks, into)
-            else:
-                into[...] = self._decode(chunks)[0, max(top, start) - top :][: len(into)]
+            wanted = slice(max(top, start) - top, min(bottom, stop) - top)
+            inner = None if start <= top and bottom <= stop else wanted
+            outer = slice(max(top, start) - start, bottom - start)
+            self._decode_into(chunks, self.source.fetch(chunks), [(_ALL, inner, outer)], out)
 
         threads.spread(read, itertools.pairwise(edges))
 
@@ -179,65 +204,54 @@ class Chunked:
         as_decoded = height == 1 and len(numbers) == len(rows)
         picks = None if as_decoded else (is_new.cumsum() - 1 - owners) * height + ordered
 
-        def read_small(group: tuple[int, int, list[Any]]) -> None:
+        is_direct = height == 1 and self._is_large
+
+        def place(span: slice, first: int, last: int) -> Place:
+            """Where the rows go that lie in the chunks `numbers[first:last]`."""
+            low, high = starts[first], starts[last]
+            if is_direct and high - low == 1:
+                return span, None, slice(row := int(order[low]), row + 1)
+            return (
+                span,
+                _ALL if picks is None else picks[low:high] - first * height,
+                order[low:high],
+            )
+
+        def read(group: tuple[int, int, list[Buffer]]) -> None:
             first, last, stored = group
-            some, mine = numbers[first:last], slice(starts[first], starts[last])
-            places = None if picks is None else picks[mine] - first * height
-            out[order[mine]] = self._rows_of(some, stored, places)
+            step = 1 if is_direct else last - first
+            places = [
+                place(slice(at - first, at - first + step), at, at + step)
+                for at in range(first, last, step)
+            ]
+            self._decode_into(numbers[first:last], stored, places, out)
 
-        def read_large(span: tuple[int, int]) -> None:
-            """Rows that are worth a call each are decoded straight into their places."""
-            for at, stored in enumerate(self._pick(numbers[slice(*span)], copying=False), span[0]):
-                place, *repeats = order[starts[at] : starts[at + 1]].tolist()
-                if stored is None or not self._decodes(stored, raw[place]):
-                    self._decoded(numbers[at : at + 1], [stored], out[place : place + 1])
-                for other in repeats:
-                    out[other] = out[place]
-
-        if height == 1 and self.coder.nbytes >= _LARGE_ROW and not self.coder.ragged:
-            raw = out.reshape(len(out), -1).view(np.uint8)
+        if is_direct:  # Each thread fetches its own chunks, which may wait for the disk.
             threads.spread(
-                read_large, _tapering(len(numbers), max(1, 2 * MIB // self.coder.nbytes))
+                lambda span: read((*span, self._pick(numbers[slice(*span)], copying=False))),
+                _tapering(len(numbers), max(1, 2 * MIB // self.coder.nbytes)),
             )
         else:
             edges = [*range(0, len(numbers), self._group_size(len(numbers))), len(numbers)]
             # Fetching needs the GIL and decoding does not, so one thread at a time fetches.
             groups = ((a, b, self._pick(numbers[a:b])) for a, b in itertools.pairwise(edges))
-            threads.spread(read_small, groups, len(edges) - 1)
-
-    def _rows_of(
-        self, numbers: list[int], stored: list[Any], places: np.ndarray | None
-    ) -> np.ndarray:
-        """The rows at some places, or all, of chunks of whole rows that are laid end to end."""
-        coder = self.coder
-        listed = coder.ragged and len(self.shape) == 1 and None not in stored
-        if listed and places is not None and len(places) <= 3 * len(stored):
-            with suppress(ValueError):  # `_decoded` words the error
-                return coder.decode_some(stored, places)
-        decoded = self._decoded(numbers, stored, None).reshape(-1, *self.shape[1:])
-        return decoded if places is None else decoded.take(places, 0)
+            threads.spread(read, groups, len(edges) - 1)
 
     def _read_pieces(self, selection: Selection, out: np.ndarray) -> None:
-        def read_small(group: list[Piece]) -> None:
-            decoded = self._decode(_coordinates(group))
-            for place, (_, inner, outer) in enumerate(group):
-                out[outer] = inner.get(decoded[place, ...])
+        def is_direct(piece: Piece) -> bool:
+            into = out[piece.outer] if self._is_large and not selection.point_axes else None
+            return into is not None and into.size == self.coder.count and into.flags.c_contiguous
 
-        def read_large(group: list[Piece]) -> None:
-            """A whole chunk is decoded straight into its place, if that is all in one stretch."""
+        def read(group: list[Piece]) -> None:
             chunks = _coordinates(group)
-            for at, stored in enumerate(self.source.fetch(chunks)):
-                chunk, (_, inner, outer) = chunks[at : at + 1], group[at]
-                into = None if inner.point_axes else out[outer]
-                if into is not None and into.size == self.coder.count and into.flags.c_contiguous:
-                    self._decoded(chunk, [stored], into)
-                else:
-                    out[outer] = inner.get(self._decoded(chunk, [stored], None)[0, ...])
+            places: list[Place] = [
+                (slice(at, at + 1), None if is_direct(piece) else piece.inner, piece.outer)
+                for at, piece in enumerate(group)
+            ]
+            self._decode_into(chunks, self.source.fetch(chunks), places, out)
 
-        large = self.coder.nbytes >= _LARGE_ROW and not self.coder.ragged
         size = self._group_size(max(2, out.size // self.coder.count))
-        groups = _grouped(pieces(selection, self.coder.shape), size)
-        threads.spread(read_large if large else read_small, groups)
+        threads.spread(read, _grouped(pieces(selection, self.coder.shape), size))
 
     def write(
         self, selection: Selection, block: np.ndarray, store: ChunkStore, shards: Shape
@@ -268,14 +282,14 @@ class Chunked:
         # The array's end does not complete a chunk: another process may have appended to it.
         if not part.inner.point_axes and math.prod(new.shape) == self.coder.count:
             return self.coder.encode(new)
-        old = self._decode(chunk[None])[0, ...]
+        old = self._read_chunk(chunk)
         part.inner.put(old, new)
         return self.coder.encode(old)
 
     def cut_chunk(self, chunk: np.ndarray, length: int) -> Buffer | None:
         """A stored chunk with its rows from `length` on reset to fill; None if that is all of them."""
         kept = length - int(chunk[0]) * self.coder.shape[0]
-        return self.coder.encode(self._decode(chunk[None])[0, :kept]) if kept > 0 else None
+        return self.coder.encode(self._read_chunk(chunk)[:kept]) if kept > 0 else None
 
 
 def _coordinates(group: Sequence[Piece]) -> np.ndarray:

@@ -69,7 +69,9 @@ class ChunkCoder:
     def decode(self, stored: Sequence[bytes | None], out: np.ndarray) -> None:
         """Decode chunks into a contiguous array that has room for exactly that many."""
         rows = out.reshape(len(stored), self.count)
-        if None in stored:
+        if len(stored) == 1 and stored[0] is not None and not self.ragged:
+            self.chain.decode(stored[0], self.nbytes, rows.view(np.uint8)[0])
+        elif None in stored:
             for place, chunk in enumerate(stored):
                 if chunk is None:
                     rows[place] = self.fill

@@ -10,12 +10,11 @@ import itertools
 import math
 import mmap
 import time
-from typing import Any
 
 import numpy as np
 
 from arraystore.engines import readahead, threads
-from arraystore.indexing.keys import checked_index, checked_indices
+from arraystore.indexing.keys import checked_index, checked_indices, row_numbers
 from arraystore.indexing.selection import (
     Piece,
     Selection,
@@ -39,6 +38,7 @@ _MAPPED_WINDOW = 16 * MIB
 _KEPT_MAPPED = 1024 * MIB  # which takes 2 MiB of page tables
 _READ_WINDOW = 256 * KIB
 _WRITE_WINDOW = 8 * MIB
+_BASIC = frozenset({int, slice, np.int64})
 
 
 class Region:
@@ -72,12 +72,22 @@ class Region:
         mapping = self.file.map(start - skip, stop - start + skip, writable)
         return mapping, np.frombuffer(mapping, np.uint8, offset=skip)
 
-    def row(self, index: int) -> np.ndarray:
-        if not 0 <= index < self.shape[0]:
-            index = checked_index(index, self.shape[0])
-        out = np.empty(self.row_shape, self.dtype)
-        self._read_run(self.offset + index * self.row_bytes, out)
-        return out
+    def short_cut(self, key: object) -> np.ndarray | np.generic | None:
+        """What NumPy gives for one of the keys that come in loops, or None for any other key."""
+        if type(key) is int or isinstance(key, np.integer):
+            if not 0 <= (index := int(key)) < self.shape[0]:
+                index = checked_index(index, self.shape[0])
+            out = np.empty(self.row_shape, self.dtype)
+            self._read_run(self.offset + index * self.row_bytes, out)
+            return out if self.row_shape else out[()]
+        try:
+            if type(key) is slice and key.step is None:
+                return self.run(key)
+            if type(key) is tuple and _BASIC.issuperset(map(type, key)):
+                return self._small(key)
+        except (IndexError, TypeError, ValueError, OverflowError):
+            return None  # The general way words the error.
+        return None if (rows := row_numbers(key)) is None else self.take(rows)
 
     def run(self, rows: slice) -> np.ndarray:
         """The rows of a slice without a step."""
@@ -92,7 +102,7 @@ class Region:
             self._typed = np.ndarray(self.shape, self.dtype, self._mapped_rows())
         return self._typed
 
-    def small(self, key: tuple[int | slice, ...]) -> Any:
+    def _small(self, key: tuple[int | slice, ...]) -> np.ndarray | np.generic | None:
         """What NumPy gives for a key of integers and slices, or None if that is a lot of reading."""
         if (typed := self._typed) is None and (typed := self.view()) is None:
             return None
@@ -160,7 +170,7 @@ class Region:
         if self.row_bytes < _SMALL_ROW:
             self._sweep.advance(self.file, len(offsets))
 
-    def _read_run(self, offset: int, out: Any) -> None:
+    def _read_run(self, offset: int, out: np.ndarray) -> None:
         size = out.nbytes
         try:
             if size < 2 * _SHARE and self._try_read((out,), offset) == size:

@@ -12,11 +12,11 @@ _usable_memory = functools.cache(system.usable_memory)
 
 
 class Sweep:
-    """Reads a whole range in order, a stretch at a time, once it has had many small, cold reads.
+    """Reads a whole range in order, piece by piece, once it has had many small, cold reads.
 
-    Those cost as much each as `_SEEK_BYTES` read in order. So when they have cost a good part of
-    what the whole would, each pays for one more stretch. What cannot stay cached would be read in
-    vain, so all the sweeps of a process together cover at most a quarter of its memory.
+    One such read costs as much as reading `_SEEK_BYTES` in order. Once they have cost half of what
+    the whole range would, each further one prefetches the next `_SEEK_BYTES`. What cannot stay cached
+    would be read in vain, so the sweeps of a process cover at most a quarter of its memory.
     """
 
     def __init__(self, start: int, stop: int) -> None:

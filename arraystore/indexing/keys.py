@@ -16,6 +16,9 @@ class BadAxisError(ArrayStoreError, np.exceptions.AxisError):
     """An axis that the array does not have. It is not in `errors`, which imports no NumPy."""
 
 
+_INTP = np.dtype(np.intp)
+
+
 def parse(key: Any, shape: Shape) -> tuple[IndexMap, bool]:
     """Return the map that `key` stands for, and whether NumPy would give a scalar for it."""
     items = [_classify(item) for item in (key if isinstance(key, tuple) else (key,))]
@@ -122,6 +125,17 @@ def restating(what: str) -> Iterator[None]:
     except (TypeError, ValueError) as error:
         kind = WrongTypeError if isinstance(error, TypeError) else UsageError
         raise kind(f"{what}: {error}") from None
+
+
+def row_numbers(key: object) -> np.ndarray | None:
+    """A list or 1-D array of integers as `intp`, with its bounds unchecked. None for any other key."""
+    if type(key) is list and key and type(key[0]) is int:
+        key = index_array(key)
+    if type(key) is not np.ndarray or key.ndim != 1 or key.dtype.kind not in "iu":
+        return None
+    if key.dtype is _INTP:
+        return key
+    return key.astype(_INTP) if key.dtype.kind == "i" or key.max(initial=0) < 1 << 63 else None
 
 
 def broadcast_values(values: np.ndarray, shape: Shape) -> np.ndarray:

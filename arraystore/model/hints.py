@@ -1,6 +1,7 @@
 """What an array may tell planners and `info` about how it is stored. No read depends on it."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,9 +16,10 @@ class StorageHints:
     route = "memory"  # how `info` names the path that reads take; it is only ever displayed
     item_bytes: float | None = None  # the stored size of an element
 
-    @property
-    def shape(self) -> Shape:
-        raise NotImplementedError
+    if TYPE_CHECKING:  # A node may have it as an attribute, or as a property if it can change.
+
+        @property
+        def shape(self) -> Shape: ...
 
     def stored(self) -> tuple[Shape, np.ndarray] | None:
         """None if dense; else a grid, and the coordinates of its cells that may not be all fill."""

@@ -4,26 +4,21 @@ Nodes pickle by reference. A subclass overrides what its format can do; the rest
 """
 
 import math
-import operator
-from collections.abc import Hashable, Iterator, Mapping, Sized
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from arraystore.engines.mapped import Region
 from arraystore.errors import NoSuchMemberError, ReadOnlyError
-from arraystore.indexing.keys import checked_index, checked_indices
-from arraystore.indexing.selection import Box, Selection, boxes, grid_shape, run_shape
+from arraystore.indexing.selection import Box, Selection
 from arraystore.model import elements
 from arraystore.model.attributes import Attribute
-from arraystore.model.hints import StorageHints
 from arraystore.model.references import Reference
-from arraystore.model.runs import Runs
+from arraystore.model.shortcuts import ShortCuts
 from arraystore.storage.location import Location
 
 DEEPEST_NESTING = 200
 MOST_LINKS_IN_A_ROW = 16  # as in libhdf5
-_LENGTHS_BLOCK = 256  # elements, any of which may be large
 
 
 class SoftLink(NamedTuple):
@@ -103,11 +98,11 @@ class TypeNode(Node):
     dtype: np.dtype
 
 
-class ArrayNode(Node, StorageHints):
+class ArrayNode(Node, ShortCuts):
     """An array that can be read. A format must offer `shape`, `dtype` and `read`.
 
-    The other ways of reading are short cuts, whose defaults go through `read`. Writing, growing and
-    mapping are the protocols in `capabilities`.
+    It may also override the quicker ways of reading in `shortcuts`, and what it tells planners in
+    `hints`. Writing, growing and mapping are the protocols in `capabilities`.
     """
 
     dtype: np.dtype
@@ -128,45 +123,6 @@ class ArrayNode(Node, StorageHints):
         """The selected block, as a new contiguous array."""
         raise NotImplementedError
 
-    def region(self) -> Region | None:
-        """The elements, if they lie plainly in one file, checked to be current and all there."""
-        return None
-
-    def read_box(self, box: Box) -> np.ndarray:
-        return self.read(Selection.of_box(box))
-
-    def take(self, rows: np.ndarray) -> np.ndarray:
-        """Whole rows, from a 1-D `intp` array whose bounds have not been checked."""
-        if region := self.region():
-            return region.take(rows)
-        shape = self.shape
-        return self.read(Selection.of_rows(checked_indices(rows, shape[0]), shape))
-
-    def row(self, index: int) -> np.ndarray:
-        """One row, which is 0-d if the array is 1-D."""
-        shape = self.shape
-        index = checked_index(index, shape[0])
-        return self.read_box((slice(index, index + 1), *(slice(0, n) for n in shape[1:])))[0, ...]
-
-    def lengths(self) -> np.ndarray:
-        """The length of each ragged element, as int64 in the array's shape; of text, in bytes.
-
-        This default reads every element, a block at a time. A format that records the lengths
-        apart from the values overrides it.
-        """
-        shape = self.shape
-        found = np.zeros(shape, np.int64)
-        chunk = self.chunks or (1,) * len(shape)
-        counts = run_shape(grid_shape(shape, chunk), math.prod(chunk), _LENGTHS_BLOCK)
-        for box in boxes(shape, tuple(map(operator.mul, counts, chunk))):
-            values = self.read_box(box)
-            found[box] = np.reshape([_length(item) for item in values.flat], values.shape)
-        return found
-
-    def take_runs(self, rows: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Runs:
-        """`self[row][start:stop]` for each of some ragged rows of numbers, in a 1-D array."""
-        return Runs.of(self.take(rows), self.dtype, starts, stops)
-
     def dimension_names(self) -> list[str | None] | None:
         return None
 
@@ -176,10 +132,6 @@ class ArrayNode(Node, StorageHints):
 
     def check(self) -> None:
         """Raise for damage that reading every element would not show."""
-
-
-def _length(item: Sized) -> int:
-    return len(item.encode("utf-8", "surrogateescape") if isinstance(item, str) else item)
 
 
 class GroupNode(Node):

@@ -118,7 +118,7 @@ def test_zstd_frame_without_a_size_decodes_whole_or_not_at_all(size, checksum):
 
 
 def test_zstd_frame_without_a_size_cannot_expand_past_the_limit(monkeypatch):
-    monkeypatch.setattr(codecs, "LARGEST_RAGGED_CHUNK", 1000)
+    monkeypatch.setattr(codecs.zstd, "LARGEST_RAGGED_CHUNK", 1000)
     with pytest.raises(ValueError, match="expands past 1000"):
         Chain([Zstd()]).decode_ragged([streamed(bytes(1 << 20))])
 

@@ -1,61 +1,18 @@
-"""Byte-to-byte codecs that release the GIL, and chains of them.
+"""Zstandard: one frame at a time, or many small ones in one call."""
 
-A decoder is told the size to expect and never allocates more, so a damaged or hostile chunk
-cannot exhaust memory. Where the size is unknown (chunks of variable-length items) the bound is
-`LARGEST_RAGGED_CHUNK`. Every failure is a `ValueError`; the caller adds the file's name.
-"""
-
-import functools
-import importlib
-import itertools
-import struct
 import threading
-import zlib
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from arraystore.forking import fork_safe_lock
+from arraystore.engines.codecs.base import LARGEST_RAGGED_CHUNK, Codec, check_size
+from arraystore.forking import imported
 from arraystore.storage.file import Buffer
-from arraystore.units import GIB, KIB
+from arraystore.units import KIB
 
-LARGEST_RAGGED_CHUNK = GIB
-_SMALL_CHUNK = 32 * KIB
 _LARGE_CHUNK = 256 * KIB
 
 _local = threading.local()
-# A fork waits for an import under way, since the child would wait for it for ever.
-_importing = fork_safe_lock()
-
-
-@functools.cache
-def imported(name: str) -> Any:
-    """Each is imported on first use, to start quickly."""
-    with _importing:
-        return importlib.import_module(name)
-
-
-class Codec:
-    """One step of a chain."""
-
-    # The bytes that encoding adds, or None for a compressor.
-    overhead: int | None = None
-
-    def encode(self, data: Buffer) -> Buffer:
-        raise NotImplementedError
-
-    def decode(self, data: Buffer, size: int | None, out: np.ndarray | None) -> Buffer:
-        """Decode to `size` bytes. The result may be `out`, if that is given, or a new buffer."""
-        raise NotImplementedError
-
-
-def _checked_size(declared: int | None, size: int | None) -> None:
-    if size is None and (declared is None or declared > LARGEST_RAGGED_CHUNK):
-        raise ValueError(f"it declares {declared} bytes; the limit is {LARGEST_RAGGED_CHUNK}")
-    if size is not None and declared not in (size, None):
-        raise ValueError(f"it holds {declared} bytes where {size} are expected")
 
 
 def zstd_header(frame: Buffer) -> tuple[int, int | None]:
@@ -81,7 +38,7 @@ def _frame_end(data: Buffer) -> int | None:
     return end if is_last and end <= len(data) else None
 
 
-def _can_join(chunk: Buffer) -> bool:
+def can_join(chunk: Buffer) -> bool:
     """Whether a chunk may be decoded with the next one straight after it.
 
     libzstd holds each frame to the size that it declares, and refuses output that does not fit.
@@ -103,7 +60,7 @@ class Zstd(Codec):
         declared = zstd_header(data)[1]
         if declared is None:
             return self._decode_unsized(data, size, out)
-        _checked_size(declared, size)
+        check_size(declared, size)
         if out is None:
             out = np.empty(declared, np.uint8)
         if declared >= _LARGE_CHUNK and _frame_end(data) == len(data):
@@ -128,7 +85,7 @@ class Zstd(Codec):
                     raise ValueError(f"it expands past {limit} bytes")
         except library.ZstdError as error:
             raise ValueError(str(error)) from None
-        _checked_size(len(decoded), size)
+        check_size(len(decoded), size)
         if out is None:
             return decoded
         out[:] = np.frombuffer(decoded, np.uint8)
@@ -162,224 +119,3 @@ class Zstd(Codec):
         except RuntimeError as error:
             raise ValueError(str(error)) from None
         return out
-
-
-@dataclass(frozen=True)
-class Deflate(Codec):
-    """Deflate in a zlib wrapper (HDF5's "gzip") or a gzip one (Zarr's). Both carry a checksum."""
-
-    level: int = 4
-    wrapper: str = "zlib"
-
-    def encode(self, data: Buffer) -> Buffer:
-        return getattr(imported("deflate"), f"{self.wrapper}_compress")(data, self.level)
-
-    def decode(self, data: Buffer, size: int | None, out: np.ndarray | None) -> Buffer:
-        library = imported("deflate")
-        try:
-            if size is not None:
-                return getattr(library, f"{self.wrapper}_decompress")(data, size)
-            stream = zlib.decompressobj(15 if self.wrapper == "zlib" else 31)
-            decoded = stream.decompress(data, LARGEST_RAGGED_CHUNK)
-            if stream.eof:
-                return decoded
-        except (library.DeflateError, zlib.error):
-            pass
-        raise ValueError("its gzip data is corrupt, or expands past the chunk's size")
-
-
-@dataclass(frozen=True)
-class Blosc(Codec):
-    compressor: str = "lz4"
-    level: int = 5
-    shuffle: int = 1
-    itemsize: int = 1
-
-    def encode(self, data: Buffer) -> Buffer:
-        name = self.compressor.encode()
-        blosc = imported("numcodecs.blosc")
-        return blosc.compress(data, name, self.level, self.shuffle, 0, self.itemsize)
-
-    def decode(self, data: Buffer, size: int | None, out: np.ndarray | None) -> Buffer:
-        # Blosc trusts its header, and would read past the end of a chunk that is cut short.
-        if len(data) < 16 or struct.unpack_from("<I", data, 12)[0] > len(data):
-            raise ValueError("its Blosc data is cut short")
-        _checked_size(struct.unpack_from("<I", data, 4)[0], size)
-        try:
-            decoded = imported("numcodecs.blosc").decompress(data, out)
-        except RuntimeError as error:
-            raise ValueError(str(error)) from None
-        return decoded if out is None else out
-
-
-@dataclass(frozen=True)
-class Shuffle(Codec):
-    """HDF5's byte shuffle, as one NumPy copy for each byte plane."""
-
-    itemsize: int
-    overhead = 0
-
-    def encode(self, data: Buffer) -> Buffer:
-        return self._move(data, None, to_planes=True)
-
-    def decode(self, data: Buffer, size: int | None, out: np.ndarray | None) -> Buffer:
-        _checked_size(len(data), size)
-        return self._move(data, out, to_planes=False)
-
-    def _move(self, data: Buffer, out: np.ndarray | None, to_planes: bool) -> np.ndarray:
-        source = np.frombuffer(data, np.uint8)
-        out = np.empty_like(source) if out is None else out
-        count = len(source) // self.itemsize
-        end = count * self.itemsize
-        packed, spread = (source, out) if to_planes else (out, source)
-        columns = packed[:end].reshape(count, self.itemsize).T
-        planes = spread[:end].reshape(self.itemsize, count)
-        target, origin = (planes, columns) if to_planes else (columns, planes)
-        if to_planes or self.itemsize > 16:
-            target[...] = origin
-        else:  # left to itself, NumPy would run its inner loop over the few bytes of one item
-            for plane in range(self.itemsize):
-                target[plane] = origin[plane]
-        out[end:] = source[end:]
-        return out
-
-
-class _Checksum(Codec):
-    overhead = 4
-
-    def digest(self, data: Buffer) -> bytes:
-        raise NotImplementedError
-
-    def accepts(self, digest: bytes, stored: bytes) -> bool:
-        return digest == stored
-
-    def encode(self, data: Buffer) -> Buffer:
-        return b"".join((data, self.digest(data)))
-
-    def decode(self, data: Buffer, size: int | None, out: np.ndarray | None) -> Buffer:
-        view = memoryview(data)
-        if len(view) < 4 or not self.accepts(self.digest(view[:-4]), bytes(view[-4:])):
-            raise ValueError("its checksum does not match")
-        return view[:-4]
-
-
-@dataclass(frozen=True)
-class Crc32c(_Checksum):
-    def digest(self, data: Buffer) -> bytes:
-        # google-crc32c before 1.9 takes only `bytes` and NumPy arrays.
-        return struct.pack("<I", imported("google_crc32c").value(np.frombuffer(data, np.uint8)))
-
-
-@dataclass(frozen=True)
-class Fletcher32(_Checksum):
-    def digest(self, data: Buffer) -> bytes:
-        raw, width = np.frombuffer(data, np.uint8), 256
-        count = (len(raw) + 1) // 2
-        words = np.zeros(-(-count // width) * width, ">u2")
-        # Leading zeros change neither sum, so pad in front up to whole lines.
-        words[len(words) - count :].view(np.uint8)[: len(raw)] = raw
-        lines = words.reshape(-1, width)
-        by_line, by_column = lines.sum(1, np.uint32), lines.sum(0, np.uint64)
-        if not by_line.any():
-            return bytes(4)
-        later_lines = np.arange(len(lines) - 1, -1, -1) % 65535
-        first = int(by_column.sum())
-        second = width * int(((by_line % 65535) * later_lines).sum())
-        second += int((by_column % 65535 * np.arange(width, 0, -1, dtype=np.uint64)).sum())
-        return struct.pack("<HH", (first - 1) % 65535 + 1, (second - 1) % 65535 + 1)
-
-    def accepts(self, digest: bytes, stored: bytes) -> bool:
-        # HDF5 before 1.6.3 swapped the bytes of each half, and libhdf5 still accepts that.
-        return stored in (digest, bytes(digest[i] for i in (1, 0, 3, 2)))
-
-
-class Skipping(bytes):
-    """A stored chunk to which some steps were not applied: those whose bit is set in `mask`."""
-
-    mask: int
-
-
-class Chain:
-    """Codecs in the order in which they encode. At most one of them compresses."""
-
-    def __init__(self, steps: Sequence[Codec] = ()) -> None:
-        self.steps = tuple(steps)
-        self._joinable = len(steps) == 1 and isinstance(steps[0], Zstd)
-
-    @classmethod
-    def of(cls, steps: Sequence[Codec | None]) -> "Chain | None":
-        """The chain, or None if a step is unknown or the sizes between steps cannot be known."""
-        known = [step for step in steps if step is not None]
-        understood = len(known) == len(steps) and sum(s.overhead is None for s in known) < 2
-        return cls(known) if understood else None
-
-    def encode(self, data: Buffer) -> Buffer:
-        for step in self.steps:
-            data = step.encode(data)
-        return data
-
-    def encode_rows(self, rows: np.ndarray) -> list[Buffer]:
-        """Encode each row of a 2-D array of bytes."""
-        first = self.steps[0] if self._joinable else None
-        if isinstance(first, Zstd) and len(rows) > 1 and rows.shape[1] < _SMALL_CHUNK:
-            return first.encode_rows(rows)
-        return list(map(self.encode, rows))
-
-    def decode(self, data: Buffer, size: int | None, out: np.ndarray | None = None) -> Buffer:
-        if self._joinable and type(data) is not Skipping:
-            return self.steps[0].decode(data, size, out)
-        mask = data.mask if isinstance(data, Skipping) else 0
-        plan: list[tuple[Codec, int | None]] = []
-        expected = size
-        for place, step in enumerate(self.steps):
-            if not mask >> place & 1:
-                plan.append((step, expected))
-                known = expected is not None and step.overhead is not None
-                expected = expected + step.overhead if known else None  # type: ignore[operator]
-        while plan:
-            step, expected = plan.pop()
-            data = step.decode(data, expected, None if plan else out)
-        if size is not None:
-            _checked_size(len(data), size)
-        if out is not None and data is not out:
-            out[:] = np.frombuffer(data, np.uint8)
-        return data
-
-    def decode_into(self, chunks: Sequence[Any], out: np.ndarray) -> None:
-        """Decode each chunk into one row of a 2-D array of bytes."""
-        size = out.shape[1]
-        if self._joinable and size < _SMALL_CHUNK and set(map(type, chunks)) == {bytes}:
-            length, declared = zstd_header(chunks[0])
-            header = chunks[0][:length]
-            alike = declared == size and all(
-                map(bytes.startswith, chunks, itertools.repeat(header))
-            )
-            # The flag for a checksum is in the header that they share. A lone chunk has no neighbour.
-            if alike and (header[4] & 4 or len(chunks) == 1 or all(map(_can_join, chunks))):
-                Zstd.decode_joined(b"".join(chunks), out.reshape(-1))
-                return
-        for chunk, row in zip(chunks, out, strict=True):
-            self.decode(chunk, size, row)
-
-    def has_checksums(self, chunks: Sequence[Buffer]) -> bool:
-        """Whether decoding these chunks proves that they are as they were written."""
-        if self._joinable:
-            return all(len(chunk) > 4 and chunk[4] & 4 for chunk in chunks)
-        return any(isinstance(step, Deflate | _Checksum) for step in self.steps)
-
-    def are_plain_and_sound(self, chunks: Sequence[Any]) -> bool:
-        """Whether each chunk is its own contents, followed by a CRC32C that matches."""
-        if self.steps != (Crc32c(),) or set(map(type, chunks)) != {bytes}:
-            return False
-        # Any message that ends with its own CRC32C has this one.
-        return set(map(imported("google_crc32c").value, chunks)) == {0x48674BC7}
-
-    def decode_ragged(self, chunks: Sequence[Any]) -> list[Buffer]:
-        """Decode chunks of unknown size."""
-        if self._joinable and len(chunks) > 1:
-            sizes = [zstd_header(chunk)[1] or LARGEST_RAGGED_CHUNK for chunk in chunks]
-            if sum(sizes) < LARGEST_RAGGED_CHUNK and all(map(_can_join, chunks)):
-                joined = Zstd.decode_joined(b"".join(chunks), np.zeros(sum(sizes), np.uint8))
-                view, ends = joined.data, np.cumsum(sizes).tolist()
-                return [view[end - size : end] for end, size in zip(ends, sizes, strict=True)]
-        return [self.decode(chunk, None) for chunk in chunks]

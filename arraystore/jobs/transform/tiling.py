@@ -15,7 +15,7 @@ from arraystore.jobs.transform.splitting import COPIES_IN_FUNC, Grid
 from arraystore.model import sizes
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.tree import Tree
-from arraystore.units import KIB, MIB, whole
+from arraystore.units import KIB, MIB, checked_int
 
 _FAIR_WORK = 1.35  # what halos may multiply the work by, for the sake of smaller tiles
 MUCH_WORK = 2  # past which the user is told
@@ -50,7 +50,7 @@ def per_axis(given: Any, axes: Shape, what: str, least: int) -> Shape:
         raise UsageError(
             f"{what}={given} must be one number, or one for each of the split axes {axes}"
         )
-    return tuple(whole(number, what, least) for number in numbers)
+    return tuple(checked_int(number, what, least) for number in numbers)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engines.codecs import imported
 from arraystore.errors import (
     ArrayStoreError,
     DamagedError,
@@ -15,6 +14,7 @@ from arraystore.errors import (
     interpreting,
     storage_error,
 )
+from arraystore.forking import imported
 from arraystore.formats.zarr.arrays import layout
 from arraystore.formats.zarr.documents import Document
 from arraystore.indexing.selection import (
