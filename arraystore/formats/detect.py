@@ -1,41 +1,43 @@
 """Tell what a path holds by its contents, and open it."""
 
 import os
+from collections.abc import Iterator
+from typing import cast
 
-from arraystore.errors import (
-    DamagedError,
-    NoSuchFileError,
-    ReadOnlyError,
-    StaleError,
-    UnknownFormatError,
-    UsageError,
-)
-from arraystore.formats import npy
-from arraystore.formats.zarr import documents, group
+from arraystore.errors import DamagedError, NoSuchFileError, StaleError, UnknownFormatError
+from arraystore.forking import imported
+from arraystore.formats.opener import Opener, Request
+from arraystore.formats.suffixes import FORMATS
 from arraystore.model.nodes import Node
 from arraystore.storage.backends import locate, spelled
 from arraystore.storage.location import STAGING_SUFFIX, Location
 
-_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
+def _openers() -> Iterator[tuple[str, Opener]]:
+    return ((kind, cast(Opener, imported(f.opener))) for kind, f in FORMATS.items() if f.opener)
 
 
 def kind_of(path: Location) -> str | None:
-    """One of "zarr", "npy", "hdf5" and "parquet", or None."""
-    if path.is_dir():
-        return "zarr" if documents.metadata_file(path) else None
-    if not path.exists():
+    """The key in `FORMATS` of the first format that recognises the contents."""
+    is_directory = path.is_dir()
+    if not is_directory and not path.exists():
         raise NoSuchFileError(f"no such file or directory: {path}")
-    file = path.open()
-    size = file.size
-    start = file.read(0, min(8, size))
-    if start.startswith(npy.MAGIC):
-        return "npy"
-    offset = 0
-    while offset + 8 <= size:  # a user block may come first: 512 bytes, doubled any number of times
-        if file.read(offset, 8) == _HDF5_SIGNATURE:
-            return "hdf5"
-        offset = max(512, 2 * offset)
-    return "parquet" if start.startswith(b"PAR1") else None
+    file = None if is_directory else path.open()
+    return next((kind for kind, opener in _openers() if opener.recognises(path, file)), None)
+
+
+def ensure_flushed(path: Location) -> None:
+    """Before a job reads a file, see that it holds all that its writers have written, or refuse it."""
+    for _, opener in _openers():
+        if check := getattr(opener, "ensure_flushed", None):
+            check(path)
+
+
+def refuse_if_open_for_writing(path: Location) -> None:
+    """Before a job replaces a file, see that no other program's later writes would be lost."""
+    for _, opener in _openers():
+        if check := getattr(opener, "refuse_if_open_for_writing", None):
+            check(path)
 
 
 def open_given(given: str | os.PathLike[str], **options: bool) -> Node:
@@ -44,22 +46,14 @@ def open_given(given: str | os.PathLike[str], **options: bool) -> Node:
 
 
 def open_path(
-    path: Location,
-    named: Location | None = None,
-    *,
-    writable: bool = False,
-    use_map: bool = True,
-    fill_missing: bool = False,
-    follow_external: bool = False,
-    staged: bool = False,
+    path: Location, named: Location | None = None, *, staged: bool = False, **options: bool
 ) -> Node:
+    """Open a path with the options of a `Request`. Only a job may open its own `staged` output."""
     if not staged and f"{STAGING_SUFFIX}/" in f"{path}/":
         raise DamagedError(f"{path} belongs to a job that has not finished; run that job again")
     before = _version(path)
     try:
-        return _open(
-            documents.Store(path, writable, use_map, fill_missing, follow_external), named or path
-        )
+        return _open(Request(path, named or path, **options))
     except (DamagedError, UnknownFormatError):
         if before is None or _version(path) != before:
             raise StaleError(
@@ -79,26 +73,13 @@ def _version(path: Location) -> tuple[int | str, int] | None:
     return status.identity, status.status_changed if path.is_dir() else 0
 
 
-def _open(store: documents.Store, named: Location) -> Node:
-    path, writable, use_map, _, follow_external = store
-    kind = kind_of(path)
-    if kind == "zarr":
-        return group.open_directory(store)
-    if kind == "npy":
-        return npy.open_npy(path, writable=writable, use_map=use_map)
-    if kind == "parquet":
-        raise UsageError(f"{path} is a Parquet file, which cannot be opened in place; convert it")
-    if kind is None and path.is_dir():
+def _open(request: Request) -> Node:
+    path = request.path
+    if kind := kind_of(path):
+        return next(opener for known, opener in _openers() if known == kind).open_node(request)
+    if path.is_dir():
         raise DamagedError(f"{path} is not HDF5, .npy or Zarr: it is a directory without zarr.json")
-    if kind is None:
-        raise UnknownFormatError(
-            f"{path} is not a supported format: it is not HDF5, .npy or Zarr. convert also takes "
-            "Parquet, files named .csv, .tsv or .txt, and an iterator of batches from any reader"
-        )
-    if writable:
-        raise ReadOnlyError(
-            f"{path} is HDF5, which is only read in place; convert it to a store first"
-        )
-    from arraystore.formats.hdf5.group import open_file
-
-    return open_file(named, follow_external, use_map)
+    raise UnknownFormatError(
+        f"{path} is not a supported format: it is not HDF5, .npy or Zarr. convert also takes "
+        "Parquet, files named .csv, .tsv or .txt, and an iterator of batches from any reader"
+    )

@@ -18,6 +18,7 @@ from arraystore.errors import (
     UnsupportedError,
     interpreting,
 )
+from arraystore.formats.opener import Request
 from arraystore.indexing.maps import IndexMap, Stride
 from arraystore.indexing.selection import Selection, Shape
 from arraystore.model import dtypes
@@ -191,8 +192,12 @@ class NpyArray(ArrayNode):
         return self.region().file.current_size()
 
 
-def open_npy(path: Location, *, writable: bool, use_map: bool) -> ArrayNode:
-    node = NpyArray(path, writable=writable, use_map=use_map)
+def recognises(path: Location, file: File | None) -> bool:
+    return file is not None and file.read_some(0, len(MAGIC)) == MAGIC
+
+
+def open_node(request: Request) -> ArrayNode:
+    node = NpyArray(request.path, writable=request.writable, use_map=request.use_map)
     if not node.header.fortran:
         return node
     shape = node.header.shape

@@ -17,7 +17,6 @@ from arraystore.caching import cached_property
 from arraystore.errors import DamagedError, NoSuchFileError, StaleError, UnsupportedError, warn
 from arraystore.formats.hdf5 import library, sharing, values
 from arraystore.formats.hdf5.places import Place
-from arraystore.formats.hdf5.sharing import refuse_if_open_for_writing as refuse_if_open_for_writing
 from arraystore.indexing.selection import Shape
 from arraystore.model.nodes import GroupNode
 from arraystore.model.references import LOST, UNNAMED, Reference, is_unnamed

@@ -19,19 +19,20 @@ _FIRST_PROCESS = os.getpid()
 _SWMR_WRITE = 4  # among the consistency flags, which are byte 11 of a version 3 superblock
 
 
-def _superblock(file: File) -> bytes:
+def superblock(file: File) -> bytes:
     """The first 12 bytes of the superblock, or none if this is not an HDF5 file."""
     offset = 0
-    while offset + 12 <= file.size:  # a user block may come first
-        if (start := file.read(offset, 12)).startswith(_SIGNATURE):
+    # A user block may come first: 512 bytes, doubled any number of times.
+    while offset + 8 <= file.size:
+        if (start := file.read_some(offset, 12)).startswith(_SIGNATURE):
             return start
         offset = max(512, 2 * offset)
     return b""
 
 
 def in_swmr_mode(file: File) -> bool:
-    start = _superblock(file)
-    return bool(start and start[8] >= 3 and start[11] & _SWMR_WRITE)
+    start = superblock(file)
+    return bool(len(start) == 12 and start[8] >= 3 and start[11] & _SWMR_WRITE)
 
 
 def _opened(path: Location) -> File | None:
@@ -60,7 +61,7 @@ def refuse_if_open_for_writing(path: Location) -> None:
 
 def ensure_flushed(path: Location) -> None:
     """Before reading an HDF5 file, refuse another process's writer, and flush our own h5py's."""
-    if not (file := _opened(path)) or not file.is_locked() or not _superblock(file):
+    if not (file := _opened(path)) or not file.is_locked() or not superblock(file):
         return
     _refuse_other_process(file)
     # A forked child must not flush what it inherited: that would write its parent's old metadata.

@@ -4,11 +4,14 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import NoReturn
 from urllib.parse import unquote
 
-from arraystore.errors import UnsupportedError, naming
+from arraystore.errors import UnsupportedError, UsageError, naming
 from arraystore.formats import detect
+from arraystore.formats.opener import Request
 from arraystore.formats.suffixes import named_kind
+from arraystore.storage.file import File
 from arraystore.storage.location import Location
 
 _KINDS = {"csv": "CSV", "tsv": "CSV", "txt": "plain text", "parquet": "Parquet"}
@@ -25,6 +28,16 @@ _TABLE_FILES = {
     "DuckLake": r"/ducklake-[-0-9a-f]{36}(-delete)?\.parquet$",
     "Hive ACID": r"/(base|(delete_)?delta_\d{7,})_\d{7,}(_v?\d+)*/[^/]+$",
 }
+
+
+def recognises(path: Location, file: File | None) -> bool:
+    return file is not None and file.read_some(0, 4) == b"PAR1"
+
+
+def open_node(request: Request) -> NoReturn:
+    raise UsageError(
+        f"{request.path} is a Parquet file, which cannot be opened in place; convert it"
+    )
 
 
 def kind_of(path: Location) -> str | None:

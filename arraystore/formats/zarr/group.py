@@ -70,21 +70,6 @@ def open_node(store: Store, directory: Location, name: str, top: GroupNode | Non
     return (ZarrType if "dtype" in own else ZarrGroup)(document, name, top)
 
 
-def open_directory(store: Store) -> Node:
-    """Open what lies at `store.root`. Part of a store of ours is opened through its root."""
-    node = open_node(store, store.root, "/", None)
-    assert isinstance(node, StoredNode)
-    own, parent = documents.private(node.document.current()), store.root.parent
-    if "id" not in own or own.get("top") or not (parent / "zarr.json").exists():
-        return node
-    group = open_directory(store._replace(root=parent))
-    if not isinstance(group, ZarrGroup):
-        return node
-    inner = store.root.name
-    name = next((n for n, d in group._current().directories.items() if d == inner), inner)
-    return group._child(name) or node
-
-
 class ZarrType(StoredNode, TypeNode):
     def __init__(self, document: Document, name: str, top: GroupNode | None) -> None:
         super().__init__(document, name, top)
@@ -202,6 +187,11 @@ class ZarrGroup(StoredNode, GroupNode):
             if self._directory(name):
                 raise
             return None  # it has just been deleted
+
+    def member_in(self, directory: str) -> Node | None:
+        """The member whose directory has this name."""
+        known = self._current().directories.items()
+        return self._child(next((name for name, inner in known if inner == directory), directory))
 
     def _stored_at(self, path: str) -> Node | None:
         node: Node | None = self.root()

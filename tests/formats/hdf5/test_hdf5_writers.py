@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import arraystore as ars
-from arraystore.formats.hdf5.file import refuse_if_open_for_writing
+from arraystore.formats.detect import refuse_if_open_for_writing
 from arraystore.storage.backends import locate
 
 SERVER = """
