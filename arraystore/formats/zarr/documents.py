@@ -3,6 +3,7 @@
 A `Document` also guards against replacement. It remembers the random id of the node that it was
 opened on, and which directory that was, since a copy has the same id. Whoever opens another file
 of the node calls `confirm` afterwards. If both are still the same, that file belongs to the node.
+Another directory is accepted only if it holds a later generation of the node, as `growth` makes.
 """
 
 import base64
@@ -26,6 +27,7 @@ from arraystore.formats.zarr import consolidated
 from arraystore.formats.zarr.metadata import (
     FORMAT_VERSION,
     Json,
+    generation,
     metadata_file,
     parse,
     private,
@@ -73,6 +75,7 @@ class Document:
         self._loaded: tuple[bytes, Json] = (b"", {})
         self.token: Any = None
         self._directory: DirectoryId | None = None
+        self._generation = 0
         self._load()
         self.confirm()  # The directory may have been swapped after its metadata was opened.
 
@@ -112,7 +115,9 @@ class Document:
         known = self._directory or found
         if found != known:
             if is_held or (known.device and known.device == found.device):
-                raise self._stale()
+                successor = self._interpret(parse(read_raw(file), self.path))
+                if generation(successor) <= self._generation:
+                    raise self._stale()
             self._loaded = (b"", {})
         self._directory = found
         return found
@@ -140,8 +145,15 @@ class Document:
             if self.token is None:
                 raise
             raise self._stale() from None
-        with naming(self.directory):
-            found = self._check_directory(file, held is not None)
+        try:
+            with naming(self.directory):
+                found = self._check_directory(file, held is not None)
+        except StaleError:
+            if file.still_named():
+                raise
+            if held is not None:
+                self._open.keep(0, held)
+            return self._load()  # The directory was swapped after this file was opened.
         raw = read_raw(file)
         known, document = self._loaded
         if raw != known or not document:
@@ -149,7 +161,7 @@ class Document:
         token = private(document).get("id") or found.inode
         if self.token not in (None, token):
             raise self._stale()
-        self.token, self._loaded = token, (raw, document)
+        self.token, self._loaded, self._generation = token, (raw, document), generation(document)
         self._open.keep(0, (file, document))
         return document
 
@@ -238,9 +250,9 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def keep_blob(data: bytes, directory: Location) -> Any:
+def keep_blob(data: bytes, directory: Location, largest_inline: int = LARGEST_INLINE) -> Any:
     """A JSON record of some bytes: base64, or for many the name of a side file that has them."""
-    if len(data) <= LARGEST_INLINE:
+    if len(data) <= largest_inline:
         return base64.b64encode(data).decode()
     if len(data) > LARGEST_SIDE_FILE:
         raise UnsupportedError(

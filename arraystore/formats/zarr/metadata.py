@@ -44,6 +44,12 @@ def private(document: Json) -> Json:
     return holder.get(key, {})
 
 
+def generation(document: Json) -> int:
+    """How many times files have been appended to the store since it got this node."""
+    number = private(document).get("generation", 0)
+    return number if type(number) is int else 0
+
+
 def ensure_private(document: Json) -> Json:
     holder, key = _holder(document)
     return holder.setdefault(key, dict(EXTENSION))

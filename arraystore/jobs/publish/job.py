@@ -19,6 +19,7 @@ from arraystore.jobs.runtime.budget import Budget
 from arraystore.jobs.runtime.journal import Journal
 from arraystore.jobs.runtime.runner import Runner
 from arraystore.storage import signatures
+from arraystore.storage.file import Status
 from arraystore.storage.location import Location, Staging
 
 # Builds the output in a work directory. Returns its path, and the files yet to be synced.
@@ -36,6 +37,11 @@ class Inputs:
         self.paths = paths
         self._ensure_flushed()
         self._signatures = signatures.take(paths or ())
+
+    def signatures(self) -> dict[Location, Status]:
+        """Those of the files that exist."""
+        pairs = zip(self.paths or (), self._signatures, strict=True)
+        return {path: signature for path, signature in pairs if signature is not None}
 
     def _ensure_flushed(self) -> None:
         """What an HDF5 writer has yet to flush changes no signature."""

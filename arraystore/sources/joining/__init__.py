@@ -28,14 +28,13 @@ def join(
     path_filter: PathFilter | None = None,
     along: Along = None,
     *,
-    onto_first: bool = False,
+    onto: Tree | None = None,
     left_out: Collection[str] = (),
 ) -> Node:
     """Join the parts, or raise an error that lists every mismatch. It warns at most once.
 
-    With `onto_first`, the first part is a tree that is to grow, so its times keep their units. If
-    its name is "", the parts that it records keep their names. What is new in each `Joined` array
-    is then `parts[1:]`. `left_out` has the paths that lie outside all parts, for the warning.
+    `onto` is an earlier join, which comes first and whose parts keep their names. `left_out`
+    has the paths that lie outside all parts, for the warning.
     """
     path_filter, report = path_filter or PathFilter(), Report()
     column: Column | None = None
@@ -44,7 +43,12 @@ def join(
         named = list(named)
         for _, node in named:  # so that a pattern means the same in every part
             path_filter.look_up_names(node)
-    for number, (name, node) in enumerate(named):
+    if onto is not None:
+        report.has_earlier = True
+        report.names.append(str(onto.root.node.label))
+        column = Column("/", onto.root, axes_of(onto, along, report.names[0]))
+        column.add(0, onto.root)
+    for number, (name, node) in enumerate(named, len(report.names)):
         report.names.append(name)
         if layout is None or (root := layout.survey(node)) is None:
             tree = Tree(node, path_filter)
@@ -52,7 +56,7 @@ def join(
             report.problems += [f"{path} in {name}: {problem}" for path, problem in tree.problems]
             if column is None and not report.problems:
                 column = Column("/", root, axes_of(tree, along, name))
-            if number == onto_first and column is not None:
+            if number == report.has_earlier and column is not None:
                 layout = _layout(tree, path_filter, column)
         if column is not None and not report.problems:
             column.add(number, root)
@@ -60,7 +64,7 @@ def join(
         raise UsageError("there is nothing to join: no parts were given")
     report.refuse_problems()
     assert column is not None
-    joined = build(column, report, onto_first)
+    joined = build(column, report)
     report.warn(left_out)
     return joined
 

@@ -38,10 +38,10 @@ class _JoinedGroup(MemoryGroup):
         return dict(self._origin)
 
 
-def build(root: Column, report: Report, keep_units: bool) -> Node:
-    builder = _Builder(report, keep_units)
+def build(root: Column, report: Report) -> Node:
+    builder = _Builder(report)
     if root.array is not None:
-        series.rebase_times(root, report, keep_units)
+        series.rebase_times(root, report)
     joined = builder.build(root, {})
     builder.check_dimensions()
     report.refuse_problems()
@@ -56,8 +56,8 @@ def build(root: Column, report: Report, keep_units: bool) -> Node:
 
 
 class _Builder:
-    def __init__(self, report: Report, keep_units: bool) -> None:
-        self.report, self._keep_units = report, keep_units
+    def __init__(self, report: Report) -> None:
+        self.report = report
         self.arrays: dict[str, ArrayColumn] = {}  # the joined ones, by path
         self.lengths: dict[str, np.ndarray] = {}  # of those, in each part
         self.linked: list[Joined | Shared] = []  # those that name other objects of the tree
@@ -76,7 +76,7 @@ class _Builder:
             return self._array(column, column.array, shared, own, inherited)
         if not isinstance(first.node, GroupNode):
             return first.node
-        series.rebase_times(column, report, self._keep_units)
+        series.rebase_times(column, report)
         group, before = _JoinedGroup(shared, first), len(self.arrays)
         for name, member in column.members.items():
             if (entry := self.build(member, inherited | own)) is not None:
@@ -175,6 +175,7 @@ class _Builder:
         names, key = self.report.names, tuple(map(id, own.values()))
         if key not in self._texts:  # Most arrays have only their groups' attributes.
             self._texts[key] = attributes.of_each_part(own, len(names))
+        names = ["", *names[1:]] if self.report.has_earlier else names
         if not array.inner:
             return parts.record(names, joined.edges, self._texts[key], joined.axis)
         found, edges = [], joined.edges.tolist()

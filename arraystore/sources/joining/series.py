@@ -18,7 +18,7 @@ _DECODE = (
 )
 
 
-def rebase_times(group: Column, report: Report, keep_units: bool) -> None:
+def rebase_times(group: Column, report: Report) -> None:
     """Where the times in a group's columns differ in their units, change the columns to agree.
 
     The first part's units are taken if every time fits them exactly, and else the longest unit
@@ -36,7 +36,7 @@ def rebase_times(group: Column, report: Report, keep_units: bool) -> None:
         bounds = [group.members.get(name) for name in named if isinstance(name, str)]
         family = [column, *(c for c in bounds if c and c is not column and _is_plain_series(c))]
         try:
-            _rebase(family, list(map(str, each)), report.names, keep_units)
+            _rebase(family, list(map(str, each)), report.names)
         except UsageError as error:
             report.problems.append(f"{column.path}: {error}")
             report.advice.append(_DECODE)
@@ -52,9 +52,9 @@ def _is_plain_series(column: Column) -> bool:
     return not packed and all(node.dtype.kind in "iuf" for node in array.nodes)
 
 
-def _rebase(family: list[Column], units: list[str], names: list[str], keep_units: bool) -> None:
+def _rebase(family: list[Column], units: list[str], names: list[str]) -> None:
     calendar, errors = times.calendar_name(family[0].value("calendar", 0)), []
-    for target in [units[0], *([] if keep_units else times.finer_units(units[0]))]:
+    for target in [units[0], *times.finer_units(units[0])]:
         try:
             found = [_rebased(column, units, target, calendar, names) for column in family]
         except UsageError as error:
@@ -127,6 +127,8 @@ def check_order(column: Column, report: Report) -> None:
             if behind or (values[1:] < values[:-1]).any():
                 odd[part] = None
             latest, is_start = values[-1], False
+    if report.has_earlier:  # Its own times were reported when they were joined.
+        odd.pop(report.names[0], None)
     if odd:
         report.doubts.append(
             f"the times of {column.path} overlap or run backwards in {some(odd)}; check the order "

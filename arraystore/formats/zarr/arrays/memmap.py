@@ -174,6 +174,16 @@ def set_length(
     file.write(0, npy.header_bytes(shape, layout.dtype))
 
 
+def make_room(region: Region, layout: Layout, length: int) -> None:
+    """Move the index out of the way of rows up to `length`, which `set_length` may declare later.
+
+    Until then the file is still a valid shard for the metadata as it is.
+    """
+    shape = (length, *layout.shape[1:])
+    grown = Region(region.file, region.offset, shape, layout.dtype, use_map=False)
+    _move_index(grown, layout, layout.coder.shape[0], layout.shards[0])
+
+
 def _move_index(grown: Region, layout: Layout, height: int, capacity: int) -> int:
     """Write a new index past the end, unless the old one still serves. Return the file's size."""
     file, chunk_bytes = grown.file, height * grown.row_bytes
