@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from arraystore.errors import WrongTypeError, warn
-from arraystore.indexing.selection import Box, Selection
+from arraystore.indexing.selection import Box
 from arraystore.jobs.reduce.folding import in_order
 from arraystore.jobs.runtime.budget import Budget, default_memory
 from arraystore.jobs.runtime.tasks import Task, TaskResult
-from arraystore.jobs.transform.splitting import COPIES_IN_FUNC
+from arraystore.jobs.transform.splitting import block_cost, read_blocks
 from arraystore.jobs.transform.tiling import MUCH_WORK, Tiling, checked_axes
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.source import Source, fields_of
@@ -49,8 +49,7 @@ def reduce(
     block_memory = default_memory() if memory is None else budget.memory
     tiling = Tiling.plan(arrays, axes, (0,) * len(axes), None, block, block_memory)
     cell = tiling.cell_bytes(arrays)
-    size = cell * tiling.largest
-    cost = min(COPIES_IN_FUNC * size, max(budget.memory, 2 * size))
+    cost = block_cost(cell * tiling.largest, budget.memory)
     budget.require(cost, "one block")
     if block is None and (times := max(map(tiling.decodings, arrays))) > MUCH_WORK:
         warn(
@@ -80,9 +79,9 @@ def _call(
     number: int,
     inputs: Mapping[str | None, tuple[ArrayNode, Box]],
 ) -> TaskResult:
-    given = {name: node.read(Selection.of_box(box)) for name, (node, box) in inputs.items()}
+    given = read_blocks(inputs)
     try:
-        return TaskResult(payload=func(given.get(None, given)))
+        return TaskResult(payload=func(given))
     except Exception as error:
         error.add_note(f"in {tiling.describe(number)}")
         raise

@@ -4,10 +4,8 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-import numpy as np
-
 from arraystore.array import Array
-from arraystore.errors import UsageError, WrongTypeError
+from arraystore.errors import WrongTypeError
 from arraystore.formats import detect
 from arraystore.formats.chunking import Chunks
 from arraystore.group import Group, wrap
@@ -19,9 +17,9 @@ from arraystore.jobs.runtime.budget import Budget, default_memory
 from arraystore.jobs.transform.output import Output, path_of
 from arraystore.jobs.transform.splitting import Grid, as_ratio
 from arraystore.jobs.transform.stages import Transform
+from arraystore.jobs.transform.tiled import TiledTransform
+from arraystore.jobs.transform.tiling import Tiling, checked_axes, per_axis
 from arraystore.sources.source import Source, fields_of
-from arraystore.sources.tree import Tree
-from arraystore.units import checked_int
 
 
 def transform(
@@ -29,10 +27,10 @@ def transform(
     source: Any,
     dest: Path | Array | Group,
     *,
-    split_axis: int = 0,
-    overlap: int = 0,
+    split_axis: int | tuple[int, ...] = 0,
+    overlap: int | tuple[int, ...] = 0,
     ratio: float | Fraction | tuple[int, int] | None = None,
-    block: int | None = None,
+    block: int | tuple[int, ...] | None = None,
     key: str | None = None,
     format: str | None = None,
     chunks: Chunks = None,
@@ -49,6 +47,7 @@ def transform(
     may return either, with any type, other axes and length. Each block comes with `overlap` more on
     both sides, which is trimmed from the result. `ratio` is the output's length over the input's,
     such as 1/400. `dest` is a store, a `.npy` or HDF5 file, or with `overwrite` the source itself.
+    Several split axes make tiles, and `overlap` and `block` may then have a number for each.
     A killed job resumes only if it is given the same `key`, which stands for the function.
     """
     if not callable(func):
@@ -66,12 +65,21 @@ def transform(
         raise WrongTypeError("transform needs arrays that it can slice; convert this source first")
     arrays = [item.array for item in tree.arrays]
     output.take_source(tree, inputs)
-    overlap = checked_int(overlap, "overlap", 0)
-    factor = as_ratio(1 if ratio is None else ratio) if overlap or ratio is not None else None
+    axes = checked_axes(tree, split_axis)
+    overlaps = per_axis(overlap, axes, "overlap", 0)
+    has_known_lengths = any(overlaps) or ratio is not None or len(axes) > 1
+    factor = as_ratio(1 if ratio is None else ratio) if has_known_lengths else None
     block_memory = default_memory() if memory is None else job.budget.memory
-    grid = Grid.plan(arrays, _checked_axis(tree, split_axis), overlap, factor, block, block_memory)
-    run = Transform(func, fields_of(tree), grid, job.budget, output)
-    options = given.recipe, key, grid, format, chunks, compression, job.budget.largest_block
+    run: Transform | TiledTransform
+    if len(axes) > 1:
+        tiling = Tiling.plan(arrays, axes, overlaps, factor, block, block_memory)
+        run, cuts = TiledTransform(func, fields_of(tree), tiling, job.budget, output), tiling.grids
+    else:
+        length = None if block is None else per_axis(block, axes, "block", 1)[0]
+        cuts = (Grid.plan(arrays, axes[0], overlaps[0], factor, length, block_memory),)
+        run = Transform(func, fields_of(tree), cuts[0], job.budget, output)
+    Tiling(cuts).warn_of_halos(min(len(array.shape) for array in arrays), block is not None)
+    options = given.recipe, key, *cuts, format, chunks, compression, job.budget.largest_block
     with path.claim() as claimed:
         destination.check_replaceable(path, overwrite)
         fingerprint = None if key is None else inputs.fingerprint(*options)
@@ -79,17 +87,3 @@ def transform(
             claimed, inputs, fingerprint, sum(t.nbytes for t in run.tiles.values()), run.build
         )
     return wrap(detect.open_path(path))
-
-
-def _checked_axis(tree: Tree, axis: int) -> int:
-    shapes = {item.path[1:] or "the source": item.array.shape for item in tree.arrays}
-    rank = min(map(len, shapes.values()), default=0)
-    if not isinstance(axis, int | np.integer) or not -rank <= axis < rank:
-        raise UsageError(f"cannot split along axis {axis!r}: the shapes are {shapes}")
-    if axis < 0 and rank != max(map(len, shapes.values())):
-        raise UsageError(f"split_axis={axis} is a different axis in each of {shapes}; count from 0")
-    if len({shape[axis] for shape in shapes.values()}) > 1:
-        raise UsageError(
-            f"the arrays must be equally long along axis {axis}, and are not: {shapes}"
-        )
-    return int(axis) % rank

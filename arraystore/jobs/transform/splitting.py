@@ -126,8 +126,8 @@ class Grid:
         if found not in (math.floor(exact), math.ceil(exact)):
             raise UsageError(
                 f"func turned {len(padded)} rows along axis {self.axis} into {found}, where "
-                f"ratio={self.ratio} means {math.ceil(exact)}. With overlap, declare any change of "
-                "length as ratio, the output's length over the input's"
+                f"ratio={self.ratio} means {math.ceil(exact)}. With overlap or several split axes, "
+                "declare any change of length as ratio, the output's length over the input's"
             )
         start = int((own.start - padded.start) * self.ratio)
         stop = found if number == self.count - 1 else start + self.rows_out
@@ -154,6 +154,28 @@ def slice_bytes(arrays: list[ArrayNode], axis: int) -> int:
     )
 
 
+def block_cost(size: int, memory: int) -> int:
+    """The memory to allow for a function of a block. A block that is short of room runs alone."""
+    return min(COPIES_IN_FUNC * size, max(memory, 2 * size))
+
+
+def read_blocks(inputs: Mapping[str | None, tuple[ArrayNode, Box]]) -> Any:
+    """What the function is given: the block of a lone array, whose name is None, or a dict."""
+    # A NumPy source's `read_box` gives a view, and the function is free to change its block.
+    given = {
+        name: node.read(Selection.of_box(box))
+        if isinstance(node, MemoryArray)
+        else node.read_box(box)
+        for name, (node, box) in inputs.items()
+    }
+    return given.get(None, given)
+
+
+def part_directory(directory: Location, number: int, field: int) -> Location:
+    """Where one field of a block's result is saved."""
+    return directory / f"parts/{number // 1000}/{number}.{field}"
+
+
 @dataclass
 class BlockTask:
     """Calls the function on a block, and writes the result.
@@ -167,22 +189,13 @@ class BlockTask:
     directory: Location
     expected: Mapping[str, tuple[Target, Any]] | None = None  # each field's target and description
 
-    def part_directory(self, number: int, field: int) -> Location:
-        return self.directory / f"parts/{number // 1000}/{number}.{field}"
-
     def __call__(
         self, number: int, inputs: Mapping[str | None, tuple[ArrayNode, Box]]
     ) -> TaskResult:
         grid, padded = self.grid, self.grid.padded(number)
-        # A NumPy source's `read_box` gives a view, and the function is free to change its block.
-        given = {
-            name: node.read(Selection.of_box(box))
-            if isinstance(node, MemoryArray)
-            else node.read_box(box)
-            for name, (node, box) in inputs.items()
-        }
+        given = read_blocks(inputs)
         try:
-            result = self.func(given.get(None, given))
+            result = self.func(given)
             del given
             result = grid.trimmed(number, as_batch(result, grid.axis))
             types = {path: dtypes.inferred(values) for path, values in result.items()}
@@ -209,7 +222,9 @@ class BlockTask:
             return TaskResult(paths, note=note | {"placed": True})
         saved = []
         for field, path in enumerate(sorted(result) if length else ()):
-            saved += scratch.save(self.part_directory(number, field), result[path], types[path])
+            saved += scratch.save(
+                part_directory(self.directory, number, field), result[path], types[path]
+            )
         note["item_bytes"] = {
             path: elements.mean_size(v[:64], types[path]) for path, v in result.items()
         }

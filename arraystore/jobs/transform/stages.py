@@ -17,7 +17,14 @@ from arraystore.jobs.runtime.runner import Runner
 from arraystore.jobs.runtime.tasks import Task, TaskResult
 from arraystore.jobs.sinks import scratch
 from arraystore.jobs.transform.output import Output
-from arraystore.jobs.transform.splitting import COPIES_IN_FUNC, BlockTask, Grid, along, slice_bytes
+from arraystore.jobs.transform.splitting import (
+    BlockTask,
+    Grid,
+    along,
+    block_cost,
+    part_directory,
+    slice_bytes,
+)
 from arraystore.model import dtypes
 from arraystore.model.nodes import ArrayNode
 from arraystore.storage.backends import NOWHERE
@@ -25,6 +32,28 @@ from arraystore.storage.location import Location
 from arraystore.virtual.joined import Joined
 from arraystore.virtual.memory import StreamedArray
 from arraystore.virtual.views import View
+
+
+def stage_sources(
+    sources: Mapping[str | None, ArrayNode],
+    crossed: Mapping[str | None, Tiles],
+    runner: Runner,
+    directory: Location,
+) -> dict[str | None, ArrayNode]:
+    """The sources, with an uncompressed copy in place of each Dask array and each crossed one."""
+    staged = dict(sources)
+    lazy = {name: node for name, node in sources.items() if dask_array(node) is not None}
+    if lazy:
+        nodes = from_dask.materialise(list(lazy.values()), directory, runner.budget)
+        staged.update(zip(lazy, nodes, strict=True))
+    tasks = []
+    for number, (name, tiles) in enumerate(crossed.items()):
+        tiles.path = directory / f"source-{number}.tiles"
+        tasks.append(tiles.tasks(f"source-{number}", staged[name]))
+    if tasks:
+        total = sum(tiles.nbytes for tiles in crossed.values())
+        runner.run("rechunking", itertools.chain(*tasks), total)
+    return {**staged, **crossed}
 
 
 class Transform:
@@ -42,10 +71,7 @@ class Transform:
         self.sources = {name or None: node for name, node in sources.items()}
         self.step_bytes = slice_bytes(list(self.sources.values()), grid.axis)
         longest = max(len(grid.padded(number)) for number in {0, grid.count // 2, grid.count - 1})
-        self.cost = min(
-            COPIES_IN_FUNC * longest * self.step_bytes,
-            max(budget.memory, 2 * longest * self.step_bytes),
-        )
+        self.cost = block_cost(longest * self.step_bytes, budget.memory)
         budget.require(self.cost, f"a block of {longest} along axis {grid.axis}")
         self.tiles: dict[str | None, Tiles] = {}
         for name, node in self.sources.items():
@@ -59,7 +85,7 @@ class Transform:
 
     def build(self, runner: Runner, work: Location) -> tuple[Location, list[Location]]:
         self.task = BlockTask(self.func, self.grid, work / "scratch")
-        self._stage_sources(runner)
+        self.sources = stage_sources(self.sources, self.tiles, runner, self.task.directory)
         # The first few results suggest what the output will be like. That is only a guess: each
         # later result is compared with it, and if one differs, all are joined into a new output.
         first = min(self.grid.count, self.budget.workers, 8)
@@ -83,20 +109,6 @@ class Transform:
         out, plan = work / "joined", self._plan(nodes)
         self._carry_parts(plan)
         return out, transfer.run_copy(plan, runner, out, work / "scratch", None)
-
-    def _stage_sources(self, runner: Runner) -> None:
-        lazy = {name: node for name, node in self.sources.items() if dask_array(node) is not None}
-        if lazy:
-            nodes = from_dask.materialise(list(lazy.values()), self.task.directory, self.budget)
-            self.sources.update(zip(lazy, nodes, strict=True))
-        tasks = []
-        for number, (name, tiles) in enumerate(self.tiles.items()):
-            tiles.path = self.task.directory / f"source-{number}.tiles"
-            tasks.append(tiles.tasks(f"source-{number}", self.sources[name]))
-        if tasks:
-            total = sum(tiles.nbytes for tiles in self.tiles.values())
-            runner.run("rechunking", itertools.chain(*tasks), total)
-        self.sources.update(self.tiles)
 
     def _run_blocks(self, runner: Runner, numbers: range, title: str) -> None:
         def tasks() -> Iterator[Task]:
@@ -201,15 +213,15 @@ class Transform:
             if found.keys() != fields.keys() or not all(_holds(fields[p], found[p]) for p in found):
                 here, there = self.grid.own(number), self.grid.own(filled[0])
                 raise UsageError(
-                    f"func gave {_shown(found)} for the block {here.start}:{here.stop}, but "
-                    f"{_shown(fields)} for {there.start}:{there.stop}; only lengths may differ"
+                    f"func gave {shown_fields(found)} for the block {here.start}:{here.stop}, but "
+                    f"{shown_fields(fields)} for {there.start}:{there.stop}; only lengths may differ"
                 )
         return fields
 
     def _saved(self, number: int, path: str) -> ArrayNode:
         note = self.notes[number]
         dtype, others = note["fields"][path]
-        directory = self.task.part_directory(number, sorted(note["fields"]).index(path))
+        directory = part_directory(self.task.directory, number, sorted(note["fields"]).index(path))
         shape = self._shape(others, note["length"])
         return scratch.Saved(directory, shape, dtypes.from_json(dtype))
 
@@ -254,7 +266,7 @@ def _holds(wide: list[Any], narrow: list[Any]) -> bool:
     )
 
 
-def _shown(fields: dict[str, Any]) -> str:
+def shown_fields(fields: dict[str, Any]) -> str:
     return ", ".join(
         ("" if path == "/" else f"{path[1:]}: ")
         + f"{dtypes.show(dtypes.from_json(dtype))} with other axes {tuple(others)}"

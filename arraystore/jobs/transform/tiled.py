@@ -1,0 +1,154 @@
+"""A transform over several axes: save each tile's result, then copy them all into the output.
+
+A tile's rows are short, so writing it straight to its place would take a system call for each and
+would rewrite every shard that it touches. Saved tiles are written and read in long runs.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from arraystore.errors import UsageError
+from arraystore.indexing.selection import Box, Shape
+from arraystore.jobs.copy import transfer
+from arraystore.jobs.planning.plan import Plan, dask_array
+from arraystore.jobs.planning.tiles import Tiles
+from arraystore.jobs.runtime.budget import Budget
+from arraystore.jobs.runtime.runner import Runner
+from arraystore.jobs.runtime.tasks import Task, TaskResult
+from arraystore.jobs.sinks import scratch
+from arraystore.jobs.transform.output import Output
+from arraystore.jobs.transform.splitting import block_cost, part_directory, read_blocks
+from arraystore.jobs.transform.stages import shown_fields, stage_sources
+from arraystore.jobs.transform.tiling import MUCH_WORK, Tiling
+from arraystore.model import dtypes, parts
+from arraystore.model.nodes import ArrayNode
+from arraystore.sources.streams import as_batch
+from arraystore.storage.location import Location
+from arraystore.virtual.joined import Joined
+
+
+@dataclass
+class TileTask:
+    """Calls the function on a tile, and saves the result without its halo."""
+
+    func: Callable[[Any], Any]
+    tiling: Tiling
+    directory: Location
+
+    def __call__(
+        self, number: int, inputs: Mapping[str | None, tuple[ArrayNode, Box]]
+    ) -> TaskResult:
+        given, axes = read_blocks(inputs), self.tiling.axes
+        try:
+            result = self.func(given)
+            del given
+            for grid, at in self.tiling.places(number):
+                result = grid.trimmed(at, as_batch(result, grid.axis))
+            types = {path: dtypes.inferred(values) for path, values in result.items()}
+        except Exception as error:
+            error.add_note(f"in {self.tiling.describe(number)}")
+            raise
+        saved, fields = [], {}
+        for field, (path, values) in enumerate(sorted(result.items())):
+            saved += scratch.save(
+                part_directory(self.directory, number, field), values, types[path]
+            )
+            others = [n for axis, n in enumerate(values.shape) if axis not in axes]
+            fields[path] = [dtypes.to_json(types[path]), others]
+        lengths = [values.shape[axis] for axis in axes]
+        return TaskResult(scratch=saved, note={"lengths": lengths, "fields": fields})
+
+
+class TiledTransform:
+    """One transform whose function keeps the length of every split axis, or scales it by `ratio`."""
+
+    def __init__(
+        self,
+        func: Callable[[Any], Any],
+        sources: Mapping[str, ArrayNode],
+        tiling: Tiling,
+        budget: Budget,
+        output: Output,
+    ) -> None:
+        self.func, self.tiling, self.budget, self.output = func, tiling, budget, output
+        self.sources = {name or None: node for name, node in sources.items()}
+        self.cell_bytes = tiling.cell_bytes(list(sources.values()))
+        self.cost = block_cost(self.cell_bytes * tiling.largest, budget.memory)
+        budget.require(self.cost, "one tile with its overlap")
+        self.tiles: dict[str | None, Tiles] = {}
+        for name, node in self.sources.items():
+            can_stage = not node.dtype.hasobject and dask_array(node) is None
+            if can_stage and tiling.decodings(node) > MUCH_WORK:
+                self.tiles[name] = Tiles(node, self._staged_cell(node.shape), budget.largest_block)
+                budget.require(self.tiles[name].cost, f"cannot read {node.label}: one chunk")
+        self._first: tuple[int, dict[str, Any]] | None = None  # a finished tile and its note
+        self._lengths: list[dict[int, int]] = [{} for _ in tiling.grids]  # of results, by place
+
+    def _staged_cell(self, shape: Shape) -> Shape:
+        """A halo reaches into whole cells of the uncompressed copy, so those are less than a tile."""
+        cell = [max(1, n) for n in shape]
+        for grid in self.tiling.grids:
+            if grid.count > 1:
+                cell[grid.axis] = max(-(-grid.block // 4), 32) if grid.overlap else grid.block
+        return tuple(cell)
+
+    def build(self, runner: Runner, work: Location) -> tuple[Location, list[Location]]:
+        tiling, directory = self.tiling, work / "scratch"
+        sources = stage_sources(self.sources, self.tiles, runner, directory)
+        call, local = TileTask(self.func, tiling, directory), any(a.local for a in sources.values())
+
+        def tasks() -> Iterator[Task]:
+            for n in range(tiling.count):
+                inputs = {name: a.narrowed(tiling.box(n, a.shape)) for name, a in sources.items()}
+                size = tiling.cells(n) * self.cell_bytes
+                yield Task(f"tile {n}", call, (n, inputs), size, self.cost, local)
+
+        total = self.cell_bytes * math.prod(grid.length for grid in tiling.grids)
+        runner.run("transforming", tasks(), total, self._accept)
+        assert self._first is not None
+        fields = self._first[1]["fields"]
+        nodes = {path: self._joined(directory, path, fields) for path in fields}
+        out, plan = work / "joined", Plan(*self.output.prepare(nodes), self.budget)
+        self._carry_parts(plan)
+        return out, transfer.run_copy(plan, runner, out, directory, None)
+
+    def _accept(self, task: Task, done: TaskResult) -> None:
+        """Stop at the first result that will not fit with the others."""
+        number, describe = int(task.key.split()[1]), self.tiling.describe
+        other, note = self._first = self._first or (number, done.note)
+        if done.note["fields"] != note["fields"]:
+            raise UsageError(
+                f"func gave {shown_fields(done.note['fields'])} for {describe(number)}, but "
+                f"{shown_fields(note['fields'])} for {describe(other)}; these must be the same"
+            )
+        places = zip(self.tiling.places(number), done.note["lengths"], self._lengths, strict=True)
+        for (grid, at), length, known in places:
+            if known.setdefault(at, length) != length:
+                raise UsageError(
+                    f"func rounded the length along axis {grid.axis} to {length} for "
+                    f"{describe(number)}, but to {known[at]} for a block beside it"
+                )
+
+    def _joined(self, directory: Location, path: str, fields: dict[str, Any]) -> ArrayNode:
+        (dtype, others), field = fields[path], sorted(fields).index(path)
+        element, nodes = dtypes.from_json(dtype), list[ArrayNode]()
+        for number in range(self.tiling.count):
+            shape = list(others)
+            for (grid, at), lengths in zip(self.tiling.places(number), self._lengths, strict=True):
+                shape.insert(grid.axis, lengths[at])
+            place = part_directory(directory, number, field)
+            nodes.append(scratch.Saved(place, tuple(shape), element))
+        for grid in reversed(self.tiling.grids):
+            starts = range(0, len(nodes), grid.count)
+            nodes = [Joined(nodes[start : start + grid.count], grid.axis) for start in starts]
+        return nodes[0]
+
+    def _carry_parts(self, plan: Plan) -> None:
+        """Parts lie along one axis, and move as they would if that alone had been split."""
+        found = (node.attributes() for node in self.sources.values())
+        axis = next((parts.axis_of(each) for each in found if parts.NAMES in each), None)
+        place = self.tiling.axes.index(axis) if axis in self.tiling.axes else -1
+        lengths = [length for _, length in sorted(self._lengths[place].items())]
+        self.output.carry_parts(plan.tree, self.tiling.grids[place], lengths)
