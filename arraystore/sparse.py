@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from arraystore.conventions import anndata, sparse
-from arraystore.errors import BadIndexError, UsageError, WrongTypeError
+from arraystore.errors import BadIndexError, WrongTypeError
 from arraystore.indexing import keys
 from arraystore.model import parts
 from arraystore.model.nodes import ArrayNode, GroupNode, Node
 from arraystore.sources.source import as_node
-from arraystore.virtual.sparse import SparseRows, scipy_sparse
+from arraystore.virtual.sparse import SparseRows, rows_of, scipy_sparse
 
 _ROWS_AT_ONCE = 256
 
@@ -26,19 +26,11 @@ class SparseArray:
     def __init__(self, group: Any, *, dense: bool = False) -> None:
         scipy_sparse()
         node = group._node if isinstance(group, SparseArray) else as_node(group)
-        if isinstance(node, SparseRows):
-            matrix = node.matrix
-        elif isinstance(node, GroupNode) and sparse.is_sparse(node):
-            matrix = sparse.matrix_of(node)
-        else:
+        if not isinstance(node, SparseRows | GroupNode) or not (
+            isinstance(node, SparseRows) or sparse.is_sparse(node)
+        ):
             raise WrongTypeError(f"{node.label} is not a sparse matrix: {_advice(node)}")
-        if not matrix.by_rows:
-            raise UsageError(
-                f"{matrix.label} is stored by columns (CSC), so every row is spread over all of it. "
-                "Convert the file or group in a list of one, as in convert([source], dest): a join "
-                "writes sparse matrices by rows (CSR), within the memory budget"
-            )
-        self._node: SparseRows = SparseRows(matrix, node.attributes(), bool(dense))
+        self._node: SparseRows = rows_of(node, bool(dense))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -77,7 +69,7 @@ class SparseArray:
         if isinstance(columns, slice) and columns != slice(None):
             found = found[:, columns]
         if dense:
-            found = found.toarray().astype(self.dtype, copy=False)
+            found = self._node.densified(found)
         if isinstance(columns, slice):
             return found[0] if dense and not rows.ndim else found
         # As in NumPy and SciPy, a list of rows and a list of columns pair up.

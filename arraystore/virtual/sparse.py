@@ -15,11 +15,11 @@ from arraystore.conventions import sparse
 from arraystore.conventions.sparse import Matrix
 from arraystore.engines import threads
 from arraystore.engines.mapped import run_positions
-from arraystore.errors import WrongTypeError, optional
+from arraystore.errors import UsageError, WrongTypeError, optional
 from arraystore.indexing.keys import checked_indices
 from arraystore.indexing.selection import Box, Selection, Shape, gather_boxes
 from arraystore.model.attributes import Attribute
-from arraystore.model.nodes import ArrayNode
+from arraystore.model.nodes import ArrayNode, GroupNode
 from arraystore.storage.location import Location
 from arraystore.virtual.memory import MemoryArray, MemoryGroup
 
@@ -67,6 +67,10 @@ class SparseRows(ArrayNode):
         self.dtype = np.dtype(matrix.data.dtype.type)  # SciPy needs the machine's byte order
         self.route = matrix.data.route
         self.local = any(node.local for node in matrix.arrays.values())
+        values = max(1, matrix.count // max(1, matrix.shape[0]))  # in an average row
+        self.sparse_row_bytes = values * (self.dtype.itemsize + matrix.indices.dtype.itemsize)
+        if matrix.data.chunks:
+            self.chunks = -(-matrix.data.chunks[0] // values), max(1, matrix.shape[1])
 
     @property
     def shape(self) -> Shape:
@@ -106,7 +110,11 @@ class SparseRows(ArrayNode):
         return starts, stops
 
     def take(self, rows: np.ndarray) -> np.ndarray:
-        return self.sparse_rows(rows).toarray().astype(self.dtype, copy=False)
+        return self.densified(self.sparse_rows(rows))
+
+    def densified(self, rows: "csr_array") -> np.ndarray:
+        dense: np.ndarray = rows.toarray()
+        return dense.astype(self.dtype, copy=False)
 
     def read(self, selection: Selection) -> np.ndarray:
         if isinstance(rows := selection.rows(self.shape), np.ndarray):
@@ -115,7 +123,7 @@ class SparseRows(ArrayNode):
 
     def _dense_box(self, box: Box) -> np.ndarray:
         found = self.sparse_rows(np.arange(box[0].start, box[0].stop, box[0].step))
-        return found[:, box[1]].toarray().astype(self.dtype, copy=False)
+        return self.densified(found[:, box[1]])
 
     def chunk_edges(self) -> np.ndarray | None:
         """The rows in which the chunks of `data` begin."""
@@ -134,6 +142,19 @@ class SparseRows(ArrayNode):
 
     def problem(self) -> str | None:
         return next(filter(None, (node.problem() for node in self.matrix.arrays.values())), None)
+
+
+def rows_of(node: GroupNode | SparseRows, dense: bool = False) -> SparseRows:
+    """The rows of a group that `is_sparse`, which must be in CSR form."""
+    scipy_sparse()
+    matrix = node.matrix if isinstance(node, SparseRows) else sparse.matrix_of(node)
+    if not matrix.by_rows:
+        raise UsageError(
+            f"{matrix.label} is stored by columns (CSC), so every row is spread over all of it. "
+            "Convert the file or group in a list of one, as in convert([source], dest): a join "
+            "writes sparse matrices by rows (CSR), within the memory budget"
+        )
+    return SparseRows(matrix, node.attributes(), dense)
 
 
 def scipy_sparse() -> Any:

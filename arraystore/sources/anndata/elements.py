@@ -1,0 +1,226 @@
+"""AnnData's elements as nodes in today's encoding, whichever version of anndata wrote them.
+
+Before 0.7 a data frame was an array of records, with its categories in `uns`. In 0.7 a column
+referred to its categories by an attribute. Before 0.8 most elements did not state an encoding.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from arraystore.array import Array
+from arraystore.conventions import anndata, sparse
+from arraystore.errors import DamagedError
+from arraystore.indexing.selection import Box, Selection, Shape, gather_boxes, whole_box
+from arraystore.model import dtypes, items
+from arraystore.model.attributes import Attribute
+from arraystore.model.nodes import ArrayNode, GroupNode, Node
+from arraystore.sources.tree import Item
+from arraystore.virtual.adapted import Adapted, Shared
+from arraystore.virtual.computed import Computed
+from arraystore.virtual.memory import MemoryGroup
+
+_RECORDS_AT_ONCE = 4096
+
+
+def members(node: Node | None) -> dict[str, Node]:
+    return {name: node.find(name) for name in node.names()} if isinstance(node, GroupNode) else {}
+
+
+def group(encoding: str, nodes: Mapping[str, Node], **more: Attribute) -> MemoryGroup:
+    made = MemoryGroup(anndata.encoded(encoding) | more)
+    made.members.update(nodes)
+    return made
+
+
+def frame(index: str, nodes: Mapping[str, Node], columns: list[str]) -> MemoryGroup:
+    order = Attribute(items.objects(columns, (len(columns),), dtypes.TEXT), dtypes.TEXT)
+    return group("dataframe", nodes, **{anndata.INDEX: Attribute(index), anndata.COLUMNS: order})
+
+
+def index_name(node: Node) -> str:
+    return anndata.text_of(node.attributes(), anndata.INDEX)
+
+
+def column_names(node: Node) -> list[str]:
+    """The columns of a data frame that are there, in their order."""
+    order, present = node.attributes().get(anndata.COLUMNS), members(node)
+    return [name for name in np.ravel(order.plain() if order else []).tolist() if name in present]
+
+
+def categorical(codes: ArrayNode, categories: ArrayNode, ordered: bool) -> MemoryGroup:
+    nodes = {"codes": codes, "categories": stated(categories)}
+    return group("categorical", nodes, ordered=Attribute(ordered))
+
+
+def is_ordered(node: Node) -> bool:
+    return "ordered" in node.attributes() and bool(node.attributes()["ordered"].plain())
+
+
+def array_in(node: Node, name: str) -> ArrayNode:
+    """A member of a categorical or nullable array. Text has its own mask in recent versions."""
+    found = members(node).get(name)
+    if found is not None and anndata.encoding_of(found) in anndata.NULLABLE:
+        return array_in(found, "values")
+    if not isinstance(found, ArrayNode) or not found.shape:
+        raise DamagedError(f"a {anndata.encoding_of(node)} element lacks its array {name!r}")
+    return found
+
+
+def values_of(node: ArrayNode) -> np.ndarray:
+    """All of a small array, with any text as `str`."""
+    return as_text(node).read_box(whole_box(node.shape))
+
+
+def selected(node: ArrayNode, key: Any) -> ArrayNode:
+    found: ArrayNode = Array(node).lazy[key]._node
+    return found
+
+
+def is_text(dtype: np.dtype) -> bool:
+    return dtype.kind in "SU" or dtypes.holds(dtype) in ("text", "string")
+
+
+@dataclass
+class _Decode:
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        found = values.ravel().tolist()
+        texts = [v if isinstance(v, str) else v.decode("utf-8", "surrogateescape") for v in found]
+        return items.objects(texts, values.shape, dtypes.TEXT)
+
+
+def as_text(node: ArrayNode) -> ArrayNode:
+    """Strings of any kind as text of any length. Other arrays stay as they are."""
+    is_done = not is_text(node.dtype) or dtypes.holds(node.dtype) == "text"
+    return node if is_done else Computed(_Decode(), [node], dtypes.TEXT)
+
+
+def array_encoding(node: ArrayNode) -> dict[str, Attribute]:
+    if is_text(node.dtype):
+        return anndata.encoded("string-array" if node.shape else "string")
+    return anndata.encoded("array" if node.shape else "numeric-scalar")
+
+
+def stated(node: ArrayNode) -> ArrayNode:
+    """An array that states its encoding."""
+    if anndata.encoding_of(node):
+        return node
+    return Shared(as_text(node), {**node.attributes(), **array_encoding(node)}, node.files())
+
+
+class _Field(Adapted):
+    """One field of an array of records. The axes of a field that is an array come last."""
+
+    def __init__(self, base: ArrayNode, field: str) -> None:
+        super().__init__(base)
+        self._field, self.chunks = field, None
+        self.dtype, self._inner = dtypes.split_block(base.dtype[field])
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.base.shape, *self._inner)
+
+    @property
+    def fill(self) -> np.ndarray:
+        return items.default(self.dtype)
+
+    def read(self, selection: Selection) -> np.ndarray:
+        grid = (_RECORDS_AT_ONCE, *(max(1, length) for length in self.shape[1:]))
+        return gather_boxes(selection, grid, self.dtype, self._box)
+
+    def _box(self, box: Box) -> np.ndarray:
+        return self.base.read_box(box[:1])[self._field][(slice(None), *box[1:])]
+
+    def dimension_names(self) -> None:
+        return None
+
+    def origin(self) -> dict[str, Any]:
+        return {}
+
+    def recipe(self) -> Any:
+        return [self._field, self.base.recipe()]
+
+
+def fields_of(node: Node | None) -> dict[str, ArrayNode]:
+    """The fields of a list of records, or nothing if the node is something else."""
+    if not isinstance(node, ArrayNode) or len(node.shape) != 1:
+        return {}
+    return {name: stated(_Field(node, name)) for name in node.dtype.names or ()}
+
+
+def chosen(item: Item) -> Node:
+    """What `include` and `exclude` left of an element. One that is of no use in part stays whole."""
+    node = item.node
+    if not isinstance(node, GroupNode):
+        return node
+    found = {
+        name: chosen(member) if isinstance(member, Item) and item.owns(name) else node.find(name)
+        for name, member in item.members.items()
+    }
+    if sparse.is_sparse(node):
+        needed = (*sparse.ARRAYS, "shape", "format", sparse.BARCODES)
+        found |= {name: node.find(name) for name in needed if node.entry(name) is not None}
+    elif anndata.encoding_of(node) in ("categorical", *anndata.NULLABLE):
+        return node
+    made = MemoryGroup(item.attributes)
+    made.members.update(found)
+    return made
+
+
+def modern_frame(node: Node, uns: Mapping[str, Node]) -> Node:
+    """A data frame in today's encoding. `uns` has the categories of the oldest ones."""
+    if fields := fields_of(node):
+        index, *columns = fields
+        found: dict[str, Node] = dict(fields)
+        for name in columns:
+            labels, codes = uns.get(f"{name}_categories"), fields[name]
+            # `obs` and `var` share these names, so anndata too goes by whether the codes fit.
+            is_coded = isinstance(labels, ArrayNode) and labels.shape and codes.dtype.kind in "iu"
+            if is_coded and values_of(codes).max(initial=-1) < labels.shape[0]:  # type: ignore[union-attr]
+                found[name] = categorical(codes, labels, False)  # type: ignore[arg-type]
+        return frame(index, found, columns)
+    made = MemoryGroup(node.attributes())
+    for name, column in members(node).items():
+        if name != "__categories":
+            made.members[name] = _modern_column(column)
+    return made
+
+
+def _modern_column(node: Node) -> Node:
+    if not isinstance(node, ArrayNode):
+        return node
+    link = node.attributes().get("categories")
+    if link is None or not link.has_references:
+        return stated(node)
+    labels = node.referent(link.value())
+    if not isinstance(labels, ArrayNode):
+        raise DamagedError(f"the categories of {node.label} are missing")
+    codes = Shared(node, array_encoding(node), node.files())
+    return categorical(codes, labels, is_ordered(labels))
+
+
+def slots_of(node: Node, whole: Node) -> dict[str, Node]:
+    """The members of an AnnData or of its `raw`, in today's layout. `whole` is the same unfiltered."""
+    found = {n: m for n, m in members(node).items() if anndata.encoding_of(m) != "null"}
+    uns = members(whole.find("uns")) if isinstance(whole, GroupNode) and whole.entry("uns") else {}
+    moved = set[str]()
+    for name, member in found.items():
+        if name in ("obs", "var", "raw.var"):
+            found[name] = modern_frame(member, uns)
+            moved |= {f"{column}_categories" for column in _coded(member, found[name])}
+        elif name in ("obsm", "varm", "raw.varm") and isinstance(member, ArrayNode):
+            found[name] = group("dict", fields_of(member))
+    if moved and "uns" in found:
+        rest = {name: member for name, member in members(found["uns"]).items() if name not in moved}
+        found["uns"] = group("dict", rest)
+    if raw := {name[4:]: found.pop(name) for name in list(found) if name.startswith("raw.")}:
+        found["raw"] = group("raw", raw)
+    return found
+
+
+def _coded(old: Node, new: Node) -> list[str]:
+    """The columns whose categories came from `uns`."""
+    columns = members(new) if isinstance(old, ArrayNode) else {}
+    return [name for name, column in columns.items() if isinstance(column, GroupNode)]
