@@ -8,8 +8,9 @@ import numpy as np
 
 from arraystore.errors import UsageError, optional
 from arraystore.model import elements
-from arraystore.training import casts
+from arraystore.training import casts, sparse
 from arraystore.virtual.memory import in_memory
+from arraystore.virtual.sparse import is_scipy
 
 if TYPE_CHECKING:
 
@@ -79,6 +80,8 @@ def unstacked(batch: Any) -> Iterator[Any]:
         return (dict(zip(batch, sample, strict=True)) for sample in fields)
     if isinstance(batch, tuple):
         return zip(*map(unstacked, batch), strict=True)
+    if is_scipy(batch):
+        return sparse.samples(batch)
     if batch.dtype == object and batch.ndim == 1:
         return (casts.native(item) if isinstance(item, np.ndarray) else item for item in batch)
     return iter(batch)
@@ -98,6 +101,8 @@ def merged(pieces: Sequence[Any], places: Sequence[np.ndarray]) -> Any:
     first, count = pieces[0], sum(map(len, places))
     if any(isinstance(piece, dict | tuple) for piece in pieces):
         return _rebuilt(first, [merged(own, places) for own in _by_field(pieces)])
+    if any(map(is_scipy, pieces)):
+        return sparse.merged(pieces, places)
     if len({(piece.shape[1:], piece.dtype == object) for piece in pieces}) == 1:
         out = np.empty((count, *first.shape[1:]), casts.shared_type(pieces))
     else:
@@ -117,6 +122,8 @@ def stacked(samples: Sequence[Any]) -> Any:
         raise UsageError("the dataset's transform returned None; it must return the sample")
     if isinstance(first, str | bytes):
         return elements.objects(list(samples), (len(samples),))
+    if is_scipy(first):
+        return sparse.stacked(samples)
     arrays = [in_memory(sample) for sample in samples]
     if len({array.shape for array in arrays}) == 1:
         return np.stack(arrays, dtype=casts.shared_type(arrays), casting="unsafe")
@@ -166,7 +173,7 @@ def padded(batch: Any, pad: Any, ragged: Mapping[Any, int], key: Any = None) -> 
                 found[name], found[f"{name}_lengths"] = made
         return found
     named = isinstance(pad, Mapping) and key in pad
-    if isinstance(pad, Mapping) and not named:
+    if is_scipy(batch) or (isinstance(pad, Mapping) and not named):
         return batch
     if _is_ragged(batch):
         return _padded_field(batch, pad[key] if named else pad)
@@ -185,6 +192,8 @@ def tensor_maker() -> Callable[[Any], Any]:
             return _rebuilt(
                 batch, list(map(convert, batch.values() if isinstance(batch, Mapping) else batch))
             )
+        if is_scipy(batch):
+            return sparse.as_tensor(batch)
         if isinstance(batch, np.ndarray) and batch.dtype.kind in "OSU" and batch.ndim:
             return [convert(item) for item in batch]
         if (

@@ -11,9 +11,8 @@ import numpy as np
 from arraystore.errors import UsageError, WrongTypeError
 from arraystore.model import dtypes, parts
 from arraystore.model.nodes import ArrayNode, Node
-from arraystore.sources.source import as_node, fields_of
 from arraystore.sources.tree import Tree
-from arraystore.training import casts
+from arraystore.training import casts, sparse
 from arraystore.training.sampling.concatenation import by_owner
 from arraystore.training.transforms import Transform
 
@@ -66,15 +65,15 @@ class Source:
 
 def _named_nodes(fields: object) -> tuple[type[dict] | type[tuple] | None, dict[Key, Node]]:
     if isinstance(fields, dict):
-        return dict, {name: as_node(value) for name, value in fields.items()}
+        return dict, {name: sparse.as_field(value) for name, value in fields.items()}
     if isinstance(fields, tuple | list):
-        return tuple, dict(enumerate(map(as_node, fields)))
-    node = as_node(fields)
+        return tuple, dict(enumerate(map(sparse.as_field, fields)))
+    node = sparse.as_field(fields)
     if isinstance(node, ArrayNode):
         return None, {None: node}
     tree = Tree(node)
     tree.refuse_unreadable(node.label)
-    return dict, dict(fields_of(tree))
+    return dict, dict(sparse.fields_in(tree))
 
 
 def _parts_of(node: ArrayNode, length: int) -> list[parts.Part]:
@@ -177,7 +176,14 @@ def harmonised(sources: list[Source]) -> list[Source]:
             )
     types = {}
     for key in plain[0].keys if plain else ():
-        own = [_element_type(source.nodes[source.keys.index(key)].dtype) for source in plain]
+        nodes = [source.nodes[source.keys.index(key)] for source in plain]
+        forms = {node.shape[1:] if sparse.gives_sparse(node) else None for node in nodes}
+        if len(forms) > 1:
+            raise UsageError(
+                f"concat needs the field {key!r} sparse and of one width in all datasets, or dense "
+                "in all; see SparseArray(..., dense=True)"
+            )
+        own = [_element_type(node.dtype) for node in nodes]
         if len(set(own)) > 1:
             types[key] = _holding_all(key, own)
     return [source if source.transforms else replace(source, types=types) for source in sources]

@@ -13,11 +13,12 @@ from arraystore.model import dtypes, elements
 from arraystore.model.nodes import ArrayNode
 from arraystore.model.runs import Runs
 from arraystore.storage.file import Buffer
-from arraystore.training import batches, casts
+from arraystore.training import batches, casts, sparse
 from arraystore.training.fields import Key, Source, Sources
 from arraystore.training.sampling.plan import Draw, Piece, RowRead, TokenRead
 from arraystore.training.transforms import Transform
 from arraystore.units import KIB
+from arraystore.virtual.sparse import SparseRows, is_scipy
 
 Field = tuple[int, int]  # the number of a source, and of a field in it
 
@@ -86,12 +87,20 @@ def _read_piece(source: Source, piece: Piece, given: Mapping[Field, np.ndarray])
 def _widened(values: np.ndarray, dtype: np.dtype | None) -> np.ndarray:
     if dtype is None:
         return casts.native(values)
+    if is_scipy(values) and dtype == np.float16:  # which SciPy lacks
+        dtype = np.dtype(np.float32)
     if values.dtype == object:
         return elements.objects([row.astype(dtype) for row in values.flat], values.shape)
     return values.astype(dtype, copy=False)
 
 
 def _rows(node: ArrayNode, read: RowRead, ahead: np.ndarray | None) -> np.ndarray:
+    if isinstance(node, SparseRows) and read.corners is None:
+        found = node.sparse_rows(read.rows.reshape(-1)) if ahead is None else ahead
+        # CSR has just two axes and no fill value, so windows are dense, as patches are.
+        if not node.dense and read.rows.ndim == 1 and read.fill is None:
+            return found
+        ahead = node.densified(found)
     if read.corners is not None:
         values = _patches(node, read, read.corners)
     else:
@@ -147,6 +156,8 @@ def planned_bytes(sources: Sources, plan: list[Piece]) -> int:
             read = piece.read(number)
             if isinstance(read, TokenRead):
                 total += len(piece.rows) * read.size * dtypes.base_of(node.dtype).itemsize
+            elif isinstance(node, SparseRows) and sparse.gives_sparse(node) and read.rows.ndim == 1:
+                total += read.rows.size * node.sparse_row_bytes
             else:
                 row = (*node.shape[1 : len(node.shape) - len(read.size)], *read.size)
                 size = 4 * KIB if node.dtype.hasobject else math.prod(row) * node.dtype.itemsize

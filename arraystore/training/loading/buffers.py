@@ -13,10 +13,12 @@ from arraystore.engines import threads
 from arraystore.indexing.selection import blank, whole_box
 from arraystore.model import elements, sizes
 from arraystore.model.nodes import ArrayNode
+from arraystore.training import sparse
 from arraystore.training.fields import Sources
 from arraystore.training.reading import Field
 from arraystore.training.sampling.plan import Piece, Traits
 from arraystore.units import KIB, MIB
+from arraystore.virtual.sparse import SparseRows, is_scipy
 
 _CHEAP_CHUNK = 16 * KIB  # decoding this much for one row costs about what fetching the row does
 _SEQUENTIAL_POOL = 16 * MIB
@@ -24,7 +26,7 @@ _RUNS_IN_A_POOL = 256  # with shuffle="blocks", unless that makes a run longer t
 
 
 class DecodedRows(NamedTuple):
-    """Some rows of a field, ascending. `rows` of None means all of them."""
+    """Some rows of a field, ascending. `rows` of None means all of them. Sparse rows stay so."""
 
     rows: np.ndarray | None
     values: np.ndarray
@@ -108,7 +110,7 @@ class Buffering:
 
     def read_held(self, is_stopped: Callable[[], bool]) -> Pool:
         nodes = ((field, self._node(field)) for field in self.held if not is_stopped())
-        return {field: DecodedRows(None, n.read_box(whole_box(n.shape))) for field, n in nodes}
+        return {field: DecodedRows(None, _read_whole(n)) for field, n in nodes}
 
     def read_pool(self, plan: list[Piece], is_stopped: Callable[[], bool]) -> Pool:
         found = {}
@@ -121,7 +123,15 @@ class Buffering:
         return found
 
 
+def _read_whole(node: ArrayNode) -> np.ndarray:
+    if isinstance(node, SparseRows):
+        return node.sparse_rows(np.arange(node.shape[0]))
+    return node.read_box(whole_box(node.shape))
+
+
 def _row_bytes(node: ArrayNode) -> int:
+    if isinstance(node, SparseRows):
+        return node.sparse_row_bytes
     return math.prod(node.shape[1:]) * sizes.item_memory(node.dtype, sizes.item_bytes(node))
 
 
@@ -137,6 +147,8 @@ def _read_runs(
     node: ArrayNode, rows: np.ndarray, edges: np.ndarray, is_stopped: Callable[[], bool]
 ) -> np.ndarray:
     """Read ascending rows. Where they are dense, each run is one slice and not many points."""
+    if isinstance(node, SparseRows):
+        return node.sparse_rows(rows)
     cuts = _distinct(np.concatenate([[0], rows.searchsorted(edges), [len(rows)]])).tolist()
     shape = node.shape
     size = len(rows) * math.prod(shape[1:]) * node.dtype.itemsize
@@ -171,10 +183,14 @@ def _picked(having: list[DecodedRows], rows: np.ndarray) -> np.ndarray:
     """A batch that straddles pools finds each of its rows in at least one of them."""
     (known, values), *others = having
     if known is None:
-        return values.take(rows, 0)
+        return values[rows] if is_scipy(values) else values.take(rows, 0)
     places = np.minimum(known.searchsorted(rows), len(known) - 1)
-    found = values.take(places, 0)
-    if (missing := known[places] != rows).any():
+    missing = known[places] != rows
+    if is_scipy(values) and missing.any():
+        pieces = values[places[~missing]], _picked(others, rows[missing])
+        return sparse.merged(pieces, [np.flatnonzero(~missing), np.flatnonzero(missing)])
+    found = values[places] if is_scipy(values) else values.take(places, 0)
+    if missing.any():
         found[missing] = _picked(others, rows[missing])
     return found
 
