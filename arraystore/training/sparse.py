@@ -27,7 +27,7 @@ def as_field(value: object) -> Node:
 def fields_in(tree: Tree) -> dict[str, Node]:
     """A tree's arrays by name, with each sparse matrix as one of them."""
     found: dict[str, Node] = dict(fields_of(tree))
-    for item in tree.items:
+    for item in tree.objects:
         if isinstance(item.node, GroupNode) and sparse.is_sparse(item.node):
             path = item.path[1:]
             found = {name: node for name, node in found.items() if not name.startswith(f"{path}/")}

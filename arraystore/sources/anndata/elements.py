@@ -17,7 +17,7 @@ from arraystore.indexing.selection import Box, Selection, Shape, gather_boxes, w
 from arraystore.model import dtypes, items
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode, Node
-from arraystore.sources.tree import Item
+from arraystore.sources.tree import TreeObject
 from arraystore.virtual.adapted import Adapted, Shared
 from arraystore.virtual.computed import Computed
 from arraystore.virtual.memory import MemoryGroup
@@ -150,13 +150,15 @@ def fields_of(node: Node | None) -> dict[str, ArrayNode]:
     return {name: stated(_Field(node, name)) for name in node.dtype.names or ()}
 
 
-def chosen(item: Item) -> Node:
+def chosen(item: TreeObject) -> Node:
     """What `include` and `exclude` left of an element. One that is of no use in part stays whole."""
     node = item.node
     if not isinstance(node, GroupNode):
         return node
     found = {
-        name: chosen(member) if isinstance(member, Item) and item.owns(name) else node.find(name)
+        name: chosen(member)
+        if isinstance(member, TreeObject) and item.owns(name)
+        else node.find(name)
         for name, member in item.members.items()
     }
     if sparse.is_sparse(node):

@@ -1,19 +1,310 @@
-"""Join groups whose members mean something only together, such as those of a sparse matrix."""
+"""Join AnnData and its elements, as `anndata.concat(parts, merge="same", uns_merge="same")` does.
 
-from collections.abc import Sequence
+What has a row for each cell is joined if every part has it. What describes the genes, and `uns`, is
+kept once where all parts agree. The warning names all the rest. Unlike anndata, a join never drops
+genes: parts whose genes differ are refused.
+"""
 
-from arraystore.model.nodes import Node
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from arraystore.conventions import anndata, sparse
+from arraystore.conventions.sparse import Matrix
+from arraystore.model import parts
+from arraystore.model.nodes import ArrayNode, GroupNode, Node, join_path
+from arraystore.sources.anndata import elements, rows, shared
+from arraystore.sources.anndata.elements import members
+from arraystore.sources.anndata.rows import Attributes, Mismatch, Orders
+from arraystore.sources.joining.report import Report, some
 from arraystore.sources.tree import TreeObject
+from arraystore.virtual.memory import MemoryArray, MemoryGroup
+
+_Rule = Callable[[str, list[Node]], Node | None]
+_COLUMNS = ("categorical", *anndata.NULLABLE)
+_STRUCTURE = {*sparse.STATEMENTS, *parts.RECORD, anndata.INDEX, anndata.COLUMNS}
+_STRUCTURE |= {"ordered", "na-value"}
+_GENES_OF_10X = ("features", "genes", "gene_names")
+_SAME_GENES = (
+    "To join files with different genes, first give them the same ones, as "
+    "anndata.experimental.concat_on_disk does."
+)
+
+
+def is_encoded(node: Node) -> bool:
+    """Whether a group's members mean something only together, so that it needs `join_encoded`."""
+    is_table = anndata.encoding_of(node) in ("dataframe", *_COLUMNS)
+    return is_table or sparse.is_sparse(node) or anndata.is_anndata(node)
 
 
 def join_encoded(
     names: Sequence[str], path: str, found: Sequence[TreeObject], problems: list[str]
 ) -> Node | None:
+    """`join_elements`, with a warning of its own."""
+    report = Report()
+    report.names = list(names)
+    joined = join_elements(path, found, report)
+    problems += [*report.problems, *report.advice]
+    if not problems:
+        report.warn(())
+    return joined
+
+
+def join_elements(
+    path: str, found: Sequence[TreeObject], report: Report, onto_first: bool = False
+) -> Node | None:
     """Join what each part has at `path` along its rows, with all that lies beneath it.
 
-    Returns None if no rule of AnnData applies. What cannot be joined is added to `problems`.
+    With `onto_first`, the first part's codes keep their values. None means that `report` says why not.
     """
-    for name, item in zip(names, found, strict=True):
-        if {"data", "indices", "indptr"} <= item.members.keys():
-            problems.append(f"{path} in {name} is a sparse matrix, whose offsets would restart")
-    return None
+    join = _Join(report, [item.node for item in found], onto_first or len(found) == 1)
+    rule = join.whole if anndata.is_anndata(found[0].node) else join.by_rows
+    joined = join.attempt(rule, path, [elements.chosen(item) for item in found])
+    for why, paths in join.left_out.items():
+        report.doubts.append(f"left out, as {why}: {some(paths, 40)}")
+    return joined
+
+
+class _Join:
+    def __init__(self, report: Report, roots: list[Node], keep_first: bool) -> None:
+        self._report, self._roots, self._keep_first = report, roots, keep_first
+        self._names, self._in_order = report.names, [None] * len(roots)
+        self.left_out: dict[str, list[str]] = {}  # paths, by reason
+        self._cells: list[int] | None = None  # in each part, once an element has shown that
+        self._recoded: set[str] = set()  # columns whose categories have moved in some part
+
+    def attempt(self, rule: _Rule, path: str, nodes: list[Node]) -> Node | None:
+        try:
+            return rule(path, nodes)
+        except Mismatch as error:
+            self._report.problems.append(f"{path}: {error}")
+            return None
+
+    def _leave(self, path: str, why: str) -> None:
+        self.left_out.setdefault(why, []).append(path)
+
+    def _each(
+        self, path: str, found: Sequence[Mapping[str, Node]], rule: Callable[[str], _Rule]
+    ) -> dict[str, Node]:
+        """Join the members that all parts have, each by the rule for its name."""
+        joined = {}
+        for name in dict.fromkeys(name for own in found for name in own):
+            inner, nodes = join_path(path, name), [own[name] for own in found if name in own]
+            if len(nodes) == len(found):
+                if (node := self.attempt(rule(name), inner, nodes)) is not None:
+                    joined[name] = node
+            elif not all(shared.is_dict(node) and not members(node) for node in nodes):
+                self._leave(inner, "not every part has them")
+        return joined
+
+    def _attributes(self, path: str, nodes: Sequence[Node]) -> Attributes:
+        """The attributes that the user added, where all parts agree on them."""
+        found, kept = [node.attributes() for node in nodes], {}
+        for name in dict.fromkeys(n for own in found for n in own if n not in _STRUCTURE):
+            if all(name in own and own[name].plain() == found[0][name].plain() for own in found):
+                kept[name] = found[0][name]
+            else:
+                self._leave(f"the attribute {name!r} of {path}", "they differ between the parts")
+        return kept
+
+    def _group(self, path: str, nodes: list[Node], made: MemoryGroup) -> MemoryGroup:
+        group = MemoryGroup({**self._attributes(path, nodes), **made.attributes()})
+        group.members = made.members
+        return group
+
+    def _dict(self, rule: _Rule, path: str, nodes: list[Node]) -> Node:
+        joined = self._each(path, list(map(members, nodes)), lambda _: rule)
+        return self._group(path, nodes, elements.group("dict", joined))
+
+    def whole(self, path: str, nodes: list[Node], raw: bool = False) -> Node:
+        """An AnnData, or its `raw`."""
+        if not all(map(anndata.is_anndata, self._roots)):
+            raise Mismatch("it is an AnnData in only some of the parts")
+        orders = self._gene_orders(raw)
+        by_genes = partial(self.by_rows, orders=orders)
+        rules: dict[str, _Rule] = {
+            "X": by_genes,
+            "layers": partial(self._dict, by_genes),
+            "obs": self._frame,
+            "obsm": partial(self._dict, self._embedding),
+            "obsp": partial(self._dict, self._graph),
+            "var": partial(self._var, orders),
+            "varm": partial(self._dict, partial(self._of_genes, orders)),
+            "varp": partial(self._dict, partial(self._of_gene_pairs, orders)),
+            "raw": partial(self.whole, raw=True),
+        }
+        # `uns` comes last, since its colours depend on what became of the categories.
+        pairs = zip(nodes, self._roots, strict=True)
+        found = [elements.slots_of(node, root) for node, root in pairs]
+        found = [dict(sorted(own.items(), key=lambda pair: pair[0] == "uns")) for own in found]
+        joined = self._each(path, found, lambda name: rules.get(name, self._once))
+        return self._group(path, nodes, elements.group("raw" if raw else "anndata", joined))
+
+    def _gene_orders(self, raw: bool) -> Orders:
+        first, orders = shared.genes_of(self._roots[0], raw) or [], list[np.ndarray | None]([None])
+        odd = []
+        for name, root in zip(self._names[1:], self._roots[1:], strict=True):
+            own = shared.genes_of(root, raw) or []
+            orders.append(None if own == first else shared.order_of(first, own))
+            if own != first and orders[-1] is None:
+                only = sorted(map(str, set(own) ^ set(first)))
+                how = f"only one of them has {some(only, 3)}" if only else "names are repeated"
+                odd.append(f"{name} has {len(own)} ({how})")
+        if odd:
+            self._report.advice.append(_SAME_GENES)
+            raise Mismatch(
+                f"the parts have different genes (var_names): {self._names[0]} has {len(first)}, "
+                f"and {some(odd)}"
+            )
+        return orders
+
+    def _record(self, nodes: list[Node]) -> Attributes:
+        counts = list(map(rows.count, nodes))
+        self._cells = self._cells or counts
+        for name, count, cells in zip(self._names, counts, self._cells, strict=True):
+            if count != cells:
+                raise Mismatch(f"it has {count} rows in {name}, where others have {cells}")
+        return rows.record(self._names, nodes)
+
+    def by_rows(self, path: str, nodes: list[Node], orders: Orders | None = None) -> Node | None:
+        """Any element that has a row for each cell."""
+        encodings, orders = set(map(anndata.encoding_of, nodes)), orders or self._in_order
+        if encodings == {"dataframe"}:
+            return self._frame(path, [elements.modern_frame(node, {}) for node in nodes])
+        if "awkward-array" in encodings:
+            return self._graph(path, nodes, "there is no rule to join awkward arrays")
+        attributes = self._record(nodes) | self._attributes(path, nodes)
+        if any(map(sparse.is_sparse, nodes)):
+            return self._matrix(path, nodes, orders, attributes)
+        if encodings == {"categorical"}:
+            return self._categorical(path, nodes, attributes)
+        found = [
+            elements.selected(node, (slice(None), order))
+            if order is not None and isinstance(node, ArrayNode)
+            else node
+            for node, order in zip(nodes, orders, strict=True)
+        ]
+        return rows.columns(found, attributes)
+
+    def _categorical(self, path: str, nodes: list[Node], attributes: Attributes) -> Node:
+        joined = rows.categoricals(nodes, attributes, self._keep_first)
+        united = rows.labels_of(joined)
+        if any(rows.labels_of(node) != united for node in nodes):
+            self._recoded.add(path.rpartition("/")[2])
+        if any(map(elements.is_ordered, nodes)) and not elements.is_ordered(joined):
+            self._leave(f"the order of the categories of {path}", "they differ between the parts")
+        return joined
+
+    def _matrix(self, path: str, nodes: list[Node], orders: Orders, attributes: Attributes) -> Node:
+        found: list[Matrix | ArrayNode] = []
+        for name, node in zip(self._names, nodes, strict=True):
+            if isinstance(node, GroupNode) and sparse.is_sparse(node):
+                found.append(sparse.matrix_of(node, f"{path} in {name}"))
+            elif isinstance(node, ArrayNode) and node.dtype.kind in "biufc":
+                found.append(node)
+            else:
+                raise Mismatch(f"it is a sparse matrix in some parts, and no matrix in {name}")
+        own = (*sparse.ARRAYS, "shape", "format")
+        others = [{n: m for n, m in members(node).items() if n not in own} for node in nodes]
+        beside = self._each(path, others, partial(self._beside_matrix, found[0].shape[1:]))
+        joined = rows.matrices(found, orders, attributes)
+        joined.members.update(beside)
+        if not all(isinstance(node, GroupNode) and sparse.is_10x(node) for node in nodes):
+            return joined
+        # Readers of 10x Genomics' files know them by their own way of stating the shape.
+        group = MemoryGroup(attributes)
+        shape = np.array(sparse.matrix_of(joined).shape[::-1], np.int64)
+        group.members = joined.members | {"shape": MemoryArray(shape)}
+        return group
+
+    def _beside_matrix(self, width: tuple[int, ...], name: str) -> _Rule:
+        def genes(path: str, nodes: list[Node]) -> Node:
+            if not shared.are_same(nodes):
+                raise Mismatch("the parts have different genes")
+            return nodes[0]
+
+        def other(path: str, nodes: list[Node]) -> Node | None:
+            lengths = [node.shape[:1] if isinstance(node, ArrayNode) else () for node in nodes]
+            has_rows = lengths == [(count,) for count in self._cells or ()]
+            # Beside a square matrix, an array that is the same in all parts may name the columns.
+            if has_rows and lengths[0] == width and name != sparse.BARCODES:
+                has_rows = not shared.are_same(nodes)
+            return self.by_rows(path, nodes) if has_rows else self._once(path, nodes)
+
+        return genes if name in _GENES_OF_10X else other
+
+    def _frame(self, path: str, nodes: list[Node]) -> Node:
+        index, found = _frame_members(nodes)
+        joined = self._each(path, found, lambda _: self.by_rows)
+        columns = [name for name in elements.column_names(nodes[0]) if name in joined]
+        return self._group(path, nodes, elements.frame(index, joined, columns))
+
+    def _embedding(self, path: str, nodes: list[Node]) -> Node | None:
+        """As in anndata, arrays of different widths are cut to the narrowest."""
+        dense = [node for node in nodes if isinstance(node, ArrayNode) and len(node.shape) > 1]
+        if len(dense) == len(nodes) and len(widths := {node.shape[1] for node in dense}) > 1:
+            self._leave(f"the columns of {path} past {min(widths)}", "not every part has them")
+            nodes = [elements.selected(node, np.s_[:, : min(widths)]) for node in dense]
+        return self.by_rows(path, nodes)
+
+    def _graph(
+        self, path: str, nodes: list[Node], why: str = "they relate only the cells of one part"
+    ) -> Node | None:
+        """What can be kept only if there is a single part."""
+        if len(nodes) == 1:
+            return shared.modern(nodes[0])
+        self._leave(path, why)
+        return None
+
+    def _var(self, orders: Orders, path: str, nodes: list[Node]) -> Node:
+        index, found = _frame_members(nodes)
+        rule = partial(self._of_genes, orders)
+        kept = self._each(path, found, lambda name: _first if name == index else rule)
+        columns = [name for name in elements.column_names(nodes[0]) if name in kept]
+        return self._group(path, nodes, elements.frame(index, kept, columns))
+
+    def _of_genes(self, orders: Orders, path: str, nodes: list[Node]) -> Node | None:
+        found = [own for own in map(shared.reordered, nodes, orders) if own is not None]
+        if len(found) == len(nodes):
+            return self._once(path, found)
+        self._leave(path, "they differ between the parts")
+        return None
+
+    def _of_gene_pairs(self, orders: Orders, path: str, nodes: list[Node]) -> Node | None:
+        if all(order is None for order in orders):
+            return self._once(path, nodes)
+        self._leave(path, "the parts have their genes in different orders")
+        return None
+
+    def _once(self, path: str, nodes: list[Node]) -> Node | None:
+        """What all parts agree on. Dicts are compared member by member."""
+        name = path.rpartition("/")[2]
+        if all(map(shared.is_dict, nodes)):
+            kept = self._dict(self._once, path, nodes)
+            return kept if members(kept) or not members(nodes[0]) else None
+        if name.endswith("_colors") and name.removesuffix("_colors") in self._recoded:
+            self._leave(path, "they no longer match the united categories")
+            return None
+        if not shared.are_same(nodes):
+            self._leave(path, "they differ between the parts")
+            return None
+        if elements.fields_of(nodes[0]):
+            self._report.doubts.append(f"the records of {path} became a dict of their fields")
+        return shared.modern(nodes[0])
+
+
+def _first(path: str, nodes: list[Node]) -> Node:
+    return nodes[0]
+
+
+def _frame_members(nodes: list[Node]) -> tuple[str, list[dict[str, Node]]]:
+    """The name of the joined index, and each part's columns with its index under that name."""
+    names = list(map(elements.index_name, nodes))
+    index, found = names[0] if len(set(names)) == 1 else anndata.INDEX, []
+    for name, node in zip(names, nodes, strict=True):
+        own = members(node)
+        if name in own:
+            own[index] = own[name] if name in elements.column_names(node) else own.pop(name)
+        found.append(own)
+    return index, found

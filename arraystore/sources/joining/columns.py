@@ -10,7 +10,7 @@ from arraystore.indexing.selection import Box, boxes, run_shape
 from arraystore.model import dtypes, elements, parts
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, ExternalLink, GroupNode, SoftLink, join_path
-from arraystore.sources.anndata.joining import join_encoded
+from arraystore.sources.anndata.joining import is_encoded
 from arraystore.sources.joining.axes import Axes, dimensions
 from arraystore.sources.joining.report import PerPart
 from arraystore.sources.tree import TreeObject, member_kind
@@ -40,7 +40,7 @@ class Column:
         }
         if isinstance(item.node, ArrayNode):
             self.array = ArrayColumn(item, axes[path])
-        elif isinstance(item.node, GroupNode) and _is_encoded(item):
+        elif isinstance(item.node, GroupNode) and is_encoded(item.node):
             self.encoded = []
         self.members = {n: Column(join_path(path, n), m, axes) for n, m in item.members.items()}
 
@@ -162,11 +162,6 @@ def _as_link(member: Member, path: str) -> Member:
     return (
         SoftLink(member.path) if isinstance(member, TreeObject) and member.path != path else member
     )
-
-
-def _is_encoded(item: TreeObject) -> bool:
-    problems: list[str] = []
-    return join_encoded([""], item.path, [item], problems) is not None or bool(problems)
 
 
 def _text(attribute: Attribute | None) -> str:
