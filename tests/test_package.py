@@ -26,6 +26,7 @@ HEAVY = {
     "loky",
     "matplotlib",
     "scipy",
+    "xarray",
 }
 
 

@@ -10,7 +10,7 @@ from arraystore.model.attributes import Attribute
 ATTACHED = "DIMENSION_LIST"  # on a dataset: the scales of each axis
 USERS = "REFERENCE_LIST"  # on a scale: its datasets, even those deleted without being detached
 LINKS = (ATTACHED, USERS)
-ABOUT_AXES = (*LINKS, "DIMENSION_LABELS")
+ABOUT_AXES = (*LINKS, "DIMENSION_LABELS", "_Netcdf4Coordinates", "_ARRAY_DIMENSIONS")
 MARKS = ("CLASS", "NAME")
 
 

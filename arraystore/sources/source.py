@@ -19,6 +19,7 @@ from arraystore.sources.joining.axes import Along, checked
 from arraystore.sources.joining.groups import Groups
 from arraystore.sources.streams import Stream
 from arraystore.sources.tree import Outside, Tree, TreeObject
+from arraystore.sources.xarray.objects import from_xarray, is_xarray
 from arraystore.storage.backends import locate, spelled
 from arraystore.storage.location import Location
 from arraystore.virtual.by_rows import by_rows
@@ -41,6 +42,8 @@ def _is_sparse(value: object) -> bool:
 
 
 def _is_stored(value: object) -> bool:
+    if is_xarray(value):
+        return isinstance(value, Mapping)
     return isinstance(value, Array | Group | os.PathLike) or _is_h5py(value) or _is_sparse(value)
 
 
@@ -59,6 +62,8 @@ def as_node(value: Any, follow_external: bool = False) -> Node:
         from arraystore.formats.hdf5.group import borrow
 
         return borrow(value, follow_external)
+    if is_xarray(value):
+        return from_xarray(value)
     if isinstance(value, Mapping):
         return MemoryGroup.of({name: as_node(v, follow_external) for name, v in value.items()})
     return MemoryArray(value)

@@ -44,11 +44,15 @@ class TreeObject:
     attributes: dict[str, Attribute]
     origin: dict[str, Any]
     members: dict[str, "TreeObject | SoftLink | ExternalLink"] = field(default_factory=dict)
+    dimensions: list[str | None] | None = None  # Names for its axes in place of the node's own.
 
     @property
     def array(self) -> ArrayNode:
         assert isinstance(self.node, ArrayNode)
         return self.node
+
+    def dimension_names(self) -> list[str | None] | None:
+        return self.array.dimension_names() if self.dimensions is None else self.dimensions
 
     def owns(self, name: str) -> bool:
         """Whether a member is an object at its own path, and not a link to one elsewhere."""

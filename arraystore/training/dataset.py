@@ -12,6 +12,7 @@ import numpy as np
 from arraystore.errors import BadIndexError, UsageError, WrongTypeError
 from arraystore.indexing import keys
 from arraystore.model.nodes import ArrayNode
+from arraystore.sources.xarray.objects import data_variables
 from arraystore.training import arguments, reading
 from arraystore.training.arguments import Labels
 from arraystore.training.batches import Batch
@@ -34,7 +35,7 @@ class Dataset:
     """
 
     def __init__(self, fields: Any, transform: Callable[..., Any] | None = None) -> None:
-        source = Source.of(fields)
+        source = Source.of(data_variables(fields))
         self._start(Sources([source]), Rows(tuple(itertools.pairwise(source.edges))))
         self.transform = transform
 

@@ -126,6 +126,20 @@ class View(ArrayNode):
         found = {n: a for n, a in self.base.attributes().items() if n not in scales.ABOUT_AXES}
         return parts.without(found) | self._parts(found)
 
+    def dimension_names(self) -> list[str | None] | None:
+        """An axis keeps its name if it runs along one axis of the base, and along no other."""
+        if not (names := self.base.dimension_names()):
+            return None
+        along: list[list[str | None]] = [[] for _ in self.shape]
+        for name, c in zip(names, self.index.coordinates, strict=False):
+            if isinstance(c, Stride):
+                along[c.axis].append(name)
+            elif isinstance(c, np.ndarray):
+                axes = [axis for axis, length in enumerate(c.shape) if length != 1]
+                for axis in axes:
+                    along[axis].append(name if len(axes) == 1 else None)
+        return [found[0] if len(found) == 1 else None for found in along]
+
     def change_attributes(self, changes: Mapping[str, Attribute | None]) -> None:
         self.base.change_attributes(changes)
 

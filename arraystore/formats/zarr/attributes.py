@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from arraystore.conventions import netcdf, scales
+from arraystore.conventions import netcdf, scales, xarray
 from arraystore.errors import interpreting
 from arraystore.formats.zarr import documents
 from arraystore.formats.zarr.documents import Document
@@ -67,12 +67,19 @@ def _shown(name: str, attribute: Attribute, document: Json, is_scale: bool) -> A
     """The plain value that other tools see, or `_HIDDEN`."""
     if name == GROUP_ATTRIBUTE or name != name.encode("utf-8", "replace").decode():
         return _HIDDEN
+    is_array = document["node_type"] == "array"
+    if is_array and name == xarray.DIMENSIONS:
+        return _HIDDEN  # In Zarr v3, xarray would show it as an attribute.
+    if is_array and name == xarray.FILL and type(attribute.values) in (int, float):
+        attribute = attribute.typed()
     if attribute.dtype is None:
         return attribute.values
     if name in netcdf.BOOKKEEPING or (is_scale and name in scales.MARKS):
         return _HIDDEN  # `dimension_names` replaces these
-    if name in netcdf.NUMBERS and document["node_type"] == "array":
+    if name in netcdf.NUMBERS and is_array:
         return netcdf.number_for_xarray(name, attribute, str(document["data_type"]), _HIDDEN)
+    if documents.private(document).get("hdf5", {}).get("netcdf"):
+        return _HIDDEN if is_array and name in netcdf.ENCODING else netcdf.as_read(attribute)
     return attribute.plain()
 
 
@@ -113,7 +120,7 @@ def _record(
             record["hdf5"] = attribute.origin
     large = len(data) > documents.LARGEST_INLINE
     shown = _HIDDEN if large else _shown(name, attribute, document, is_scale)
-    if record or shown is _HIDDEN:
+    if record or shown is not values:
         record["json" if dtype is None else "data"] = documents.keep_blob(data, directory)
         record |= {"hidden": True} if shown is _HIDDEN else {"shown": _mark(shown)}
     return record, shown

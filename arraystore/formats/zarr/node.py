@@ -23,6 +23,10 @@ def _is_filter(step: Any) -> bool:
     return _numbers([number, flags]) and _numbers(parameters) and max([0, *parameters]) <= largest
 
 
+def _fits(inner: list[int], outer: list[int]) -> bool:
+    return len(inner) == len(outer) and all(map(int.__le__, inner, outer))
+
+
 # What an export takes on trust, with the check of each.
 _ORIGIN: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(("type", "named_type", "name", "comment"), lambda v: type(v) is str),
@@ -32,6 +36,7 @@ _ORIGIN: dict[str, Callable[[Any], bool]] = {
     "maxshape": lambda v: type(v) is list and _numbers([n for n in v if n is not None]),
     "allocated": lambda v: type(v) is list and all(_numbers(s) and len(s) == 2 for s in v),
     "filters": lambda v: type(v) is list and all(map(_is_filter, v)),
+    "padded": lambda v: type(v) is list and len(v) == 2 and all(map(_numbers, v)) and _fits(*v),
     "fill_time": lambda v: v in (0, 1, 2),
 }
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from arraystore.conventions import netcdf
 from arraystore.formats import detect, suffixes
 from arraystore.formats.chunking import Chunks
 from arraystore.group import wrap
@@ -12,6 +13,7 @@ from arraystore.jobs.publish.job import Job
 from arraystore.jobs.runtime.budget import Budget
 from arraystore.sources.filters import PathFilter, Patterns
 from arraystore.sources.source import Source
+from arraystore.sources.xarray.objects import with_coordinates
 from arraystore.storage.backends import locate
 
 Path = str | os.PathLike[str]
@@ -78,6 +80,7 @@ def export(
     """
     path = locate(dest)
     sink = hdf5_sink(path, chunks, compression)
+    source = with_coordinates(source) if netcdf.is_named_so(path) else source
     given = Source(source, PathFilter(include, exclude), join, follow_external, csv, along)
     copy(given, sink, Job(path, overwrite, Budget.of(executor, workers, memory), progress))
     return wrap(detect.open_path(path))

@@ -18,6 +18,7 @@ from arraystore.jobs.sinks.store import StoreSink
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.source import Source
 from arraystore.sources.tree import Tree
+from arraystore.sources.xarray import trees
 from arraystore.storage.location import Location
 from arraystore.virtual.by_rows import sorting_in
 from arraystore.virtual.memory import MemoryGroup
@@ -81,8 +82,11 @@ def prepare(source: Source, sink: Sink, job: Job) -> tuple[Plan, Inputs]:
         job.dest, [*(inputs.paths or ()), *(item.node.location for item in tree.objects)]
     )
     if not sink.writes_in_workers:
-        tree = in_group(tree)
-    elif isinstance(tree.root.node, ArrayNode) and (name := tree.root.node.name.rpartition("/")[2]):
+        is_lone_array, tree = isinstance(tree.root.node, ArrayNode), in_group(tree)
+        trees.for_hdf5(tree, job.dest, is_lone_array)
+    else:
+        trees.for_store(tree)
+    if isinstance(tree.root.node, ArrayNode) and (name := tree.root.node.name.rpartition("/")[2]):
         tree.root.origin["name"] = name
     return Plan(tree, sink, job.budget), inputs
 

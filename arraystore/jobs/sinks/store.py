@@ -1,6 +1,7 @@
 """Output into a store. Nothing has metadata, and so nothing opens, until all data is there."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from arraystore.conventions import netcdf
+from arraystore.errors import warn
 from arraystore.formats import chunking
 from arraystore.formats.chunking import Chunks
 from arraystore.formats.zarr import attributes, documents, names
@@ -19,7 +21,9 @@ from arraystore.jobs.runtime.tasks import TaskResult
 from arraystore.jobs.sinks.base import Hints, Sink, Target, chunks_by_item
 from arraystore.model import dtypes
 from arraystore.model.nodes import ArrayNode, ExternalLink, SoftLink, TypeNode
+from arraystore.sources.joining.report import some
 from arraystore.sources.tree import Tree, TreeObject
+from arraystore.sources.xarray import trees
 from arraystore.storage.backends import NOWHERE
 from arraystore.storage.file import as_bytes
 from arraystore.storage.location import Location
@@ -92,6 +96,7 @@ class StoreSink(Sink):
 
     def check(self, tree: Tree) -> None:
         self._chosen = chunks_by_item(self._chunks, tree)
+        _warn_of_renamed_variables(tree)
 
     def target(self, item: TreeObject, hints: Hints) -> Target:
         node, usual = item.array, Layout(self._format, self._chosen.get(item), self._compression)
@@ -135,9 +140,7 @@ class StoreSink(Sink):
             directory.make_directories()
             if item in self._targets:
                 self._targets[item].directory = directory
-            owned = {
-                n: m for n, m in item.members.items() if isinstance(m, TreeObject) and item.owns(n)
-            }
+            owned = _owned(item)
             for name, inner in _directories(owned).items():
                 if inner != name:
                     self._renamed.setdefault(item, {})[name] = inner
@@ -173,7 +176,7 @@ class StoreSink(Sink):
                 target, (shape, put) = self._targets[item], filled[item]
                 target.blueprint.extra = own | ({"null": True} if item.array.null else {})
                 name = item.path.rpartition("/")[2]
-                axes = axis_names(name, len(shape), item.array.dimension_names())
+                axes = axis_names(name, len(shape), item.dimension_names())
                 paths += target.finish(shape, put, axes, item.attributes, item in self._binary)
             else:
                 paths += self._finish_group(item, own)
@@ -200,12 +203,34 @@ def _link(member: TreeObject | SoftLink | ExternalLink) -> dict[str, str]:
     return {"hard" if isinstance(member, TreeObject) else "soft": member.path}
 
 
+def _owned(group: TreeObject) -> dict[str, TreeObject]:
+    return {n: m for n, m in group.members.items() if isinstance(m, TreeObject) and group.owns(n)}
+
+
+def _warn_of_renamed_variables(tree: Tree) -> None:
+    """xarray knows a variable by its directory, which cannot always have the variable's name."""
+    renamed = [
+        f"{owned[name].path[1:]!r} as {inner!r}"
+        for owned in map(_owned, tree.objects)
+        for name, inner in _directories(owned).items()
+        if inner.startswith("~") and "/" not in inner and trees.is_variable(owned[name])
+    ]
+    if renamed:
+        warn(
+            "some names cannot be directories on every file system, so xarray will show "
+            f"{some(renamed)}. arraystore and an export keep the names; in xarray, use rename()"
+        )
+
+
 def _directories(members: dict[str, TreeObject]) -> dict[str, str]:
     """Where each member of a group goes, so that xarray lists the variables that netCDF would."""
     arrays = {name: m.attributes for name, m in members.items() if isinstance(m.node, ArrayNode)}
     bare = {name for name, found in arrays.items() if netcdf.is_bare_dimension(found)}
     found, taken, taken_below = {}, set[str](), set[str]()
-    for name in members:
+    # Of two names that differ only in case, a coordinate keeps its own, as its dimension needs it.
+    alike = Counter(map(names.folded, members))
+    first = {n for n in arrays if alike[names.folded(n)] > 1 and trees.is_coordinate(members[n])}
+    for name in sorted(members, key=lambda name: name not in first):
         short = name.removeprefix(netcdf.NON_COORDINATE)
         if name in bare:
             found[name] = f"{names.DIMENSIONS}/{names.directory_for(name, taken_below)}"

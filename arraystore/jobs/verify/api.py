@@ -7,6 +7,7 @@ from arraystore.errors import DamagedError, WrongTypeError
 from arraystore.formats import detect
 from arraystore.jobs.runtime.budget import Budget
 from arraystore.jobs.verify import damage
+from arraystore.jobs.verify.dimensions import compare_dimensions
 from arraystore.jobs.verify.structure import StructureComparison
 from arraystore.model.references import readable
 from arraystore.sources.source import Source
@@ -62,6 +63,7 @@ def verify(
     else:
         from arraystore.jobs.verify.values import compare_values  # This loads libhdf5.
 
+        problems += compare_dimensions(*trees)
         structure = StructureComparison(*trees)
         problems += structure.problems + compare_values(trees, structure.arrays, budget, progress)
     return Report(list(map(readable, problems)))

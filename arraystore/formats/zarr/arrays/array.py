@@ -3,13 +3,14 @@
 import math
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from arraystore.conventions import xarray
 from arraystore.engines.chunked import Chunked
 from arraystore.engines.codecs import Codec
 from arraystore.engines.mapped import Region
@@ -32,6 +33,7 @@ from arraystore.indexing import spans
 from arraystore.indexing.keys import checked_index, checked_indices
 from arraystore.indexing.selection import Selection, Shape, box_shape, boxes, whole_box
 from arraystore.model import dtypes, elements
+from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode
 from arraystore.model.runs import Runs
 from arraystore.storage.cache import Cache
@@ -323,9 +325,22 @@ class ZarrArray(StoredNode, ArrayNode):
     def stored_bytes(self) -> int:
         return sum(status.stored for path in self.files() if (status := path.status()))
 
+    def attributes(self) -> Mapping[str, Attribute]:
+        """The stored ones, with xarray's `_FillValue` as a number, wherever xarray has put it."""
+        found, metadata = super().attributes(), self.document.current()
+        value: object = None
+        if metadata["zarr_format"] == 2:
+            if xarray.DIMENSIONS in found and metadata.get("fill_value") is not None:
+                value = self.fill
+        elif xarray.FILL in found and (plain := found[xarray.FILL]).dtype is None:
+            is_ours = bool(documents.private(metadata))
+            value = None if is_ours and isinstance(plain.values, int | float) else plain.values
+        fill = None if value is None else xarray.fill_attribute(value, self.dtype)
+        return found if fill is None else {**found, xarray.FILL: fill}
+
     def dimension_names(self) -> list[str | None] | None:
         names = self.document.current().get("dimension_names")
-        if names is None and (spelled := self.attributes().get("_ARRAY_DIMENSIONS")):
+        if names is None and (spelled := self.attributes().get(xarray.DIMENSIONS)):
             names = spelled.values  # xarray's convention for Zarr v2
         if not isinstance(names, list):
             return None

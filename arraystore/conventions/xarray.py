@@ -1,0 +1,104 @@
+"""How xarray spells dimension names and fill values in Zarr, and which variables are coordinates."""
+
+import base64
+import re
+import struct
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import TypeAlias
+
+import numpy as np
+
+from arraystore.conventions import netcdf, scales
+from arraystore.model.attributes import Attribute
+
+Names: TypeAlias = list[str | None]
+
+DIMENSIONS = "_ARRAY_DIMENSIONS"  # Zarr v2 has no field for the names, so this attribute has them.
+FILL = "_FillValue"
+_MADE_UP = re.compile(r".*_dim\d+", re.DOTALL)  # A store names an unnamed axis in this way.
+_NAME_COORDINATES = ("coordinates", "bounds", "climatology", "grid_mapping")
+# These describe the stored numbers, so they no longer hold once those have another type.
+_OF_THE_TYPE = {
+    *netcdf.NUMBERS,
+    *("_Unsigned", "_Encoding", "dtype", "valid_range", "valid_min", "valid_max"),
+    *("flag_values", "flag_masks", "flag_meanings"),
+}
+
+
+def chosen_names(names: Sequence[str | None] | None, rank: int) -> Names:
+    """The name of each axis, or None where nobody has chosen one."""
+    given = names if names and len(names) == rank else [None] * rank
+    return [name if name and not _MADE_UP.fullmatch(name) else None for name in given]
+
+
+def fill_attribute(value: object, dtype: np.dtype) -> Attribute | None:
+    """A fill value in its array's own type, as netCDF requires, or None if it is no such number.
+
+    In Zarr v3, xarray spells a float as the base64 of a double, and a complex number as two.
+    """
+    if dtype.kind not in "biufc":
+        return None
+    with suppress(ValueError, TypeError, OverflowError, struct.error), np.errstate(all="ignore"):
+        if isinstance(value, str) and dtype.kind == "f":
+            value = _double(value)
+        elif isinstance(value, list) and dtype.kind == "c":
+            value = complex(*map(_double, value))
+        given = np.asarray(value).reshape(())
+        if given.dtype.kind in "biufc":
+            cast = given.astype(dtype.newbyteorder("="))
+            if dtype.kind in "fc" or cast == given:
+                return Attribute(cast, cast.dtype)
+    return None
+
+
+def _double(text: str) -> float:
+    return float(struct.unpack("<d", base64.b64decode(text, validate=True))[0])
+
+
+def named_coordinates(attributes: Mapping[str, Attribute]) -> list[str]:
+    """The variables that a variable or group names as its coordinates."""
+    texts = [attributes[name].plain() for name in _NAME_COORDINATES if name in attributes]
+    return [word.rstrip(":") for text in texts if isinstance(text, str) for word in text.split()]
+
+
+def without_coordinates(attributes: dict[str, Attribute], gone: Iterable[str]) -> None:
+    """Take the names of variables that were left out from the `coordinates` attribute."""
+    text = attributes["coordinates"].plain() if "coordinates" in attributes else None
+    if isinstance(text, str) and (missing := set(gone).intersection(text.split())):
+        del attributes["coordinates"]
+        if kept := [name for name in text.split() if name not in missing]:
+            attributes["coordinates"] = Attribute(" ".join(kept))
+
+
+def descriptive(attributes: Mapping[str, Attribute]) -> dict[str, Attribute]:
+    """The attributes without those that only tie an array to its dimensions."""
+    ties = {*netcdf.BOOKKEEPING, *scales.ABOUT_AXES}
+    ties.update(scales.MARKS if scales.is_scale(attributes) else ())
+    return {name: attribute for name, attribute in attributes.items() if name not in ties}
+
+
+def outdated_by(attributes: Mapping[str, Attribute], old: np.dtype, new: np.dtype) -> list[str]:
+    """The attributes that would misdescribe an array's values after a change of type."""
+    if old.newbyteorder("=") == new.newbyteorder("="):
+        return []
+    outdated = _OF_THE_TYPE.intersection(attributes)
+    if old.kind == new.kind == "f" and not outdated & {"scale_factor", "add_offset"}:
+        outdated.clear()  # Floats of another width are the same numbers.
+    return sorted(outdated)
+
+
+def names_after(
+    names: Names, old: Sequence[int], new: Sequence[int], split: Sequence[int]
+) -> Names:
+    """The names that still hold after a function has changed an array's shape from `old` to `new`.
+
+    The `split` axes keep their places. Any other keeps its name unless axes have come or gone, or
+    it now has the length of another axis, which suggests that the two were swapped.
+    """
+    found: Names = [None] * len(new)
+    others = [length for axis, length in enumerate(old) if axis not in split]
+    for axis, (name, before, after) in enumerate(zip(names, old, new, strict=False)):
+        if axis in split or (len(old) == len(new) and (before == after or after not in others)):
+            found[axis] = name
+    return found

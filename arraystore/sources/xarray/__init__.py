@@ -1,0 +1,1 @@
+"""xarray and netCDF as sources and destinations: the conventions, applied to whole trees."""

@@ -1,0 +1,160 @@
+"""Turn the names of a tree's axes into netCDF dimensions, before it is written as HDF5.
+
+A tree that came from HDF5 with all its dimension scales is left exactly as it is.
+"""
+
+import posixpath
+from dataclasses import replace
+
+import numpy as np
+from h5py import h5t
+
+from arraystore.conventions import netcdf, netcdf_types, scales, xarray
+from arraystore.conventions.dimensions import Axis, Layout
+from arraystore.errors import UnsupportedError, warn
+from arraystore.formats.hdf5 import types
+from arraystore.model.attributes import Attribute
+from arraystore.model.nodes import ArrayNode, GroupNode
+from arraystore.sources.joining.report import some
+from arraystore.sources.tree import Tree, TreeObject
+from arraystore.sources.xarray.trees import chosen_names, is_netcdf
+from arraystore.virtual.computed import Computed
+from arraystore.virtual.reshaped import Characters, Unwritten
+
+
+def declare_dimensions(tree: Tree, as_netcdf: bool, is_lone_array: bool) -> None:
+    """`as_netcdf` says that the file is named like netCDF, whose types it must then keep to."""
+    variables = [item for item in tree.arrays if not netcdf.is_bare_dimension(item.attributes)]
+    loose = [item for item in variables if _lacks_scales(item)]
+    was_netcdf = is_netcdf(tree)
+    # The scales of any other HDF5 file need not follow netCDF's rules, so they are not laid out anew.
+    may_lay_out = was_netcdf or not any(scales.is_scale(item.attributes) for item in variables)
+    if as_netcdf:
+        _use_netcdf_types(tree)
+        loose = [item for item in variables if _lacks_scales(item)]
+        wanted = any(not _is_from_hdf5(item) or all(chosen_names(item)) for item in loose)
+    else:
+        wanted = bool(loose) and not is_lone_array and all(all(chosen_names(i)) for i in loose)
+        wanted &= "_NCProperties" in tree.root.attributes or not any(map(_is_from_hdf5, loose))
+    if wanted and may_lay_out:
+        bare = [item for item in tree.arrays if netcdf.is_bare_dimension(item.attributes)]
+        layout = Layout({i.path: _axes(i) for i in variables}, {i.path: _axes(i)[0] for i in bare})
+        if as_netcdf or not layout.renamed:
+            _lay_out(tree, layout, variables)
+            return
+    for item in loose:
+        if not _is_from_hdf5(item) and any(names := chosen_names(item)):
+            item.attributes.setdefault("DIMENSION_LABELS", Attribute([n or "" for n in names]))
+
+
+def _is_from_hdf5(item: TreeObject) -> bool:
+    return "type" in item.origin
+
+
+def _lacks_scales(item: TreeObject) -> bool:
+    """Whether one of an array's axes is tied to no dimension scale."""
+    if not item.array.shape or item.array.null:
+        return False
+    if scales.is_scale(item.attributes):
+        return item.dimensions is not None and "padded" not in item.origin
+    attached = item.attributes.get(scales.ATTACHED)
+    return attached is None or not (attached.has_references and all(map(np.size, attached.values)))
+
+
+def _axes(item: TreeObject) -> list[Axis]:
+    own = posixpath.basename(item.path)
+    shape = item.array.shape[: len(item.array.shape) - len(item.origin.get("type_shape", ()))]
+    names = item.dimension_names() or [None] * len(shape)
+    limits = item.origin.get("maxshape", shape)
+    return [
+        Axis(name or f"{own}_dim{axis}", length, limit is None)
+        for axis, (name, length, limit) in enumerate(zip(names, shape, limits, strict=False))
+    ]
+
+
+def _use_netcdf_types(tree: Tree) -> None:
+    """Whatever did not come from HDF5 gets a type that netCDF has."""
+    as_text = []
+    for item in tree.objects:
+        is_array = isinstance(item.node, ArrayNode)
+        if is_array and not _is_from_hdf5(item):
+            _use_netcdf_type(item)
+        if not item.origin.keys() - {"chunks", "maxshape"}:
+            item.origin = item.origin | _orders(item)
+        for name, attribute in item.attributes.items():
+            if not attribute.origin:
+                dtype = item.array.dtype if is_array else None
+                found = netcdf_types.attribute_for(name, attribute, dtype)
+                item.attributes[name] = found or netcdf_types.as_json(attribute)
+                as_text += [] if found else [f"{name!r} of {item.path}"]
+    if as_text:
+        warn(f"netCDF cannot hold these attributes, so they become JSON text: {some(as_text)}")
+
+
+def _use_netcdf_type(item: TreeObject) -> None:
+    node, names = item.array, item.dimension_names()
+    if found := netcdf_types.stand_in(node.dtype):
+        recast, marks = found
+        item.node, item.dimensions = Computed(recast, [node], np.dtype(recast.stored)), names
+        item.attributes |= marks
+    elif node.dtype.kind == "S" and (width := node.dtype.itemsize) > 1:
+        item.node = Characters(node)
+        item.dimensions = [*(names or [None] * len(node.shape)), f"string{width}"]
+        grown = {k: [*v, width] for k, v in item.origin.items() if k in ("chunks", "maxshape")}
+        item.origin = item.origin | grown
+
+
+def _orders(item: TreeObject) -> dict[str, bool]:
+    """netCDF can add to a file only if that keeps the order in which things were created."""
+    keys = ["ordered_attributes", *(["ordered"] if isinstance(item.node, GroupNode) else [])]
+    return dict.fromkeys(keys, True)
+
+
+def _lay_out(tree: Tree, layout: Layout, variables: list[TreeObject]) -> None:
+    by_path = {item.path: item for item in tree.objects}
+    for item in variables:
+        item.attributes = xarray.descriptive(item.attributes) | _typed(
+            layout.of_variable(item.path)
+        )
+        if (path := layout.stored_path(item.path)) != item.path:
+            del by_path[item.path], by_path[posixpath.dirname(path)].members[_name(item.path)]
+            item.path = path
+            by_path[posixpath.dirname(path)].members[_name(path)] = item
+    for path, dimension in layout.dimensions.items():
+        if dimension.has_variable:
+            continue
+        group, attributes = by_path[posixpath.dirname(path)], _typed(layout.of_scale(dimension))
+        if path in by_path and netcdf.is_bare_dimension(by_path[path].attributes):
+            by_path[path].attributes = attributes
+            continue
+        if _name(path) in group.members:
+            raise UnsupportedError(
+                f"netCDF cannot have both a dimension and a group or link at {path}; rename one"
+            )
+        origin: dict[str, object] = {"allocated": []}
+        origin |= {"chunks": [1024], "maxshape": [None]} if dimension.axis.unlimited else {}
+        scale = TreeObject(
+            Unwritten((dimension.axis.length,), np.dtype(">f4")), path, attributes, origin
+        )
+        group.members[_name(path)] = scale
+        tree.objects.append(scale)
+    for item in tree.objects:
+        item.origin = item.origin | _orders(item)
+    if changes := [f"{old!r} as {path}" for path, old in layout.renamed.items()]:
+        warn(
+            "a netCDF dimension has one length and no slash in its name, so these are written "
+            f"under other names: {some(changes)}"
+        )
+
+
+def _name(path: str) -> str:
+    return posixpath.basename(path)
+
+
+def _typed(attributes: dict[str, Attribute]) -> dict[str, Attribute]:
+    """libhdf5 knows a scale only by strings that are declared to end in NUL."""
+    for name in attributes.keys() & scales.MARKS:
+        kind = h5t.C_S1.copy()
+        kind.set_size(attributes[name].values.itemsize)
+        attributes[name] = replace(attributes[name], origin={"type": types.encode(kind)})
+    return attributes

@@ -1,0 +1,183 @@
+"""xarray's objects as nodes, which xarray reads back as they were. This never imports xarray first.
+
+Values are stored as xarray shows them, so packing and masking are not applied again. Only times
+are encoded, as CF's counts since a date.
+"""
+
+import sys
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from arraystore.conventions import xarray as rules
+from arraystore.errors import UsageError, WrongTypeError, warn
+from arraystore.formats import chunking
+from arraystore.model.attributes import Attribute
+from arraystore.model.nodes import Node
+from arraystore.virtual.memory import MemoryArray, MemoryGroup
+
+_UNNAMED = "__xarray_dataarray_variable__"  # `xarray.open_dataarray` reads this as no name.
+_OF_TIMES = ("units", "calendar", "dtype", "_FillValue")
+_PACKING = {"scale_factor", "add_offset", "_Unsigned"}
+
+
+def is_xarray(value: object) -> bool:
+    xr = sys.modules.get("xarray")
+    kinds = ("Dataset", "DataArray", "DataTree", "Variable")
+    return isinstance(value, tuple(getattr(xr, kind) for kind in kinds if hasattr(xr, kind)))
+
+
+class XarrayVariable(MemoryArray):
+    """One variable. A lazy one stays so, whether Dask or one of xarray's files is behind it."""
+
+    def __init__(
+        self, variable: Any, attributes: Mapping[str, Attribute], unlimited: Any = ()
+    ) -> None:
+        is_array = variable.chunks is not None or variable._in_memory
+        super().__init__(variable.data if is_array else variable)
+        self._names: rules.Names = list(map(str, variable.dims))
+        self._attributes = attributes
+        self._limits = [None if name in unlimited else n for name, n in variable.sizes.items()]
+        self.coordinates: list[str] = []  # those of a DataArray, which one array cannot hold
+
+    def attributes(self) -> Mapping[str, Attribute]:
+        return self._attributes
+
+    def dimension_names(self) -> rules.Names:
+        return self._names
+
+    def origin(self) -> dict[str, Any]:
+        if None not in self._limits:
+            return {}
+        chunks = chunking.chunks_for("blocks", self.shape, self.dtype.itemsize)
+        return {"chunks": list(chunks), "maxshape": self._limits}
+
+
+def from_xarray(value: Any) -> Node:
+    xr = sys.modules["xarray"]
+    if isinstance(value, xr.Dataset):
+        return _group(value)
+    if isinstance(value, xr.DataArray | xr.Variable):
+        array = XarrayVariable(getattr(value, "variable", value), _attributes(value.attrs))
+        array.coordinates = list(map(str, getattr(value, "coords", ())))
+        return array
+    group = _group(value.to_dataset(inherit=False))
+    for name, child in value.children.items():
+        group.put(name, from_xarray(child))
+    return group
+
+
+def with_coordinates(value: Any) -> Any:
+    """A DataArray as a Dataset, which can hold its coordinates. Anything else is left as it is."""
+    if not (is_xarray(value) and hasattr(value, "variable")):
+        return value
+    if value.name is not None and value.name not in (*value.coords, *value.dims):
+        return value.to_dataset()
+    marks = {} if value.name is None else {"__xarray_dataarray_name__": value.name}
+    return value.to_dataset(name=_UNNAMED).assign_attrs(marks)
+
+
+def data_variables(value: Any) -> Any:
+    """A Dataset as a dict of its data, without coordinates. Anything else is left as it is."""
+    is_dataset = is_xarray(value) and isinstance(value, sys.modules["xarray"].Dataset)
+    return {name: value.variables[name] for name in value} if is_dataset else value
+
+
+def _attributes(given: Mapping[Any, Any]) -> dict[str, Attribute]:
+    return {str(name): Attribute.of(value) for name, value in given.items()}
+
+
+def _group(dataset: Any) -> MemoryGroup:
+    from xarray.conventions import encode_dataset_coordinates
+
+    if stacked := [name for name in dataset.dims if _is_stacked(dataset, name)]:
+        raise UsageError(
+            f"a MultiIndex cannot be stored; call reset_index({stacked!r}) or unstack() first"
+        )
+    variables, attributes = encode_dataset_coordinates(dataset)
+    unlimited = dataset.encoding.get("unlimited_dims") or ()
+    unlimited = [unlimited] if isinstance(unlimited, str) else unlimited
+    group = MemoryGroup(_attributes(attributes))
+    for name, variable in _with_times_encoded(variables).items():
+        if not isinstance(name, str) or "/" in name:
+            raise UsageError(f"{name!r} cannot be the name of a variable; rename it first")
+        if not isinstance(variable.dtype, np.dtype):
+            warn(f"{name!r} is stored as its values, without pandas' type {variable.dtype}")
+            variable = variable.to_base_variable().copy(data=np.asarray(variable.values))
+        try:
+            group.put(name, XarrayVariable(variable, _variable_attributes(variable), unlimited))
+        except WrongTypeError as error:
+            raise WrongTypeError(f"the variable {name!r}: {error}") from None
+    return group
+
+
+def _is_stacked(dataset: Any, dimension: Any) -> bool:
+    return dimension in dataset.xindexes and type(dataset.xindexes[dimension]).__name__ == (
+        "PandasMultiIndex"
+    )
+
+
+def _variable_attributes(variable: Any) -> dict[str, Attribute]:
+    """A variable's attributes, with those that xarray moved into its encoding."""
+    from xarray.conventions import CF_RELATED_DATA
+
+    encoding, dtype = variable.encoding, variable.dtype
+    moved = list(CF_RELATED_DATA)
+    # The marks of missing values hold only for the type in which they were given.
+    if not _PACKING & encoding.keys() and encoding.get("dtype", dtype) == dtype:
+        moved += [rules.FILL, "missing_value"] if dtype.kind in "iuf" else []
+    given = {name: encoding[name] for name in moved if encoding.get(name) is not None}
+    found = _attributes(given | variable.attrs)
+    declines = encoding.get(rules.FILL, np.nan) is None  # Otherwise xarray declares NaN for floats.
+    if rules.FILL in found and (fill := rules.fill_attribute(found[rules.FILL].values, dtype)):
+        found[rules.FILL] = fill
+    elif dtype.kind == "f" and not declines and "missing_value" not in found:
+        found[rules.FILL] = Attribute.of(dtype.type(np.nan))
+    return found
+
+
+def _with_times_encoded(variables: dict[Any, Any]) -> dict[Any, Any]:
+    from xarray.core.common import contains_cftime_datetimes
+
+    times = [
+        name
+        for name, variable in variables.items()
+        if isinstance(variable.dtype, np.dtype)
+        and (variable.dtype.kind in "Mm" or contains_cftime_datetimes(variable))
+    ]
+    bounded = {(variables[n].encoding | variables[n].attrs).get("bounds"): n for n in times}
+    found = dict(variables)
+    for name in sorted(times, key=bounded.__contains__):
+        variable = variables[name].to_base_variable()
+        wanted = {key: value for key, value in variable.encoding.items() if key in _OF_TIMES}
+        if name in bounded:  # CF wants the bounds of a time counted as that time is.
+            marks = found[bounded[name]].attrs
+            wanted |= {key: marks[key] for key in ("units", "calendar") if key in marks}
+            variable = variable.compute()
+        found[name] = _counted(variable, wanted)
+    return found
+
+
+def _counted(variable: Any, wanted: dict[str, Any]) -> Any:
+    """Times as numbers, in the `wanted` encoding if they are all seen to come back from it."""
+    from xarray.coders import CFDatetimeCoder
+    from xarray.conventions import decode_cf_variable, encode_cf_variable
+
+    others = {key: value for key, value in variable.encoding.items() if key not in _OF_TIMES}
+    others = {key: others[key] for key in others.keys() - _PACKING - {"missing_value"}}
+    if wanted and variable.chunks is None:
+        variable.encoding = others | wanted
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                counts = encode_cf_variable(variable)
+                coder = CFDatetimeCoder(use_cftime=variable.dtype.kind == "O")
+                back = decode_cf_variable("", counts, decode_times=coder, decode_timedelta=True)
+                if back.equals(variable):
+                    return counts
+            except (ValueError, OverflowError):
+                pass
+    variable.encoding = others  # xarray then chooses whole numbers of a unit that is fine enough.
+    return encode_cf_variable(variable)

@@ -1,0 +1,59 @@
+"""What netCDF's and xarray's conventions ask of a whole tree before a job writes it."""
+
+from collections.abc import Iterable
+
+from arraystore.conventions import netcdf, xarray
+from arraystore.errors import warn
+from arraystore.model.nodes import ArrayNode
+from arraystore.sources.joining.report import some
+from arraystore.sources.tree import Tree, TreeObject
+from arraystore.sources.xarray import padding
+from arraystore.sources.xarray.objects import XarrayVariable
+
+
+def chosen_names(item: TreeObject) -> xarray.Names:
+    """The name of each axis of an array, or None where nobody has chosen one."""
+    return xarray.chosen_names(item.dimension_names(), len(item.array.shape))
+
+
+def is_variable(item: TreeObject) -> bool:
+    """Whether an object is an array that someone has prepared for xarray or netCDF."""
+    return isinstance(item.node, ArrayNode) and (
+        any(chosen_names(item)) or "netcdf" in item.origin or isinstance(item.node, XarrayVariable)
+    )
+
+
+def is_coordinate(item: TreeObject) -> bool:
+    """Whether an array stands for its own first dimension."""
+    return chosen_names(item)[:1] == [item.path.rpartition("/")[2]]
+
+
+def is_netcdf(tree: Tree) -> bool:
+    return any(netcdf.is_marked(item.attributes) for item in tree.objects)
+
+
+def for_store(tree: Tree) -> None:
+    """Have xarray see in the store what it sees in the source."""
+    warn_of_lost_coordinates(tree.arrays)
+    if is_netcdf(tree):
+        padding.pad(tree)
+        for item in tree.objects:
+            item.origin = item.origin | {"netcdf": True}
+
+
+def for_hdf5(tree: Tree, dest: str, is_lone_array: bool) -> None:
+    """Have netCDF see in the file what xarray sees in the source."""
+    from arraystore.sources.xarray.exporting import declare_dimensions  # This loads h5py.
+
+    warn_of_lost_coordinates(tree.arrays)
+    declare_dimensions(tree, netcdf.is_named_so(dest), is_lone_array)
+    padding.unpad(tree)
+
+
+def warn_of_lost_coordinates(arrays: Iterable[TreeObject]) -> None:
+    nodes = [item.node for item in arrays if isinstance(item.node, XarrayVariable)]
+    if lost := sorted({name for node in nodes for name in node.coordinates}):
+        warn(
+            f"a DataArray is stored as one array, without its coordinates {some(lost)}; to keep "
+            "them, pass its to_dataset()"
+        )
