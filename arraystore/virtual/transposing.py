@@ -1,8 +1,9 @@
 """Views that put an array's axes in another order."""
 
 from arraystore.indexing.maps import IndexMap, Stride
-from arraystore.indexing.selection import Shape
+from arraystore.indexing.selection import Shape, run_shape
 from arraystore.model.nodes import ArrayNode
+from arraystore.units import KIB
 from arraystore.virtual.views import View
 
 
@@ -21,3 +22,15 @@ def storage_order(node: ArrayNode) -> Shape:
         for place, axis in zip(sorted(followed), followed, strict=True):
             order[place] = axis
     return tuple(order)
+
+
+def read_unit(node: ArrayNode) -> Shape | None:
+    """What a job's blocks should be made of, so that the source is read about once.
+
+    That is a chunk; or, where a view reorders the axes of a plain file, one page of that file.
+    """
+    order = storage_order(node)
+    if node.chunks is not None or node.in_memory or order == tuple(sorted(order)):
+        return node.chunks
+    page = run_shape(tuple(node.shape[axis] for axis in order), node.dtype.itemsize, 4 * KIB)
+    return tuple(page[order.index(axis)] for axis in range(len(order)))

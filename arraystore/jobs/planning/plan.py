@@ -15,6 +15,7 @@ from arraystore.model import sizes
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.tree import Tree, TreeObject
 from arraystore.virtual.memory import MemoryArray, StreamedArray, is_dask
+from arraystore.virtual.transposing import read_unit
 
 _ENDLESS = 1 << 40
 
@@ -88,7 +89,7 @@ def plan_array(
     target = sink.target(item, hints)
     unit = target.unit
     bounds = (_ENDLESS, *shape[1:]) if growing else shape
-    block, tiles = blocks.block_for(bounds, itemsize, node.chunks, unit, largest), None
+    block, tiles = blocks.block_for(bounds, itemsize, read_unit(node), unit, largest), None
     if block is None or growing:
         least = unit or (1,) * len(shape)
         if growing:  # batches bring whole rows

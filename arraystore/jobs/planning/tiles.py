@@ -19,6 +19,7 @@ from arraystore.model.nodes import ArrayNode
 from arraystore.storage.backends import NOWHERE
 from arraystore.storage.file import as_bytes
 from arraystore.units import KIB
+from arraystore.virtual.transposing import read_unit
 
 
 def _cells(box: Box, grid: Shape, within: Box) -> Iterator[Box]:
@@ -71,7 +72,7 @@ class Tiles(ArrayNode):
         self._shape, self.dtype, self.needed = source.shape, source.dtype, needed
         count = math.prod(grid_shape(self._shape, needed))
         size = min(largest, max(blocks.USUAL_BLOCK, count * 256 * KIB))
-        least = source.chunks or (1,) * len(needed)
+        least = read_unit(source) or (1,) * len(needed)
         self.given = blocks.grown(least, self._shape, self.dtype.itemsize, size)
         self.path = NOWHERE
 

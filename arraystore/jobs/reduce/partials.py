@@ -12,7 +12,8 @@ import numpy as np
 
 from arraystore.indexing.selection import Shape
 
-_LONG_LOOP = 2048  # elements, over which the cost of starting NumPy's inner loop vanishes
+LONG_LOOP = 2048  # elements, over which the cost of starting NumPy's inner loop vanishes
+_SHORT_ROW = 16
 _SHORT_SUM = 1 << 15  # so many integers of 16 bits cannot overflow 32
 
 
@@ -28,7 +29,7 @@ def fold(ufunc: np.ufunc, values: np.ndarray, axes: Shape, dtype: np.dtype | Non
         start, stop = run[0], run[-1] + 1
         before, after = math.prod(shape[:start]), math.prod(shape[stop:])
         values = values.reshape(before, -1, after)
-        width = _LONG_LOOP // after
+        width = LONG_LOOP // after
         if (after > 1 or _sums_small_integers(values, dtype)) and 1 < width < values.shape[1] // 4:
             even = values.shape[1] // width * width
             folded = _along_middle(
@@ -47,6 +48,8 @@ def _sums_small_integers(values: np.ndarray, dtype: np.dtype | None) -> bool:
 
 
 def _along_middle(ufunc: np.ufunc, values: np.ndarray, dtype: np.dtype | None) -> np.ndarray:
+    if values.shape[1] * values.shape[2] <= _SHORT_ROW < len(values):
+        return ufunc.reduce(np.ascontiguousarray(values.transpose(1, 2, 0)), 0, dtype).T
     if _sums_small_integers(values, dtype) and values.shape[1] <= _SHORT_SUM:
         return ufunc.reduce(values, 1, np.int32).astype(dtype)  # exact, and quicker
     return ufunc.reduce(values, 1, dtype)
@@ -102,10 +105,10 @@ class Spread:
     dtype: np.dtype
 
     def of(self, values: np.ndarray, axes: Shape, mask: np.ndarray | None) -> Moments:
-        total, size = Folding(np.add, self.dtype, values.dtype.type(0)).of(values, axes, mask)
+        distances = values.astype(self.dtype, order="C")
+        total, size = Folding(np.add, None, 0).of(distances, axes, mask)
         divisor = np.maximum(size, 1)
         shift = total / divisor
-        distances = values.astype(self.dtype)
         # Spelling out a short last axis lets the subtraction run in long loops, as in `fold`.
         distances -= np.tile(shift, _repeats(values.shape, axes))
         if mask is not None:
@@ -128,5 +131,5 @@ class Spread:
 
 def _repeats(shape: Shape, axes: Shape) -> list[int]:
     """How often to repeat a result along each axis, to match the block over its last few."""
-    inner = [axis for axis in axes if math.prod(shape[axis:]) <= _LONG_LOOP and axis]
+    inner = [axis for axis in axes if math.prod(shape[axis:]) <= LONG_LOOP and axis]
     return [shape[a] if a in inner and len(shape) - 1 not in axes else 1 for a in range(len(shape))]

@@ -17,9 +17,18 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from arraystore.errors import UsageError
 from arraystore.indexing import blocks, keys
-from arraystore.indexing.selection import Box, Shape, box_shape, boxes, cut, grid_shape, run_shape
+from arraystore.indexing.selection import (
+    Box,
+    Shape,
+    box_shape,
+    boxes,
+    cut,
+    grid_shape,
+    run_shape,
+    whole_box,
+)
 from arraystore.jobs.reduce.folding import in_order
-from arraystore.jobs.reduce.partials import Folding, Moments, Spread, Total, squared
+from arraystore.jobs.reduce.partials import LONG_LOOP, Folding, Moments, Spread, Total, squared
 from arraystore.jobs.runtime.budget import Budget, default_memory
 from arraystore.jobs.runtime.tasks import Task, TaskResult
 from arraystore.model import dtypes, sizes
@@ -53,6 +62,8 @@ def statistic(
     """What NumPy's method `name` gives. `options` are its other arguments."""
     if node.null:
         raise UsageError(f"{node.label} is a null dataset, which has no values")
+    if memory is None and node.nbytes <= MIB and not node.dtype.hasobject:
+        memory = 256 * MIB  # asking the system for its limit would take longer than the work
     budget, shape = Budget.of(executor, workers, memory), node.shape
     if not _splits(name, node, options.get("dtype")):
         return _all_at_once(name, node, budget, axis=axis, out=out, keepdims=keepdims, **options)
@@ -68,7 +79,7 @@ def statistic(
         if out is not None and options.get("dtype") is None and dtype.kind in "iufc":
             dtype = np.promote_types(dtype, out.dtype) if out.dtype.kind in "fc" else dtype
         result = np.empty(kept, dtype)
-        job = _Job.of(name, node, axes, result, options)
+        job = _Job.of(name, node, shape, axes, result, options)
     job.run(budget, default_memory() if memory is None else budget.memory, progress)
     if out is None:
         return result.reshape(final)[()]
@@ -92,7 +103,7 @@ def _all_at_once(name: str, node: ArrayNode, budget: Budget, **arguments: Any) -
             _result_type(name, node, arguments["axis"], {})
     needed = math.prod(node.shape) * sizes.item_memory(node.dtype, sizes.item_bytes(node))
     budget.require(needed, f"the {name} of {node.label} is not taken in blocks, so it")
-    values = node.read_box(tuple(slice(0, n, 1) for n in node.shape))
+    values = node.read_box(whole_box(node.shape))
     with _as_our_errors(name, node):
         return getattr(values, name)(**arguments)
 
@@ -112,6 +123,7 @@ class _Job:
 
     name: str
     node: ArrayNode
+    shape: Shape  # as it was at the start, since another process may append
     axes: Shape
     result: np.ndarray
     method: Folding | Spread
@@ -122,17 +134,23 @@ class _Job:
 
     @classmethod
     def of(
-        cls, name: str, node: ArrayNode, axes: Shape, result: np.ndarray, options: dict[str, Any]
+        cls,
+        name: str,
+        node: ArrayNode,
+        shape: Shape,
+        axes: Shape,
+        result: np.ndarray,
+        options: dict[str, Any],
     ) -> "_Job":
         order = transposing.storage_order(node)
 
-        def spread_over(key: str, shape: Shape) -> np.ndarray | None:
+        def spread_over(key: str, lengths: Shape) -> np.ndarray | None:
             given = options.get(key)
             if given is None or given is True:
                 return None
-            return np.broadcast_to(np.asarray(given), shape).transpose(order)
+            return np.broadcast_to(np.asarray(given), lengths).transpose(order)
 
-        mask, initial = spread_over("where", node.shape), options.get("initial")
+        mask, initial = spread_over("where", shape), options.get("initial")
         if mask is not None and mask.dtype != bool:
             raise TypeError(f"where must hold booleans, not {mask.dtype}")
         initial = None if initial is None else np.array(initial, result.dtype)
@@ -148,6 +166,7 @@ class _Job:
         return cls(
             name,
             transposing.transposed(node, order) if order != tuple(sorted(order)) else node,
+            tuple(shape[axis] for axis in order),
             tuple(sorted(map(order.index, axes))),
             result.transpose(order),
             method,
@@ -159,27 +178,32 @@ class _Job:
 
     def _plan(self, memory: int) -> tuple[Shape, Shape, int]:
         """The shape of a block, the shape of the pieces in which it is worked through, and its cost."""
-        shape, itemsize = self.node.shape, self.node.dtype.itemsize
+        shape, itemsize = self.shape, self.node.dtype.itemsize
         wide = max(8, itemsize, (self.method.dtype or self.node.dtype).itemsize)
-        size = max(_BLOCK_BYTES, self.node.nbytes >> 17)  # so that there are not too many tasks
+        copies_values = isinstance(self.method, Spread) or self.mask is not None
+        size = max(_BLOCK_BYTES, math.prod(shape) * itemsize >> 17)  # or there are too many tasks
         while True:
             least = self.node.chunks or run_shape(shape, itemsize, min(size, _SHORTEST_RUN))
-            # Growing along the reduced axes first keeps the partial results small.
-            grown = blocks.grown(self._sorted(least), self._sorted(shape), itemsize, size)
-            block = blocks.clipped(self._unsorted(grown), shape)
-            is_plain = isinstance(self.method, Folding) and self.mask is None
-            count = math.prod(block)
-            piece = block if is_plain else run_shape(block, 1, min(_PIECE_ELEMENTS, size // wide))
+            block = self._grown(least, shape, size // itemsize)
+            most = min(_PIECE_ELEMENTS, size // wide) if copies_values else size // itemsize
+            piece = self._grown(run_shape(block, 1, min(most, LONG_LOOP)), block, most)
+            held = math.prod(block) * itemsize
             partial = math.prod(n for axis, n in enumerate(block) if axis not in self.axes)
-            cost = 2 * count * itemsize + wide * (math.prod(piece) * (1 if is_plain else 4))
-            cost += wide * partial * (3 if is_plain else _PARTIAL_COPIES)
-            if 4 * cost <= memory or size <= 4 * KIB or count * itemsize > size * 64:
+            cost = 2 * held + wide * math.prod(piece) * (4 if copies_values else 1)
+            cost += wide * partial * (_PARTIAL_COPIES if copies_values else 3)
+            # Four blocks at a time should fit. Smaller pieces help little beside one large chunk.
+            if 4 * cost <= memory or size <= max(4 * KIB, held // 64):
                 return block, piece, cost
             size //= 2
 
+    def _grown(self, least: Shape, shape: Shape, count: int) -> Shape:
+        """A multiple of `least`. Growing along the reduced axes first keeps its result small."""
+        grown = blocks.grown(self._sorted(least), self._sorted(shape), 1, count)
+        return blocks.clipped(self._unsorted(grown), shape)
+
     @property
     def _order(self) -> list[int]:
-        return sorted(range(len(self.node.shape)), key=lambda axis: axis in self.axes)
+        return sorted(range(len(self.shape)), key=lambda axis: axis in self.axes)
 
     def _sorted(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
         """One value an axis, with those of the reduced axes last."""
@@ -191,16 +215,13 @@ class _Job:
     def run(self, budget: Budget, memory: int, progress: bool) -> None:
         node, (block, piece, cost) = self.node, self._plan(memory)
         budget.require(cost, f"cannot take the {self.name} of {node.label}: one chunk")
-        grid = grid_shape(node.shape, block)
-        work, per_result = (
-            _BlockWork(self.method, self.axes, piece),
-            math.prod(grid[a] for a in self.axes),
-        )
+        grid, work = grid_shape(self.shape, block), _BlockWork(self.method, self.axes, piece)
+        per_result = math.prod(grid[axis] for axis in self.axes)
         merged, count = None, 0
 
         def tasks() -> Iterator[Task]:
             # The blocks of one part of the result come together, so only that part is unfinished.
-            for box in map(self._unsorted, boxes(self._sorted(node.shape), self._sorted(block))):
+            for box in map(self._unsorted, boxes(self._sorted(self.shape), self._sorted(block))):
                 mask = None if self.mask is None else cut(self.mask, box)
                 size = math.prod(box_shape(box)) * node.dtype.itemsize
                 yield Task("", work, (*node.narrowed(box), mask, box), size, cost, node.local)
@@ -255,10 +276,7 @@ class _BlockWork:
         with np.errstate(all="ignore"):  # NaN and infinity speak for themselves
             if all(n <= most for n, most in zip(values.shape, self.piece, strict=True)):
                 return TaskResult(payload=(box, method.of(values, self.axes, mask)))
-            shape, whole = (
-                box_shape(_collapsed(tuple(slice(0, n) for n in values.shape), self.axes)),
-                None,
-            )
+            shape, whole = box_shape(_collapsed(box, self.axes)), None
             for part in boxes(values.shape, self.piece):
                 found = method.of(values[part], self.axes, None if mask is None else mask[part])
                 whole = whole or type(found)(*(np.zeros(shape, np.asarray(a).dtype) for a in found))

@@ -19,6 +19,7 @@ from arraystore.sources.streams import Batch, as_batch
 from arraystore.storage.location import Location
 from arraystore.units import KIB, MIB, checked_int
 from arraystore.virtual.memory import MemoryArray
+from arraystore.virtual.transposing import storage_order
 
 # The block, the function's own temporaries, its result, and the encoded result.
 COPIES_IN_FUNC = 6
@@ -107,8 +108,10 @@ class Grid:
         if self.count == 1 or array.dtype.hasobject or in_memory or dask_array(array) is not None:
             return False
         if array.chunks is None:
-            run = self.block * math.prod(array.shape[self.axis + 1 :]) * array.dtype.itemsize
-            return math.prod(array.shape[: self.axis]) > 1 and run < 4 * KIB
+            order = storage_order(array)
+            shape, axis = [array.shape[a] for a in order], order.index(self.axis)
+            run = self.block * math.prod(shape[axis + 1 :]) * array.dtype.itemsize
+            return math.prod(shape[:axis]) > 1 and run < 4 * KIB
         chunk = min(array.chunks[self.axis], self.length)
         extra = (
             2 * -(-self.overlap // chunk) * chunk
