@@ -1,7 +1,7 @@
 """Several arrays read as one."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -57,13 +57,12 @@ class Joined(ArrayNode):
             raise StaleError(f"{part.label} has shrunk since it was joined; join it again")
         return part
 
-    def _split(self, selection: Selection) -> list[tuple[ArrayNode, Selection, Key]]:
+    def _split(self, selection: Selection) -> Iterator[tuple[ArrayNode, Selection, Key]]:
         """For each part that is touched: its own selection, and where that goes in the block."""
         if 0 in selection.shape:
-            return []
+            return
         order, key, count = selection
         place = order.index(self.axis)
-        found: list[tuple[ArrayNode, Selection, Key]] = []
         if place < count:
             owners: Any = np.searchsorted(self.edges, key[place], "right") - 1
             by_owner = np.argsort(owners, kind="stable")
@@ -74,8 +73,8 @@ class Joined(ArrayNode):
                 points = [coordinate[mine] for coordinate in key[:count]]
                 points[place] -= self.edges[number]
                 inner = Selection(order, (*points, *key[count:]), count)
-                found.append((self._part(number), inner, (mine,)))
-            return found
+                yield self._part(number), inner, (mine,)
+            return
         wanted = range(key[place].start, key[place].stop, key[place].step)
         first, last = np.searchsorted(self.edges, [wanted[0], wanted[-1]], "right") - 1
         edges, step = self.edges[first : last + 2].tolist(), wanted.step
@@ -86,15 +85,15 @@ class Joined(ArrayNode):
             if own := wanted[skip:end]:
                 part = slice(own[0] - low, own[-1] - low + 1, step)
                 inner = Selection(order, (*before, part, *after), count)
-                found.append((self._part(number), inner, (*leading, slice(skip, end))))
-        return found
+                yield self._part(number), inner, (*leading, slice(skip, end))
 
     def read(self, selection: Selection) -> np.ndarray:
-        split = self._split(selection)
-        if len(split) == 1:
-            return split[0][0].read(split[0][1]).astype(self.dtype, copy=False)
+        # A block may touch thousands of small parts, so their selections are made one at a time.
+        first = list(itertools.islice(split := self._split(selection), 2))
+        if len(first) == 1:
+            return first[0][0].read(first[0][1]).astype(self.dtype, copy=False)
         block = blank(selection.shape, self.dtype)
-        for part, inner, outer in split:
+        for part, inner, outer in itertools.chain(first, split):
             block[outer] = part.read(inner)
         return block
 
@@ -104,7 +103,7 @@ class Joined(ArrayNode):
         return np.concatenate(found, self.axis)
 
     def write(self, selection: Selection, block: np.ndarray) -> None:
-        split = self._split(selection)
+        split = list(self._split(selection))
         for part, _, outer in split:
             if (
                 part.dtype.itemsize < self.dtype.itemsize

@@ -17,6 +17,8 @@ from arraystore.model.nodes import Node, join_path
 from arraystore.sources.filters import PathFilter
 from arraystore.sources.tree import Tree, TreeObject
 
+_MANY_PARTS = 16  # in one file
+
 
 class _Unlike(Exception):
     """An object needs the full survey."""
@@ -26,6 +28,7 @@ class Layout:
     """One object of the first part, with all that is chosen beneath it."""
 
     _last_file: Hdf5File | None = None
+    _visits = 0  # to parts in that file
 
     def __init__(self, item: TreeObject, path_filter: PathFilter) -> None:
         node = item.node
@@ -64,11 +67,14 @@ class Layout:
             return None
         if self._last_file is not None and self._last_file is not node.file:
             self._last_file.release()
+        self._visits = self._visits + 1 if self._last_file is node.file else 1
         self._last_file = node.file
         try:
             with library.reading(node.location):
                 if node.file.handle().user_block_size:
                     return None
+                if self._visits == _MANY_PARTS:
+                    repeats.limit_metadata_cache(node.file)
                 return self._visit(node.open(), node.file, node.name, set())
         except (_Unlike, ArrayStoreError):  # The full survey says what cannot be read.
             return None

@@ -198,6 +198,19 @@ class AttributeModel:
         return known if same else Attribute(values, known.dtype, known.origin)
 
 
+def limit_metadata_cache(file: Hdf5File) -> None:
+    """For a pass that meets each object once, and so gains nothing from a larger cache.
+
+    libhdf5 answers the misses by growing its cache to 32 MiB, which takes eight times that in
+    memory. It may still grow for a large entry, such as the names of a large group.
+    """
+    if file.borrowed is None:  # The caller's own handle keeps its settings.
+        config = (identifier := file.handle().id).get_mdc_config()
+        config.incr_mode, config.set_initial_size = 0, True  # 0 is H5C_incr__off.
+        config.initial_size = config.min_size = MIB // 2
+        identifier.set_mdc_config(config)
+
+
 def hard_links(group: library.ObjectID) -> dict[bytes, int | None]:
     """For each name in a group, the address of its object, or None if it is another kind of link."""
     found: dict[bytes, int | None] = {}
