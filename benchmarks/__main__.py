@@ -16,12 +16,14 @@ def main():
         report,
         sampling,
         scaling,
+        updating,
         verifying,
         writes,
     )
 
     cases = reads.CASES | jobs.CASES | writes.CASES | loading.CASES | scaling.CASES
     cases |= verifying.CASES
+    cases |= updating.CASES
     cases |= sampling.CASES
     cases |= joining.CASES
     cases |= reducing.CASES

@@ -14,10 +14,11 @@ from arraystore.jobs.planning.plan import Needs
 from arraystore.jobs.publish import destination
 from arraystore.jobs.publish.job import Job
 from arraystore.jobs.runtime.budget import Budget
+from arraystore.jobs.update import api as updating
 from arraystore.sources import joining
 from arraystore.sources.filters import PathFilter
 from arraystore.sources.source import Source
-from arraystore.storage.backends import locate
+from arraystore.storage.backends import locate, spelled
 from arraystore.storage.location import Location, is_within
 from arraystore.units import show_size
 
@@ -104,9 +105,15 @@ def _dry_run(command: str, given: Any, dest: str, executor: Any, options: dict[s
         options["along"],
     )
     budget = Budget.of(executor, options["workers"], options["memory"])
+    job = Job(path, options["overwrite"], budget, False)
+    if options["update"]:
+        kind: updating.Kind = "zarr" if command == "convert" else "hdf5"
+        updating.check_options(options["update"], job, kind)
+        if updating.has_members(path, kind):
+            return "\n".join(updating.preview(source, path, spelled(dest), kind))
     path.check_place()
     destination.check_apart(path, source.paths)
-    plan, inputs = conversion.prepare(source, sink, Job(path, options["overwrite"], budget, False))
+    plan, inputs = conversion.prepare(source, sink, job)
     needs = plan.needs()
     lines = _needed(needs, budget, streamed=source.stream is not None)
     if others := [p for p in inputs.paths or () if _is_other_file(p, source)]:

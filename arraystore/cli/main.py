@@ -54,11 +54,30 @@ _job = _options(
     click.option("--csv", multiple=True, metavar="KEY=VALUE", help="How to read CSV. Repeatable."),
     _follow_external,
     click.option("--overwrite", is_flag=True, help="Replace DEST if it is a store or array file."),
+    click.option(
+        "--update",
+        metavar="[in-place]",
+        callback=lambda _context, _option, value: value is not None and (value or True),
+        help="Add or replace members of DEST, and keep the rest. in-place makes no clone of an "
+        "HDF5 file, which a crash can then damage.",
+    ),
     click.option("--dry-run", is_flag=True, help="Say what would be needed, and write nothing."),
     click.option("--executor", type=click.Choice(["threads", "processes"], case_sensitive=False)),
     click.option("--scheduler", metavar="ADDRESS", help="Run on the Dask cluster at this address."),
     _resources,
 )
+
+
+class _Job(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Give a bare --update an empty value, or click would take a path after it for one."""
+        end = args.index("--") if "--" in args else len(args)
+        bare = [
+            n for n in range(end) if args[n] == "--update" and args[n + 1 : n + 2] != ["in-place"]
+        ]
+        return super().parse_args(
+            ctx, ["--update=" if n in bare else a for n, a in enumerate(args)]
+        )
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -67,7 +86,7 @@ def commands() -> None:
     """Convert HDF5 into stores that many processes read quickly and safely, and back."""
 
 
-@commands.command()
+@commands.command(cls=_Job)
 @click.option(
     "--format", metavar="memmap|zarr", help="[default: memmap; zarr with --chunks or --compression]"
 )
@@ -83,7 +102,7 @@ def convert(**options: Any) -> None:
     copying.run("convert", **options)
 
 
-@commands.command()
+@commands.command(cls=_Job)
 @_job
 def export(**options: Any) -> None:
     """Copy SOURCE into the HDF5 file DEST, restoring original types, chunks and filters."""

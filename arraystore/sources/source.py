@@ -145,7 +145,7 @@ class Source:
     ) -> None:
         self._along = checked(along)
         self._given, self._filter, self._join = given, path_filter or PathFilter(), join
-        self._follow_external, self._table = follow_external, dict(table or {})
+        self.follow_external, self._table = follow_external, dict(table or {})
         self.stream: Stream | None = None
         self.outside: Outside | None = None  # set by a job whose destination has objects already
         self.label = os.fspath(given) if is_path(given) else "the source"
@@ -189,10 +189,10 @@ class Source:
             tree = Tree(self.stream.root, self._filter)
         elif self._many or self._join:
             parts = self._names or self._given
-            root = joined(parts, self._filter, self._join, self._along, self._follow_external)
+            root = joined(parts, self._filter, self._join, self._along, self.follow_external)
             tree = Tree(root, by_name=comparing)
         else:
-            root = as_node(self._given, self._follow_external)
+            root = as_node(self._given, self.follow_external)
             tree = Tree(root, self._filter, by_name=comparing, outside=self.outside)
         self._filter.check_used(self.label)
         if not comparing:

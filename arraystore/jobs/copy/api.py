@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 from arraystore.conventions import netcdf
 from arraystore.formats import detect, suffixes
@@ -11,10 +12,11 @@ from arraystore.group import wrap
 from arraystore.jobs.copy.conversion import copy, hdf5_sink, store_sink
 from arraystore.jobs.publish.job import Job
 from arraystore.jobs.runtime.budget import Budget
+from arraystore.jobs.update.api import update_file, update_store
 from arraystore.sources.filters import PathFilter, Patterns
 from arraystore.sources.source import Source
 from arraystore.sources.xarray.objects import with_coordinates
-from arraystore.storage.backends import locate
+from arraystore.storage.backends import locate, spelled
 
 Path = str | os.PathLike[str]
 
@@ -33,6 +35,7 @@ def convert(
     csv: Mapping[str, Any] | None = None,
     follow_external: bool = False,
     overwrite: bool = False,
+    update: bool = False,
     executor: Any = None,
     workers: int | None = None,
     memory: int | str | None = None,
@@ -45,13 +48,19 @@ def convert(
     "zarr" if `chunks` or `compression` is given. `along` is the dimension or axis of a join.
 
     The destination appears whole or not at all. If it is a finished conversion of the same
-    unchanged files with the same options, it is returned as it is.
+    unchanged files with the same options, it is returned as it is. With `update`, the source's
+    members are added to an existing store or replace their namesakes, one at a time.
     """
     path = locate(dest)
     sink = store_sink(path, format, chunks, compression)
     suffixes.warn_if_misnamed_store(path)
     given = Source(source, PathFilter(include, exclude), join, follow_external, csv, along)
-    copy(given, sink, Job(path, overwrite, Budget.of(executor, workers, memory), progress))
+    job = Job(path, overwrite, Budget.of(executor, workers, memory), progress)
+    create = partial(copy, given, sink, job)
+    if update:
+        update_store(given, job, update, create, format, chunks, compression)
+    else:
+        create()
     return wrap(detect.open_path(path))
 
 
@@ -68,6 +77,7 @@ def export(
     csv: Mapping[str, Any] | None = None,
     follow_external: bool = False,
     overwrite: bool = False,
+    update: bool | Literal["in-place"] = False,
     executor: Any = None,
     workers: int | None = None,
     memory: int | str | None = None,
@@ -77,10 +87,19 @@ def export(
 
     Datasets get back their original types, chunks and filters, unless `chunks` or `compression`
     says otherwise. A filter that could change values is dropped, with a warning.
+
+    With `update`, the source's members are added to an existing file or replace their namesakes,
+    and the rest stays. That happens in a clone, so a kill leaves the old file or the new.
+    "in-place" needs no clone, and a kill can then damage the file.
     """
     path = locate(dest)
     sink = hdf5_sink(path, chunks, compression)
     source = with_coordinates(source) if netcdf.is_named_so(path) else source
     given = Source(source, PathFilter(include, exclude), join, follow_external, csv, along)
-    copy(given, sink, Job(path, overwrite, Budget.of(executor, workers, memory), progress))
+    job = Job(path, overwrite, Budget.of(executor, workers, memory), progress)
+    create = partial(copy, given, sink, job)
+    if update:
+        update_file(given, job, update, create, spelled(dest), chunks, compression)
+    else:
+        create()
     return wrap(detect.open_path(path))

@@ -107,8 +107,7 @@ def copy(source: Source, sink: Sink, job: Job) -> None:
         _clear_leftovers(dest)
         return
     if job.overwrite:
-        advice = "to add or replace members and keep the rest, pass update=True (--update)"
-        warn_of_lost_members(dest, plan.tree, advice)
+        warn_of_lost_members(dest, plan.tree, _way_to_keep_members(dest, sink))
 
     def build(runner: Runner, work: Location) -> tuple[Location, list[Location]]:
         out = work / "out"
@@ -125,6 +124,17 @@ def copy(source: Source, sink: Sink, job: Job) -> None:
             # A job on another host may have just made the same.
             if not _is_made(job, source, sink, inputs):
                 raise
+
+
+def _way_to_keep_members(dest: Location, sink: Sink) -> str:
+    """Advise `update` only where this job could do it: not in Zarr v2, or in another format."""
+    if sink.writes_in_workers:
+        can_update = isinstance(sink, StoreSink) and (dest / "zarr.json").is_file()
+    else:
+        can_update = dest.is_file()
+    if can_update:
+        return "to add or replace members and keep the rest, pass update=True (--update)"
+    return "to keep them, stop now and write elsewhere"
 
 
 def _named_inputs(source: Source) -> Inputs:
@@ -167,6 +177,8 @@ def _is_needed(job: Job, source: Source, sink: Sink, inputs: Inputs) -> bool:
         return False
     outdated = _mark(source, sink, inputs) and destination.made_from(job.dest)
     note = ", made from another source or with other options" if outdated else ""
+    if destination.made_from(job.dest) == destination.UPDATED:
+        note = ", and an update has replaced members since it was converted"
     destination.check_replaceable(job.dest, False, note)
     return True
 

@@ -22,6 +22,8 @@ from arraystore.formats.zarr import consolidated, documents
 from arraystore.storage.location import Location, Staging, is_within
 from arraystore.units import show_size
 
+UPDATED = "updated"  # Takes the place of a fingerprint once an update has made that untrue.
+
 
 def check_apart(dest: Location, locations: Iterable[str | None]) -> None:
     """Refuse a destination that is inside a source, or whose replacement would remove one."""

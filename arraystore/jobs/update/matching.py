@@ -1,0 +1,240 @@
+"""Pair the source's objects with the destination's, without reading elements or writing anything.
+
+An item is *kept* if the destination has an object that it can be merged into. Any other item is
+new, and gets its name by a `Placement` or as a member of a new group.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from arraystore.conventions import scales
+from arraystore.errors import ArrayStoreError, NoSuchMemberError, UsageError, warn
+from arraystore.jobs.update import likeness
+from arraystore.model.nodes import (
+    ArrayNode,
+    Entry,
+    ExternalLink,
+    GroupNode,
+    Node,
+    SoftLink,
+    TypeNode,
+    join_path,
+)
+from arraystore.model.references import UNNAMED, is_unnamed
+from arraystore.sources.tree import Tree, TreeObject
+
+Member = TreeObject | SoftLink | ExternalLink
+
+
+@dataclass
+class Placement:
+    """A name in one of the destination's groups that is to stand for something else, or is new."""
+
+    group: GroupNode
+    name: str
+    member: Member
+    old: Entry | None
+    is_link: bool  # whether `member` is a link, or an object that has its own name elsewhere
+
+    @property
+    def path(self) -> str:
+        return join_path(self.group.name, self.name)
+
+    @property
+    def succeeds(self) -> bool:
+        """Whether a new array takes over from an old one, with all that points at it."""
+        arrays = isinstance(self.member, TreeObject) and isinstance(self.member.node, ArrayNode)
+        return arrays and not self.is_link and isinstance(self.old, ArrayNode)
+
+
+def lookup(group: GroupNode, path: str) -> Node | None:
+    with suppress(NoSuchMemberError):
+        return group.find(path)
+    return None
+
+
+def walk(root: GroupNode) -> Iterator[tuple[Node, bool]]:
+    """Each readable object under each of its names, and whether that is the first to be met."""
+    seen, waiting = {root.identity}, [root]
+    yield root, True
+    while waiting:
+        group = waiting.pop()
+        for name in group.names():
+            try:
+                node = group.entry(name)
+            except ArrayStoreError:
+                continue
+            # What has another name than this was reached by an external link, or a store's hard one.
+            if isinstance(node, Node) and node.name == join_path(group.name, name):
+                top = node.root()
+                if top is not None and top.identity != root.identity:
+                    continue
+                first = node.identity not in seen
+                seen.add(node.identity)
+                yield node, first
+                if first and isinstance(node, GroupNode):
+                    waiting.append(node)
+
+
+class OldObjects:
+    """Finds in the destination what the source refers to but does not include. See `Outside`."""
+
+    def __init__(self, root: GroupNode) -> None:
+        self._root = root
+        self._found: dict[str, Node | None] = {}
+        self._alike: dict[tuple[str | None, str], bool] = {}
+        self.added: set[str] = set()
+
+    def __call__(self, node: Node, path: str) -> str:
+        top = node.root()
+        if top is None and path in self.added:
+            return path
+        if path not in self._found:
+            self._found[path] = None if is_unnamed(path) else lookup(self._root, path)
+        if (old := self._found[path]) is None or top is None:
+            return path if old else ""
+        if (key := (top.location, path)) not in self._alike:
+            self._alike[key] = _could_be(lookup(top, path), old)
+        return path if self._alike[key] else ""
+
+
+def _could_be(own: Node | None, old: Node) -> bool:
+    """Whether the destination's object at some path can stand for the source's at the same path."""
+    if isinstance(own, ArrayNode) and isinstance(old, ArrayNode):
+        alike = scales.is_scale(own.attributes()) == scales.is_scale(old.attributes())
+        return alike and (own.shape == old.shape or _can_resize(old, own))
+    return any(isinstance(own, kind) and isinstance(old, kind) for kind in (GroupNode, TypeNode))
+
+
+def _can_resize(old: ArrayNode, new: ArrayNode) -> bool:
+    limits = old.origin().get("maxshape")
+    if limits is None or len(old.shape) != len(new.shape):
+        return False
+    within = (most is None or n <= most for n, most in zip(new.shape, limits, strict=False))
+    return all(within) and old.shape[len(limits) :] == new.shape[len(limits) :]
+
+
+class Match:
+    """What becomes of each object of `tree` in the destination whose top group is `root`."""
+
+    def __init__(self, tree: Tree, root: GroupNode, in_hdf5: bool) -> None:
+        self.tree, self.root, self._in_hdf5 = tree, root, in_hdf5
+        self.kept: dict[TreeObject, Node] = {tree.root: root}
+        self.succeeded: dict[TreeObject, ArrayNode] = {}  # new arrays, and those that they replace
+        self.placements: list[Placement] = []
+        self._places: dict[TreeObject, tuple[GroupNode, str]] = {}
+        self._hard_links: list[tuple[TreeObject, GroupNode, str]] = []
+        self._match_members(tree.root, root)
+        for group, old_group, name in self._hard_links:
+            self._match_hard_link(group, old_group, name)
+
+    @property
+    def new_items(self) -> list[TreeObject]:
+        return [item for item in self.tree.objects if item not in self.kept]
+
+    def counterpart(self, item: TreeObject) -> Node | None:
+        return self.kept.get(item) or self.succeeded.get(item)
+
+    def is_foreign(self, node: Node) -> bool:
+        """Whether an object lies in another file, behind an external link."""
+        return self._in_hdf5 and node.location != self.root.location
+
+    def _match_members(self, group: TreeObject, old_group: GroupNode) -> None:
+        for name, member in group.members.items():
+            if name.startswith(UNNAMED) and self._in_hdf5:
+                self.placements.append(Placement(old_group, name, member, None, False))
+            elif not isinstance(member, TreeObject):
+                self._match_link(member, old_group, name)
+            elif group.owns(name):
+                self._match(member, old_group, name)
+            else:
+                self._hard_links.append((group, old_group, name))
+
+    def _match_link(self, link: SoftLink | ExternalLink, group: GroupNode, name: str) -> None:
+        old = group.entry(name)
+        resolves = isinstance(link, ExternalLink) and isinstance(old, Node) and self.is_foreign(old)
+        if old != link and not resolves:
+            self.placements.append(Placement(group, name, link, old, True))
+
+    def _match_hard_link(self, group: TreeObject, old_group: GroupNode, name: str) -> None:
+        target, old = group.members[name], lookup(old_group, name)
+        assert isinstance(target, TreeObject)
+        before = self.counterpart(target)
+        if old and before and old.identity == before.identity:
+            return
+        if isinstance(old, ArrayNode) and isinstance(target.node, ArrayNode):
+            # Two arrays of the destination stay two, although they are given the same values.
+            path = join_path(group.path, name)
+            twin = replace(target, path=path, attributes=dict(target.attributes))
+            self.tree.objects.append(twin)
+            self._match(twin, old_group, name)
+        else:
+            self.placements.append(Placement(old_group, name, target, old_group.entry(name), True))
+
+    def _match(self, item: TreeObject, group: GroupNode, name: str) -> None:
+        old, new = lookup(group, name), item.node
+        if isinstance(old, ArrayNode) and isinstance(new, ArrayNode):
+            self.kept[item], self._places[item] = old, (group, name)
+            if not self._can_write_into(item, old):
+                self.supersede(item)
+        elif isinstance(old, GroupNode) and isinstance(new, GroupNode):
+            self.kept[item] = old
+            self._match_members(item, old)
+        elif (
+            isinstance(old, TypeNode)
+            and isinstance(new, TypeNode)
+            and likeness.same_type(new.dtype, item.origin, old.dtype, old.origin())
+        ):
+            self.kept[item] = old
+        else:
+            self.placements.append(Placement(group, name, item, group.entry(name), False))
+
+    def _can_write_into(self, item: TreeObject, old: ArrayNode) -> bool:
+        new = item.array
+        if old.problem() or old.null != new.null:
+            return False
+        fits = old.shape == new.shape or (self._in_hdf5 and _can_resize(old, new))
+        return fits and likeness.same_type(new.dtype, item.origin, old.dtype, old.origin())
+
+    def supersede(self, item: TreeObject) -> None:
+        """Have a new array take the place of the one that `item` was to be written into."""
+        old, (group, name) = self.kept.pop(item), self._places[item]
+        assert isinstance(old, ArrayNode)
+        if self.is_foreign(old) or old.name != join_path(group.name, name):
+            parent, _, name = old.name.rpartition("/")  # a link led to it, and stays as it is
+            found = (old.root() or self.root).find(parent)
+            assert isinstance(found, GroupNode)
+            group = found
+        self.succeeded[item] = old
+        self.placements.append(Placement(group, name, item, old, False))
+
+    def refuse_conflicts(self, changed: set[TreeObject], attributed: Iterable[str]) -> None:
+        """Refuse to change another file, or to give one array the values of two."""
+        touched = [(item.path, self.kept[item]) for item in changed]
+        touched += [(path, self.root.find(path[1:])) for path in attributed]
+        touched += [(getattr(p.member, "path", p.path), p.group) for p in self.placements]
+        for path, node in touched:
+            if self.is_foreign(node):
+                raise UsageError(
+                    f"{path} lies behind an external link, in {node.location}, and an update "
+                    f"changes only {self.root.location}; update that file instead"
+                )
+        first: dict[object, TreeObject] = {}
+        for item in self.tree.arrays:
+            old = self.counterpart(item)
+            other = first.setdefault(old.identity, item) if old else item
+            if other is not item and any(
+                i in changed or i in self.succeeded for i in (item, other)
+            ):
+                raise UsageError(
+                    f"{other.path} and {item.path} are one array in {self.root.location}, under "
+                    "two names; give only one of them"
+                )
+
+    def warn_of_removed_groups(self) -> None:
+        for placement in self.placements:
+            old = placement.old
+            if isinstance(old, GroupNode) and not self.is_foreign(old) and (names := old.names()):
+                shown = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+                warn(f"the group {placement.path} is replaced, and its members go: {shown}")

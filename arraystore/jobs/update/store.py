@@ -1,0 +1,269 @@
+"""Update a store, one member at a time.
+
+All new and changed arrays are built beside the store and synced. Each then takes its place by a
+rename, so a reader finds the old member or the new, and other members are never touched.
+"""
+
+from collections.abc import Mapping
+from typing import cast
+
+from arraystore.errors import UnsupportedError, UsageError, naming
+from arraystore.formats import chunking, detect
+from arraystore.formats.chunking import Chunks
+from arraystore.formats.zarr import documents
+from arraystore.formats.zarr.arrays.array import ZarrArray
+from arraystore.formats.zarr.arrays.blueprint import Blueprint
+from arraystore.formats.zarr.group import ZarrGroup
+from arraystore.formats.zarr.metadata import ensure_private
+from arraystore.formats.zarr.node import StoredNode
+from arraystore.jobs.copy.transfer import run_copy
+from arraystore.jobs.planning.plan import Plan
+from arraystore.jobs.publish import destination
+from arraystore.jobs.publish.job import Job
+from arraystore.jobs.runtime.journal import Journal
+from arraystore.jobs.runtime.runner import Runner
+from arraystore.jobs.sinks.store import Layout, StoreSink
+from arraystore.jobs.update import likeness
+from arraystore.jobs.update.attributes import Changes
+from arraystore.jobs.update.matching import Match, Placement
+from arraystore.jobs.update.steps import Comparison, survey
+from arraystore.model import dtypes
+from arraystore.model.nodes import ArrayNode, ExternalLink, Node
+from arraystore.model.references import UNNAMED
+from arraystore.sources.source import Source
+from arraystore.sources.tree import Tree, TreeObject
+from arraystore.storage.location import Location, is_within
+from arraystore.virtual.memory import MemoryGroup
+
+
+def no_members(path: Location) -> UsageError:
+    return UsageError(
+        f"{path} is a single array, which has no members to update; to replace it, pass "
+        "overwrite=True (--overwrite)"
+    )
+
+
+def open_root(path: Location, follow_external: bool, writable: bool = True) -> ZarrGroup:
+    root = detect.open_path(path, writable=writable, follow_external=follow_external)
+    if not isinstance(root, ZarrGroup):
+        raise no_members(path)
+    if root.document.current()["zarr_format"] == 2:
+        raise UnsupportedError(f"{path} is in Zarr v2, whose members cannot be changed; convert it")
+    return root
+
+
+class MemberSink(StoreSink):
+    """Builds each member that is to be put in place, in a directory of its own."""
+
+    def __init__(self, format: str | None, chunks: Chunks, compression: str | None) -> None:
+        super().__init__(format, chunks, compression)
+        self._format_given = format is not None
+        self.apart: list[TreeObject] = []
+
+    def choose(self, tree: Tree) -> None:
+        """Apply the user's `chunks` to the whole source, of which only a part may be built."""
+        super().check(tree)
+
+    def check(self, tree: Tree) -> None:
+        pass
+
+    def layout_after(self, item: TreeObject, old: ArrayNode) -> Layout:
+        """How the successor of `old` is stored: as that was, but for what the user chose."""
+        chunks, compression = self._chosen.get(item), self._compression
+        asked = self._format_given or chunks is not None or compression is not None
+        if (
+            not isinstance(old, ZarrArray)
+            or old.chunks is None
+            or (asked and self._format != "zarr")
+        ):
+            return Layout(self._format if asked else "memmap", chunks, compression)
+        if chunks is None and old.shape[1:] == item.array.shape[1:] and item.array.shape:
+            chunks = old.chunks if old.shape else None
+        return Layout("zarr", chunks, compression or chunking.codec_name(old.codec()))
+
+    def changes_layout(self, item: TreeObject, old: ArrayNode) -> bool:
+        format, chunks, compression = self.layout_after(item, old)
+        if not isinstance(old, ZarrArray) or old.chunks is None or format != "zarr":
+            return (old.chunks is None) != (format == "memmap")
+        same_chunks = not isinstance(chunks, tuple | list) or tuple(chunks) == old.chunks
+        spelled = chunking.codec_name(chunking.codec_for(compression or "none"))
+        return not same_chunks or spelled != chunking.codec_name(old.codec())
+
+    def start(self, tree: Tree, path: Location) -> None:
+        for number, item in enumerate(self.apart):
+            super().start(tree.part(item, []), path / str(number))
+        super().start(tree, path)
+
+    def directory_of(self, item: TreeObject) -> Location:
+        return self._directories[item]
+
+
+class _Built:
+    """A finished member, in the place of the blueprint that `ZarrGroup.add` creates one from."""
+
+    def __init__(self, directory: Location) -> None:
+        self._directory = directory
+
+    def create(self, directory: Location, name: str) -> list[Location]:
+        self._directory.move(directory, replace=True)
+        return [directory]
+
+
+def update(source: Source, sink: MemberSink, job: Job) -> None:
+    with job.dest.claim() as claimed, naming(job.dest):
+        claimed.adopt(None)
+        root, scratch = open_root(job.dest, source.follow_external), claimed.work / "scratch"
+        journal = Journal(claimed.work, resumable=False)
+        with Runner(job.budget, journal, job.progress) as runner:
+            tree, inputs = survey(source, root)
+            _recover(tree, root)
+            found = Comparison(tree, source.stream, root, False, runner, scratch)
+            match = found.match
+            sink.choose(found.tree)
+            for item, old in list(match.kept.items()):
+                if isinstance(old, ArrayNode) and (
+                    item in found.cells or sink.changes_layout(item, old)
+                ):
+                    found.supersede(item)
+            differs = found.settle()
+            _refuse_what_cannot_be_placed(match)
+            if match.new_items:
+                plan = Plan(_to_build(match, sink), sink, job.budget)
+                destination.check_room(job.dest, plan.needs().disk_certain)
+                out = claimed.work / "out"
+                journal.wrote(run_copy(plan, runner, out, scratch, None, found.stream))
+        for item, old in match.succeeded.items():
+            _keep_axis_names(item, old, sink.directory_of(item))
+        claimed.confirm()
+        journal.sync([])
+        inputs.check_unchanged()
+        if differs:
+            _publish(match, sink, found.attributes)
+
+
+def _recover(tree: Tree, root: ZarrGroup) -> None:
+    """Finish or undo the replacements that a killed update had begun."""
+    for item in tree.objects[1:]:
+        path = root.location / item.path[1:]
+        if UNNAMED not in path and path.unfinished():
+            path.clear()
+
+
+def _refuse_what_cannot_be_placed(match: Match) -> None:
+    new, root = match.new_items, match.root
+    if any(placement.name.startswith(UNNAMED) for placement in match.placements):
+        raise UnsupportedError(
+            f"the source refers to HDF5 objects without names, which cannot be added to "
+            f"{root.location}; convert all of it with overwrite=True (--overwrite)"
+        )
+    refers = _has_hard_links(match) or any(
+        any(attribute.has_references for attribute in item.attributes.values())
+        or (isinstance(item.node, ArrayNode) and dtypes.has_references(item.node.dtype))
+        for item in (match.tree.objects if new else ())
+    )
+    if refers and root.name != "/":
+        raise UsageError(
+            f"{root.location} is a group inside a store, and the source has references or hard "
+            f"links; update the store itself, with a source such as {{{root.name[1:]!r}: source}}"
+        )
+    for placement in match.placements:
+        if isinstance(placement.old, Node) and placement.old.location:
+            destination.check_replaceable(placement.old.location, True)
+
+
+def _has_hard_links(match: Match) -> bool:
+    placed = any(p.is_link and isinstance(p.member, TreeObject) for p in match.placements)
+    return placed or any(
+        isinstance(member, TreeObject) and not item.owns(name)
+        for item in match.new_items
+        for name, member in item.members.items()
+    )
+
+
+def _to_build(match: Match, sink: MemberSink) -> Tree:
+    """The new objects. Their top group is never put in place, and only takes the marks of one."""
+    for item, old in match.succeeded.items():
+        sink.layouts[item.path] = sink.layout_after(item, old)
+        new = item.array
+        same = new.dtype == old.dtype and likeness.same_type(new.dtype, {}, old.dtype, {})
+        if same and new.shape == old.shape and "type" not in item.origin:
+            item.origin = old.origin()  # so that an export gives the same HDF5 dataset
+    top = TreeObject(MemoryGroup(), "/", {}, {})
+    built = [
+        p.member for p in match.placements if isinstance(p.member, TreeObject) and not p.is_link
+    ]
+    sink.apart = built
+    return match.tree.part(top, [top, *match.new_items])
+
+
+def _keep_axis_names(item: TreeObject, old: ArrayNode, directory: Location) -> None:
+    """xarray cannot open a group if one name stands for axes of different lengths."""
+    names = old.dimension_names()
+    if (
+        not names
+        or len(old.shape) != len(item.array.shape)
+        or any(item.array.dimension_names() or ())
+    ):
+        return
+    with documents.Document(documents.Store(directory, True), directory).edit() as document:
+        both = zip(names, document["dimension_names"], old.shape, item.array.shape, strict=True)
+        document["dimension_names"] = [a if a and m == n else b for a, b, m, n in both]
+
+
+def _publish(match: Match, sink: MemberSink, attributes: Mapping[str, Changes]) -> None:
+    top = match.root.root()
+    assert isinstance(top, ZarrGroup)
+    # What has other names cannot just be swapped out: `remove` first moves it to one of them.
+    shared = documents.private(top.document.current()).get("hard_links")
+    _record(top, match)
+    for placement in sorted(match.placements, key=lambda placement: placement.is_link):
+        group, member, old = placement.group, placement.member, placement.old
+        assert isinstance(group, ZarrGroup)
+        swaps = placement.succeeds or not (shared or placement.is_link)
+        if swaps and isinstance(old, StoredNode) and isinstance(member, TreeObject):
+            with old.location.claim() as claimed:
+                claimed.adopt(None)
+                destination.publish(claimed, sink.directory_of(member), True)
+            continue
+        if old is not None:
+            group.remove(placement.name)
+        if isinstance(member, TreeObject) and not placement.is_link:
+            group.add(placement.name, cast(Blueprint, _Built(sink.directory_of(member))))
+        else:
+            _link(group, placement, match)
+    for path, changes in attributes.items():
+        match.root.find(path[1:]).change_attributes(changes)
+
+
+def _record(top: ZarrGroup, match: Match) -> None:
+    """Before any member changes, say in the top group what the store is about to become.
+
+    A conversion is still recognised after members are added, or added ones are replaced. Once one
+    of its own is replaced, the store is no longer that conversion.
+    """
+    with top.document.edit() as document:
+        if _has_hard_links(match):
+            ensure_private(document)["hard_links"] = True
+        own = documents.private(document)
+        if own.get("source", destination.UPDATED) == destination.UPDATED:
+            return
+        added = own.get("added", [])
+        replaced = [p.path for p in match.placements if p.old is not None]
+        if any(not any(is_within(path, known) for known in added) for path in replaced):
+            own["source"] = destination.UPDATED
+            own.pop("added", None)
+        elif new := [p.path for p in match.placements if p.old is None and p.path not in added]:
+            own["added"] = [*added, *new]
+
+
+def _link(group: ZarrGroup, placement: Placement, match: Match) -> None:
+    member = placement.member
+    if isinstance(member, TreeObject):
+        link = {"hard": match.root.find(member.path).name}
+    else:
+        link = member._asdict() if isinstance(member, ExternalLink) else {"soft": member.path}
+    with group.document.edit() as document:
+        own = ensure_private(document)
+        own.setdefault("links", {})[placement.name] = link
+        if "members" in own:
+            own["members"].append(placement.name)
