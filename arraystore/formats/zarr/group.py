@@ -1,13 +1,7 @@
-"""A group in a Zarr hierarchy, with the links and named types that Zarr itself lacks.
+"""A group in a Zarr hierarchy, with the links and named types that Zarr itself lacks."""
 
-An object with several hard links lies in one directory, and its other links are entries in their
-groups' metadata. If that directory's name is deleted, the object moves to another of its links,
-and the root group records the move for the links and references that still give the old path.
-"""
-
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
-from typing import Any
+from typing import cast
 
 from arraystore.errors import (
     DamagedError,
@@ -19,10 +13,11 @@ from arraystore.errors import (
     interpreting,
     naming,
 )
-from arraystore.formats.zarr import consolidated, documents, names
+from arraystore.formats.zarr import consolidated, documents, hard_links, names
 from arraystore.formats.zarr.arrays.array import ZarrArray
 from arraystore.formats.zarr.arrays.blueprint import Blueprint
 from arraystore.formats.zarr.documents import Document, Json, Store
+from arraystore.formats.zarr.members import MemberTable
 from arraystore.formats.zarr.metadata import (
     GROUP_ATTRIBUTE,
     METADATA_FILES,
@@ -77,46 +72,26 @@ class ZarrType(StoredNode, TypeNode):
             self.dtype = dtypes.from_json(documents.private(document.current())["dtype"])
 
 
-class _Tables:
-    """What one version of a group's metadata says about its members."""
-
-    def __init__(self, metadata: Json) -> None:
-        own = documents.private(metadata)
-        self.metadata = metadata
-        self.directories: dict[str, str] = dict(own.get("directories", {}))
-        self.links: dict[str, dict[str, str]] = dict(own.get("links", {}))
-        self.members: dict[str, None] = dict.fromkeys(own.get("members", ()))
-        self.moved = [(str(old), str(new)) for old, new in own.get("moved", ())]
-        self.ordered = bool(own.get("hdf5", {}).get("ordered"))
-        kinds = ({"soft"}, {"hard"}, {"file", "path"})
-        valid = all(map(names.is_member_directory, self.directories.values()))
-        valid &= all(set(link) in kinds for link in self.links.values())
-        texts = [*self.members, *(text for link in self.links.values() for text in link.values())]
-        if not valid or not all(isinstance(text, str) for text in texts):
-            raise ValueError("its table of members is malformed")
-        self.renamed = {names.DIMENSIONS, *(d for n, d in self.directories.items() if d != n)}
-
-
 class ZarrGroup(StoredNode, GroupNode):
-    _tables: _Tables | None = None
+    _tables: MemberTable | None = None
     _taken: tuple[Status | None, set[str]] = (None, set())
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {key: value for key, value in vars(self).items() if key not in ("_tables", "_taken")}
 
-    def root(self) -> GroupNode:
-        return self._top or self
+    def root(self) -> "ZarrGroup":
+        return cast(ZarrGroup, self._top or self)
 
-    def _current(self) -> _Tables:
+    def table(self) -> MemberTable:
         metadata, tables = self.document.confirm(), self._tables
         if tables is None or tables.metadata is not metadata:
             with interpreting(self.document.path):
-                tables = self._tables = _Tables(metadata)
+                tables = self._tables = MemberTable(metadata)
         return tables
 
-    def _directory(self, name: str) -> Location | None:
+    def directory_of(self, name: str) -> Location | None:
         """The directory of a member that is not a link."""
-        tables = self._current()
+        tables = self.table()
         inner = tables.directories.get(name)
         if inner is None:
             impossible = name in ("", ".", "..") or "/" in name or "\0" in name
@@ -133,13 +108,13 @@ class ZarrGroup(StoredNode, GroupNode):
     def _is_member(self, name: str) -> bool:
         """A directory that may not be searched is listed, so that opening it gives the reason."""
         try:
-            return self._directory(name) is not None
+            return self.directory_of(name) is not None
         except PermissionError:
             return name != "lost+found"
 
     def names(self) -> list[str]:
         with self.document.unreplaced(), naming(self.location):
-            listed, tables = self.location.names(), self._current()
+            listed, tables = self.location.names(), self.table()
             # Recorded members are listed even if their directory is gone, so that loss shows.
             known = {*tables.members, *tables.links}
             known.update(
@@ -149,9 +124,9 @@ class ZarrGroup(StoredNode, GroupNode):
         return [n for n in [*first, *sorted(known.difference(first))] if not n.startswith(UNNAMED)]
 
     def entry(self, name: str) -> Node | SoftLink | ExternalLink | None:
-        if node := self._child(name):
+        if node := self.child(name):
             return node
-        tables = self._current()
+        tables = self.table()
         link = tables.links.get(name)
         if link is None:
             if name in tables.members:
@@ -167,16 +142,15 @@ class ZarrGroup(StoredNode, GroupNode):
                 if "soft" in link
                 else ExternalLink(link["file"], link["path"])
             )
-        root = self.root()
-        whole = isinstance(root, ZarrGroup) and "top" in documents.private(root.document.current())
-        if whole and (target := self._stored_at(self.current_path(link["hard"]))):
+        in_whole_store = "top" in documents.private(self.root().document.current())
+        if in_whole_store and (target := self.stored_at(self.current_path(link["hard"]))):
             return target
         raise DamagedError(
             f"{name!r} in {self.location} is a hard link to {link['hard']!r}, which is missing"
         )
 
-    def _child(self, name: str) -> Node | None:
-        directory = self._directory(name)
+    def child(self, name: str) -> Node | None:
+        directory = self.directory_of(name)
         if directory is None:
             return None
         try:
@@ -184,32 +158,30 @@ class ZarrGroup(StoredNode, GroupNode):
                 path = join_path(self.name, name)
                 return open_node(self.document.store, directory, path, self.root())
         except (DamagedError, NoSuchFileError):
-            if self._directory(name):
+            if self.directory_of(name):
                 raise
             return None  # it has just been deleted
 
     def member_in(self, directory: str) -> Node | None:
         """The member whose directory has this name."""
-        known = self._current().directories.items()
-        return self._child(next((name for name, inner in known if inner == directory), directory))
+        known = self.table().directories.items()
+        return self.child(next((name for name, inner in known if inner == directory), directory))
 
-    def _stored_at(self, path: str) -> Node | None:
+    def stored_at(self, path: str) -> Node | None:
         node: Node | None = self.root()
         for name in split_path(path):
-            node = node._child(name) if isinstance(node, ZarrGroup) else None
+            node = node.child(name) if isinstance(node, ZarrGroup) else None
         return node
 
     def current_path(self, path: str) -> str:
-        root = self.root()
-        assert isinstance(root, ZarrGroup)
-        moves = root._current().moved
+        moves = self.root().table().moved
         for number, (old, new) in enumerate(moves, 1):
             # A move is recorded before it is made, so the last one may not have happened.
-            if is_within(path, old) and (number < len(moves) or self._stored_at(new)):
+            if is_within(path, old) and (number < len(moves) or self.stored_at(new)):
                 path = new + path[len(old) :]
         return path
 
-    def _directory_for(self, name: str) -> str:
+    def directory_for(self, name: str) -> str:
         stamp, taken = self._taken
         if stamp is None or stamp != self.location.status():
             taken = set(map(names.folded, self.location.names()))
@@ -228,10 +200,10 @@ class ZarrGroup(StoredNode, GroupNode):
         if len(split_path(self.name)) >= DEEPEST_NESTING:
             raise UnsupportedError(f"groups may be nested at most {DEEPEST_NESTING} deep")
         with naming(self.location), self._changing_members(), self.document.locked():
-            tables = self._current()
-            if name in tables.links or name in tables.members or self._directory(name):
+            tables = self.table()
+            if name in tables.links or name in tables.members or self.directory_of(name):
                 raise ExistsError(f"{self.location} has a member {name!r} already")
-            inner = tables.directories.get(name) or self._directory_for(name)
+            inner = tables.directories.get(name) or self.directory_for(name)
             if inner != name and name not in tables.directories:
                 with self.document.edit() as edited:
                     ensure_private(edited).setdefault("directories", {})[name] = inner
@@ -247,9 +219,9 @@ class ZarrGroup(StoredNode, GroupNode):
 
         (self.location / inner).build_tree(build, self.document.confirm, self.document.path)
         self._taken = self.location.status(), self._taken[1]
-        if self._current().ordered:
+        if self.table().ordered:
             with self.document.edit() as edited:
-                earlier = dict.fromkeys([*self._current().members, *self.names()])
+                earlier = dict.fromkeys([*self.table().members, *self.names()])
                 documents.private(edited)["members"] = [*(n for n in earlier if n != name), name]
 
     def remove(self, name: str) -> None:
@@ -258,9 +230,9 @@ class ZarrGroup(StoredNode, GroupNode):
         if name not in self.names():
             raise NoSuchMemberError(f"{self.location} has no member {name!r}")
         with naming(self.location), self._changing_members():
-            if self._directory(name):
-                self._rescue_linked(join_path(self.name, name))
-            directory = self._directory(name)
+            if self.directory_of(name):
+                hard_links.rescue(self.root(), join_path(self.name, name))
+            directory = self.directory_of(name)
             self._unlist(name)
             if directory and (link := self.location / name).is_link():
                 link.remove()
@@ -274,40 +246,3 @@ class ZarrGroup(StoredNode, GroupNode):
             own.get("links", {}).pop(name, None)
             with suppress(ValueError):
                 own.get("members", []).remove(name)
-
-    def _hard_links(self, outside: str) -> Iterator[tuple["ZarrGroup", str, str]]:
-        """Each hard link at or under this group but not under `outside`: group, name and target."""
-        for name, link in self._current().links.items():
-            if "hard" in link and not self._directory(name):
-                yield self, name, self.current_path(link["hard"])
-        for name in {*self.names(), *self._current().members}:
-            child = self._child(name)
-            if isinstance(child, ZarrGroup) and child.name != outside:
-                yield from child._hard_links(outside)
-
-    def _rescue_linked(self, doomed: str) -> None:
-        """Move what lies at or under `doomed` and has another hard link to that link's place."""
-        root = self.root()
-        assert isinstance(root, ZarrGroup)
-        while documents.private(root.document.current()).get("hard_links"):
-            inside = [link for link in root._hard_links(doomed) if is_within(link[2], doomed)]
-            if not inside:
-                return
-            group, name, target = min(inside, key=lambda link: len(link[2]))
-            node, inner = self._stored_at(target), group._directory_for(name)
-            if not isinstance(node, StoredNode):
-                raise DamagedError(f"{target!r} in {root.location} is missing")
-            with root.document.edit() as edited:
-                moved = documents.private(edited).setdefault("moved", [])
-                if moved and self._stored_at(moved[-1][0]) and not self._stored_at(moved[-1][1]):
-                    moved.pop()  # a killed process recorded it and never made it
-                moved.append([target, join_path(group.name, name)])
-            with group.document.edit() as edited:
-                documents.private(edited).setdefault("directories", {})[name] = inner
-            parent_path, _, own_name = target.rpartition("/")
-            parent = self._stored_at(parent_path)
-            assert isinstance(parent, ZarrGroup)
-            with parent.document.edit() as edited:  # a cycle of links may yet save the parent
-                documents.private(edited).setdefault("links", {})[own_name] = {"hard": target}
-            node.location.move(group.location / inner)
-            parent.location.sync()
