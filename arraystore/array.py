@@ -5,7 +5,8 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from numbers import Number
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeGuard, Unpack, overload
 
 import numpy as np
 
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
 
 
+Rows = slice | EllipsisType | list[int] | np.ndarray  # the keys that are sure to give an array
+Values = np.ndarray | Any  # With `Any`, a script may go on to use the variable for a tensor.
 Axes = int | tuple[int, ...] | None
 
 
@@ -127,13 +130,17 @@ class Array:
 
     __hash__ = object.__hash__
 
-    def __enter__(self) -> "Array":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         """There is nothing to close."""
 
-    def __getitem__(self, key: Any) -> Any:
+    @overload
+    def __getitem__(self, key: Rows) -> Values: ...
+    @overload
+    def __getitem__(self, key: object) -> Any: ...
+    def __getitem__(self, key: object) -> Any:
         node, rank = self._node, self._rank
         if rank > 0 and (found := (node.region() or node).short_cut(key)) is not None:
             return found
@@ -147,14 +154,14 @@ class Array:
         result = read_map(node, index)
         return result[()] if scalar else result
 
-    def _null(self, key: Any) -> Any:
+    def _null(self, key: object) -> object:
         import h5py
 
         if key is not ... and not (isinstance(key, tuple) and not key):
             raise BadIndexError("a null dataset has no elements to select")
         return h5py.Empty(self.dtype)
 
-    def _blocks(self) -> Iterator[Any]:
+    def _blocks(self) -> Iterator[slice | EllipsisType]:
         """Keys that cover the array in runs of rows, each of whole chunks and a few MiB."""
         if self._rank < 1:
             yield ...
@@ -169,20 +176,20 @@ class Array:
         for start in range(0, shape[0], step):
             yield slice(start, min(start + step, shape[0]))
 
-    def _field_type(self, key: Any) -> np.ndarray:
+    def _field_type(self, key: str | list[str]) -> np.ndarray:
         try:
             return np.empty((), self.dtype)[key]
         except (IndexError, KeyError, ValueError):
             raise UsageError(f"{self._node.label} has no field {key!r}") from None
 
-    def _read_fields(self, key: Any) -> np.ndarray:
+    def _read_fields(self, key: str | list[str]) -> np.ndarray:
         probe = self._field_type(key)
         out = blank(self._node.shape + probe.shape, probe.dtype)
         for rows in self._blocks():
             out[rows] = self[rows][key]
         return out
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         node = self._node
         if not node.writable:
             raise node.read_only()
@@ -206,7 +213,7 @@ class Array:
         rank = self._rank
         return (row.copy() if rank > 1 else row for rows in self._blocks() for row in self[rows])
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: "DTypeLike | None" = None, copy: bool | None = None) -> np.ndarray:
         if copy is False or self._rank < 0:
             raise UsageError(
                 "a null dataset has no values"
@@ -297,7 +304,7 @@ class Array:
         if self._rank < 1:
             raise WrongTypeError("a scalar or null array has no length to change")
 
-    def append(self, rows: Any) -> None:
+    def append(self, rows: object) -> None:
         """Add rows at the end, in one step: readers see none of them or all, and so does a crash.
 
         On a joined array they are a new part. An `Array` brings its own parts, and its CF times
@@ -333,7 +340,7 @@ class Array:
         """Exclude everyone else who asks for this lock, for a read-modify-write. It is re-entrant."""
         return capabilities.writable(self._node).locked()
 
-    def __dask_tokenize__(self) -> Any:
+    def __dask_tokenize__(self) -> bytes | str:
         paths = self._node.files()
         if paths is None:
             return os.urandom(16)  # nothing tells when data in memory changes
@@ -343,7 +350,7 @@ class Array:
         return f"<arraystore.Array {self.shape} {dtypes.show(self.dtype)}, {self._node.label}>"
 
 
-def _names_fields(key: Any) -> bool:
+def _names_fields(key: object) -> TypeGuard[str | list[str]]:
     return isinstance(key, str) or (type(key) is list and bool(key) and isinstance(key[0], str))
 
 
@@ -351,7 +358,7 @@ class _Lazy:
     def __init__(self, node: ArrayNode) -> None:
         self._node = node
 
-    def __getitem__(self, key: Any) -> Array:
+    def __getitem__(self, key: object) -> Array:
         if self._node.null:
             raise BadIndexError("a null dataset has no elements to select")
         return Array(View(self._node, keys.parse(key, self._node.shape)[0]))

@@ -29,7 +29,7 @@ class Attrs(MutableMapping[str, Any]):
     def __len__(self) -> int:
         return len(self._node.attributes())
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         self.update({name: value})
 
     def __delitem__(self, name: str) -> None:
@@ -37,7 +37,7 @@ class Attrs(MutableMapping[str, Any]):
             raise NoSuchMemberError(f"{self._node.label} has no attribute {name!r}")
         self._node.change_attributes({name: None})
 
-    def update(self, other: Any = (), /, **more: Any) -> None:
+    def update(self, other: Any = (), /, **more: object) -> None:
         """Set several attributes in one step."""
         if not self._node.writable:
             raise self._node.read_only()
@@ -47,7 +47,7 @@ class Attrs(MutableMapping[str, Any]):
         return f"<attributes {list(self)} of {self._node.label}>"
 
 
-def as_attributes(values: Mapping[str, Any]) -> dict[str, Attribute]:
+def as_attributes(values: Mapping[str, object]) -> dict[str, Attribute]:
     for name in values:
         if not isinstance(name, str):
             raise WrongTypeError(f"an attribute's name must be a string, not {name!r}")

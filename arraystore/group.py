@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast, overload
 
 import numpy as np
 
-from arraystore.array import Array
+from arraystore.array import Array, Rows, Values
 from arraystore.attrs import Attrs
 from arraystore.errors import (
     ArrayStoreError,
@@ -17,7 +17,7 @@ from arraystore.errors import (
     WrongTypeError,
 )
 from arraystore.formats import chunking
-from arraystore.model import dtypes, items
+from arraystore.model import dtypes, elements
 from arraystore.model.nodes import (
     ArrayNode,
     ExternalLink,
@@ -28,7 +28,7 @@ from arraystore.model.nodes import (
     split_path,
 )
 from arraystore.model.references import Reference
-from arraystore.units import whole
+from arraystore.units import checked_int
 
 # What a new array's variable-length items are taken to weigh, for choosing its chunks.
 _USUAL_ITEM_BYTES = {"text": 64, "string": 64, "object": 64, "region": 64}
@@ -45,7 +45,7 @@ class Group(Mapping[str, Any]):
     def attrs(self) -> Attrs:
         return Attrs(self._node)
 
-    def __getitem__(self, key: str | Reference) -> Any:
+    def __getitem__(self, key: str | Reference) -> "Opened":
         if isinstance(key, Reference):
             target = self._node.referent(key)
             if target is None:
@@ -81,11 +81,11 @@ class Group(Mapping[str, Any]):
     def __bool__(self) -> bool:
         return True
 
-    def items(self) -> list[tuple[str, Any]]:  # type: ignore[override]
+    def items(self) -> list[tuple[str, "Opened"]]:  # type: ignore[override]
         """Names and members. As in h5py, a dangling link gives None."""
         return [(name, self.get(name)) for name in self]
 
-    def values(self) -> list[Any]:  # type: ignore[override]
+    def values(self) -> list["Opened"]:  # type: ignore[override]
         return [self.get(name) for name in self]
 
     def __eq__(self, other: object) -> bool:
@@ -94,13 +94,13 @@ class Group(Mapping[str, Any]):
     def __hash__(self) -> int:
         return hash(self._node.identity)
 
-    def __enter__(self) -> "Group":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         """There is nothing to close."""
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         raise WrongTypeError(
             f"to add {name!r}, call create_array and assign to the array that it returns"
         )
@@ -135,12 +135,12 @@ class Group(Mapping[str, Any]):
         self,
         name: str,
         shape: int | Sequence[int],
-        dtype: Any,
+        dtype: object,
         *,
         format: str | None = None,
         chunks: str | Sequence[int] | None = None,
         compression: str | None = None,
-        fill_value: Any = None,
+        fill_value: object = None,
     ) -> Array:
         """Make an array that holds `fill_value`, or zero. It takes disk space as it is written.
 
@@ -149,13 +149,15 @@ class Group(Mapping[str, Any]):
         """
         if not self._node.writable:
             raise self._node.read_only()
-        element, extra = dtypes.split_block(dtypes.given(dtype))
+        element, extra = dtypes.split_block(dtypes.from_argument(dtype))
         if element.kind == "M" and np.datetime_data(element)[0] == "generic":
             raise WrongTypeError(f"the type {element} has no unit; give one, as in 'datetime64[s]'")
         given = shape if isinstance(shape, Sequence | np.ndarray) else [shape]
-        lengths = (*(whole(n, "each length of a shape", 0) for n in given), *extra)
+        lengths = (*(checked_int(n, "each length of a shape", 0) for n in given), *extra)
         fill = (
-            items.default(element) if fill_value is None else items.as_array(fill_value, element, 0)
+            elements.default(element)
+            if fill_value is None
+            else elements.as_array(fill_value, element, 0)
         )
         if fill.ndim:
             raise UsageError(f"fill_value must be one element, not an array of shape {fill.shape}")
@@ -219,8 +221,30 @@ class NamedType:
         return f"<named type {dtypes.show(self.dtype)}, {self._node.label}>"
 
 
+if TYPE_CHECKING:
+    from arraystore.model.stubs import Unchecked
+
+    class ArrayOrGroup(Unchecked, Array, Group):  # type: ignore[misc]
+        """What an editor offers for something whose kind only the file knows.
+
+        A union would make scripts check the kind before each use. This has the members of both.
+        """
+
+        @overload  # type: ignore[override]
+        def __getitem__(self, key: str) -> "Opened": ...
+        @overload
+        def __getitem__(self, key: Rows) -> Values: ...
+        @overload
+        def __getitem__(self, key: object) -> Any: ...
+        def __getitem__(self, key: object) -> Any: ...
+
+    Opened: TypeAlias = ArrayOrGroup | Any
+else:
+    Opened = Any
+
+
 def wrap(node: Node) -> Any:
     """The object that users hold for a node."""
     if isinstance(node, ArrayNode):
         return Array(node)
-    return Group(node) if isinstance(node, GroupNode) else NamedType(node)  # type: ignore[arg-type]
+    return Group(node) if isinstance(node, GroupNode) else NamedType(cast(TypeNode, node))

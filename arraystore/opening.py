@@ -2,15 +2,30 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, cast, overload
 
 from arraystore.errors import NoSuchFileError, UsageError, naming
 from arraystore.formats import detect, suffixes
 from arraystore.formats.zarr import consolidated
 from arraystore.formats.zarr.group import group_document, write_group
-from arraystore.group import wrap
+from arraystore.group import Opened, wrap
 from arraystore.storage.backends import locate
 from arraystore.storage.location import Location
+
+if TYPE_CHECKING:
+    from arraystore.group import ArrayOrGroup
+    from arraystore.training.dataset import Dataset
+
+    class ArrayGroupOrDataset(ArrayOrGroup, Dataset):  # type: ignore[misc]
+        @overload  # type: ignore[override]
+        def __getitem__(self, key: str) -> Opened: ...
+        @overload
+        def __getitem__(self, key: object) -> Any: ...
+        def __getitem__(self, key: object) -> Any: ...
+
+    Concatenated: TypeAlias = ArrayGroupOrDataset | Any
+else:
+    Concatenated = Any
 
 
 def open(
@@ -20,7 +35,7 @@ def open(
     mmap: bool = True,
     missing: str = "error",
     follow_external: bool = False,
-) -> Any:
+) -> Opened:
     """Open a store, any local Zarr v2 or v3, or a `.npy` or HDF5 file, as a `Group` or `Array`.
 
     `mode` is "r", "r+" to write as well, or "a" to make an empty store if there is none. HDF5 is
@@ -76,14 +91,14 @@ def _handle_absent(path: Location, mode: str) -> None:
 
 
 def concat(
-    parts: Any,
+    parts: object,
     *,
     along: str | int | None = None,
     join: str | None = None,
     include: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] | None = None,
     weights: Sequence[float] | None = None,
-) -> Any:
+) -> Concatenated:
     """Join arrays, or groups of like arrays, without copying.
 
     `parts` is a list of arrays, groups or paths; a pattern such as "runs/*.h5"; or a group or dict,
@@ -100,7 +115,7 @@ def concat(
     if (dataset := concat_datasets(parts, weights)) is not None:
         if (along, join, include, exclude) != (None,) * 4:
             raise UsageError("along, join, include and exclude apply to arrays, not to Datasets")
-        return dataset
+        return cast(Concatenated, dataset)
     path_filter = filters.PathFilter(include, exclude)
     joined = source.joined(parts, path_filter, join, along)
     path_filter.check_used("the parts")

@@ -38,6 +38,3 @@ def checked_int(value: object, what: str, least: int = 1) -> int:
     if number < least:
         raise UsageError(f"{what} must be a whole number of at least {least}, not {value!r}")
     return number
-
-
-whole = checked_int  # The former name, until its last users have followed.

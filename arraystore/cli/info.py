@@ -9,7 +9,7 @@ from typing import Any
 from arraystore.cli import tree
 from arraystore.errors import ArrayStoreError, UnsupportedError
 from arraystore.formats import detect
-from arraystore.formats.zarr.array import ZarrArray
+from arraystore.formats.zarr.arrays.array import ZarrArray
 from arraystore.model import dtypes
 from arraystore.model.nodes import (
     DEEPEST_NESTING,

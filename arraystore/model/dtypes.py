@@ -251,6 +251,3 @@ def show(dtype: np.dtype) -> str:
         return f"{show(dtype.subdtype[0])}{list(dtype.subdtype[1])}"
     names = {"text": "str", "blob": "bytes", "object": "reference", "region": "region reference"}
     return str(dtype).lstrip("|") if kind == "fixed" else names.get(kind, kind)
-
-
-given = from_argument  # The former name, until its last users have followed.

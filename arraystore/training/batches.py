@@ -13,12 +13,13 @@ from arraystore.virtual.memory import in_memory
 from arraystore.virtual.sparse import is_scipy
 
 if TYPE_CHECKING:
+    from arraystore.model.stubs import Unchecked
 
-    class _Values(Any):
+    # mypy tries the right side of `0.5 * x` first only if that derives from the left side's type.
+    class _Values(Unchecked, int, float):  # type: ignore[misc]
         """What an editor offers for a batch or one of its fields.
 
-        The real type depends on the fields, the transforms and `to`. Deriving from `Any` lets a type
-        checker accept whatever else is done with it.
+        The real type depends on the fields, the transforms and `to`.
         """
 
         shape: tuple[int, ...]

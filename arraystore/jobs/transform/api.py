@@ -8,7 +8,7 @@ from arraystore.array import Array
 from arraystore.errors import WrongTypeError
 from arraystore.formats import detect
 from arraystore.formats.chunking import Chunks
-from arraystore.group import Group, wrap
+from arraystore.group import Group, Opened, wrap
 from arraystore.jobs.copy.api import Path
 from arraystore.jobs.copy.conversion import survey
 from arraystore.jobs.publish import destination
@@ -24,7 +24,7 @@ from arraystore.sources.source import Source, fields_of
 
 def transform(
     func: Callable[[Any], Any],
-    source: Any,
+    source: object,
     dest: Path | Array | Group,
     *,
     split_axis: int | tuple[int, ...] = 0,
@@ -40,7 +40,7 @@ def transform(
     workers: int | None = None,
     memory: int | str | None = None,
     progress: bool = False,
-) -> Any:
+) -> Opened:
     """Call `func` on blocks cut along `split_axis`, join the results along it, and return `dest` opened.
 
     `source` is an array, or a dict or group of aligned arrays, which `func` then gets as a dict. It

@@ -14,7 +14,7 @@ from arraystore.array import Array
 from arraystore.conventions import anndata, sparse
 from arraystore.errors import DamagedError
 from arraystore.indexing.selection import Box, Selection, Shape, gather_boxes, whole_box
-from arraystore.model import dtypes, items
+from arraystore.model import dtypes, elements
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode, Node
 from arraystore.sources.tree import TreeObject
@@ -36,7 +36,7 @@ def group(encoding: str, nodes: Mapping[str, Node], **more: Attribute) -> Memory
 
 
 def frame(index: str, nodes: Mapping[str, Node], columns: list[str]) -> MemoryGroup:
-    order = Attribute(items.objects(columns, (len(columns),), dtypes.TEXT), dtypes.TEXT)
+    order = Attribute(elements.objects(columns, (len(columns),), dtypes.TEXT), dtypes.TEXT)
     return group("dataframe", nodes, **{anndata.INDEX: Attribute(index), anndata.COLUMNS: order})
 
 
@@ -88,7 +88,7 @@ class _Decode:
     def __call__(self, values: np.ndarray) -> np.ndarray:
         found = values.ravel().tolist()
         texts = [v if isinstance(v, str) else v.decode("utf-8", "surrogateescape") for v in found]
-        return items.objects(texts, values.shape, dtypes.TEXT)
+        return elements.objects(texts, values.shape, dtypes.TEXT)
 
 
 def as_text(node: ArrayNode) -> ArrayNode:
@@ -124,7 +124,7 @@ class _Field(Adapted):
 
     @property
     def fill(self) -> np.ndarray:
-        return items.default(self.dtype)
+        return elements.default(self.dtype)
 
     def read(self, selection: Selection) -> np.ndarray:
         grid = (_RECORDS_AT_ONCE, *(max(1, length) for length in self.shape[1:]))

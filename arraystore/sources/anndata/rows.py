@@ -13,8 +13,9 @@ from arraystore.conventions import anndata, sparse
 from arraystore.conventions.sparse import Matrix
 from arraystore.errors import DamagedError, UsageError
 from arraystore.indexing.selection import boxes
-from arraystore.model import dtypes, items, parts
+from arraystore.model import dtypes, parts
 from arraystore.model.attributes import Attribute
+from arraystore.model.elements import objects
 from arraystore.model.nodes import ArrayNode, GroupNode, Node
 from arraystore.sources.anndata import elements
 from arraystore.sources.anndata.elements import array_in, selected
@@ -216,7 +217,7 @@ def categoricals(nodes: Sequence[Node], attributes: Attributes, keep_first: bool
 
 def _table(labels: list[Any], dtype: np.dtype) -> np.ndarray:
     if dtype.hasobject:
-        return items.objects(labels, (len(labels),), dtype)
+        return objects(labels, (len(labels),), dtype)
     table = np.array(labels, dtype)
     if table.tolist() != labels:
         raise Mismatch(f"the type {dtype} does not hold the categories of all parts")
