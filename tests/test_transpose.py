@@ -3,6 +3,7 @@
 import itertools
 import pickle
 
+import h5py
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -75,3 +76,25 @@ def test_a_job_does_not_scan_a_plain_file_once_for_each_block(job, tmp_path, mon
     made = job(view, tmp_path / "t", memory="4MiB", workers=2)
     assert sum(rows) == len(values)
     assert_array_equal(made, values.T)
+
+
+def test_dimension_names_chunks_and_parts_follow_their_axes(tmp_path):
+    xarray, netcdf = pytest.importorskip("xarray"), pytest.importorskip("netCDF4")
+    with netcdf.Dataset(tmp_path / "a.nc", "w") as file:
+        for name, length in zip(("time", "y", "x"), VALUES.shape, strict=True):
+            file.createDimension(name, length)
+        file.createVariable("t", "i4", ("time", "y", "x"), chunksizes=(2, 5, 3))[...] = VALUES
+    view = ars.open(tmp_path / "a.nc")["t"].lazy.transpose(1, 2, 0)
+    ars.convert({"t": view}, tmp_path / "s")
+    ars.export({"t": view}, tmp_path / "b.nc")
+    for opened in (
+        xarray.open_zarr(tmp_path / "s", consolidated=False),
+        xarray.open_dataset(tmp_path / "b.nc"),
+    ):
+        with opened:
+            assert opened["t"].dims == ("y", "x", "time")
+            assert_array_equal(opened["t"], VALUES.transpose(1, 2, 0))
+    with h5py.File(tmp_path / "b.nc") as file:
+        assert file["t"].chunks == view.chunks == (5, 3, 2)
+    joined = ars.concat({"a": VALUES[:4], "b": VALUES[4:]}).lazy.transpose(1, 2, 0)
+    assert [(part.name, part.stop) for part in joined.parts] == [("a", 4), ("b", 11)]

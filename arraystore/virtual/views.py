@@ -144,7 +144,11 @@ class View(ArrayNode):
         self.base.change_attributes(changes)
 
     def origin(self) -> dict[str, Any]:
-        return derived_origin(self.base.origin(), len(self.shape) == len(self.base.shape))
+        origin = derived_origin(self.base.origin(), len(self.shape) == len(self.base.shape))
+        axes = [c.axis for c in self.index.coordinates if isinstance(c, Stride)]
+        if len(axes) == len(origin.get("chunks", ())) > 1:  # each extent follows its axis
+            origin["chunks"] = [n for _, n in sorted(zip(axes, origin["chunks"], strict=True))]
+        return origin
 
     def root(self) -> GroupNode | None:
         return self.base.root()
