@@ -53,11 +53,11 @@ class Layout:
         for path, axis in declared.items():
             self._add(path, axis)
         from_the_top = sorted(variables, key=lambda path: path.count("/"))
-        self._of = {
+        self.axes = {
             path: [self._place(posixpath.dirname(path), axis) for axis in variables[path]]
             for path in from_the_top
         }
-        for path, found in self._of.items():
+        for path, found in self.axes.items():
             for number, dimension in enumerate(() if self._is_scale(path) else found):
                 dimension.users.append((self.stored_path(path), number))
 
@@ -90,7 +90,7 @@ class Layout:
 
     def of_variable(self, path: str) -> dict[str, Attribute]:
         """The attributes that tie a variable to its dimensions."""
-        if not (found := self._of[path]):
+        if not (found := self.axes[path]):
             return {}
         numbers = {"_Netcdf4Coordinates": _numbers([dimension.number for dimension in found])}
         if self._is_scale(path):

@@ -28,6 +28,7 @@ NON_COORDINATE = "_nc4_non_coord_"  # begins the name of a variable that is name
 NUMBERS = {"_FillValue", "missing_value", "scale_factor", "add_offset"}  # stored as arrays of one
 BARE = "This is a netCDF dimension but not a netCDF variable"  # begins the NAME of such a scale
 ENCODING = {"least_significant_digit"}  # xarray does not count these among a variable's attributes.
+_SIGNS = ("_NCProperties", "_nc3_strict", "_Netcdf4Dimid", "_Netcdf4Coordinates")
 _DEFAULT_FILLS = {
     **{"i1": -127, "i2": -32767, "i4": -2147483647, "i8": -9223372036854775806},
     **{"u1": 255, "u2": 65535, "u4": 4294967295, "u8": 18446744073709551614},
@@ -41,7 +42,7 @@ def is_named_so(path: str) -> bool:
 
 def is_marked(attributes: Mapping[str, Attribute]) -> bool:
     """Whether an object shows that its file is netCDF. Before version 4.4.1, only scales did."""
-    return not attributes.keys().isdisjoint(("_NCProperties", "_Netcdf4Dimid", "_nc3_strict"))
+    return any(name in attributes for name in _SIGNS)
 
 
 def as_read(attribute: Attribute) -> object:

@@ -52,6 +52,12 @@ def fill_attribute(value: object, dtype: np.dtype) -> Attribute | None:
     return None
 
 
+def retype_fill(attributes: dict[str, Attribute], dtype: np.dtype) -> None:
+    """Give `_FillValue` the type of its array, if it is a number of that type."""
+    if FILL in attributes and (fill := fill_attribute(attributes[FILL].values, dtype)):
+        attributes[FILL] = fill
+
+
 def _double(text: str) -> float:
     return float(struct.unpack("<d", base64.b64decode(text, validate=True))[0])
 

@@ -14,12 +14,14 @@ from arraystore.jobs.copy.conversion import survey
 from arraystore.jobs.publish import destination
 from arraystore.jobs.publish.job import Job
 from arraystore.jobs.runtime.budget import Budget, default_memory
+from arraystore.jobs.transform.labels import Labels
 from arraystore.jobs.transform.output import Output, path_of
 from arraystore.jobs.transform.splitting import Grid, as_ratio
 from arraystore.jobs.transform.stages import Transform
 from arraystore.jobs.transform.tiled import TiledTransform
-from arraystore.jobs.transform.tiling import Tiling, checked_axes, per_axis
+from arraystore.jobs.transform.tiling import Tiling, per_axis
 from arraystore.sources.source import Source, fields_of
+from arraystore.sources.xarray.objects import is_xarray
 
 
 def transform(
@@ -63,9 +65,10 @@ def transform(
     tree, inputs = survey(given)
     if given.stream is not None:
         raise WrongTypeError("transform needs arrays that it can slice; convert this source first")
+    labels = Labels(tree, split_axis, is_xarray(source))
+    output.take_source(tree, inputs, labels)
+    tree, axes = labels.data, labels.axes
     arrays = [item.array for item in tree.arrays]
-    output.take_source(tree, inputs)
-    axes = checked_axes(tree, split_axis)
     overlaps = per_axis(overlap, axes, "overlap", 0)
     has_known_lengths = any(overlaps) or ratio is not None or len(axes) > 1
     factor = as_ratio(1 if ratio is None else ratio) if has_known_lengths else None

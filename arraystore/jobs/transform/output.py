@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from arraystore.array import Array
+from arraystore.conventions import netcdf
 from arraystore.errors import UsageError, warn
 from arraystore.formats import chunking, detect, suffixes
 from arraystore.formats.chunking import Chunks
@@ -19,12 +20,14 @@ from arraystore.jobs.publish.job import Inputs
 from arraystore.jobs.publish.losses import warn_of_lost_members
 from arraystore.jobs.sinks.base import Sink
 from arraystore.jobs.sinks.store import Layout, StoreSink
+from arraystore.jobs.transform.labels import Labels
 from arraystore.jobs.transform.parts import carry
 from arraystore.jobs.transform.splitting import Grid
 from arraystore.model import dtypes, parts
 from arraystore.model.nodes import ArrayNode, GroupNode, Node, SoftLink, join_path
 from arraystore.sources.streams import as_root
 from arraystore.sources.tree import Tree, TreeObject
+from arraystore.sources.xarray import trees
 from arraystore.storage.backends import locate
 from arraystore.storage.location import Location, is_within
 from arraystore.virtual.memory import MemoryGroup
@@ -81,7 +84,9 @@ class Output:
         named = suffixes.named_kind(dest)
         self.is_hdf5 = found == "hdf5" or (named in suffixes.HDF5 and found != "zarr")
         self._is_store = found == "zarr" and named in suffixes.HDF5
+        self._is_netcdf = self.is_hdf5 and netcdf.is_named_so(dest)
         self._old: Tree | None = None
+        self._results: set[TreeObject] = set()  # The arrays that func made, and no coordinates.
         self._warned = False
         self._sink(*self._options)  # to check the options before any work
 
@@ -94,9 +99,9 @@ class Output:
             raise UsageError(f"{self.dest} is an HDF5 file, which has no format to choose")
         return hdf5_sink(self.dest, chunks, compression)
 
-    def take_source(self, source: Tree, inputs: Inputs) -> None:
+    def take_source(self, source: Tree, inputs: Inputs, labels: Labels) -> None:
         """Refuse a destination that holds the source and other arrays as well."""
-        self._source = source
+        self._source, self.labels = source, labels
         locations = filter(
             None, [*(inputs.paths or ()), *(i.node.location for i in source.objects)]
         )
@@ -122,24 +127,35 @@ class Output:
 
     def carry_parts(self, tree: Tree, grid: Grid, lengths: list[int]) -> None:
         if suffixes.named_kind(self.dest) != "npy":
-            carry(self._source.arrays, tree.arrays, grid, lengths)
+            results = [item for item in tree.arrays if item in self._results]
+            carry(self.labels.data.arrays, results, grid, lengths)
 
     def prepare(self, results: Mapping[str, ArrayNode]) -> tuple[Tree, Sink]:
         old = self._old
+        coordinates = self.labels.coordinates(results, self._is_netcdf)
         if list(results) == ["/"] and old is not None and len(old.arrays) == 1:
             results = {old.arrays[0].path: results["/"]}
         elif list(results) == ["/"]:
             results["/"].name = self._source.root.node.name
+            if coordinates:
+                results = {self.labels.path_beside(coordinates): results["/"]}
+        results = {**results, **coordinates}
         root = as_root(results)
         if old is not None and isinstance(root, MemoryGroup):
             _carry_members(old.root, root, results)
         tree = in_group(Tree(root)) if self.is_hdf5 else Tree(root)
         if old is not None:
             _inherit(old, tree)
-        for item in tree.arrays:
+        made_here = [item for item in tree.arrays if item.path not in coordinates]
+        self._results.update(made_here)
+        self.labels.apply(tree, made_here, old is not None)
+        for item in made_here:
             item.attributes = parts.without(item.attributes)
+        if self.is_hdf5:
+            trees.for_hdf5(tree, self.dest, isinstance(root, ArrayNode))
         if not self._warned:
             self._warned = True
+            self.labels.report()
             warn_of_lost_members(self.dest, tree, "to keep them, stop now and write elsewhere")
         sink = self._sink(*self._options)
         if old is not None and isinstance(sink, StoreSink) and self._options == (None, None, None):

@@ -145,6 +145,8 @@ class Transform:
         grid, note = self.grid, self.notes[0]
         if grid.axis or grid.count == 1 or note["length"] != grid.rows_out or self.output.is_hdf5:
             return None
+        if self.output.labels.has_coordinates:  # Which of them fit is known only at the end.
+            return None
         length = int(grid.length * (grid.ratio or 1))
         nodes = {
             field: StreamedArray(

@@ -12,6 +12,7 @@ from h5py import h5t
 from arraystore.conventions import netcdf, netcdf_types, scales, xarray
 from arraystore.conventions.dimensions import Axis, Layout
 from arraystore.errors import UnsupportedError, warn
+from arraystore.formats import chunking
 from arraystore.formats.hdf5 import types
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode
@@ -56,7 +57,7 @@ def _lacks_scales(item: TreeObject) -> bool:
     if not item.array.shape or item.array.null:
         return False
     if scales.is_scale(item.attributes):
-        return item.dimensions is not None and "padded" not in item.origin
+        return len(item.array.shape) > 1 and "_Netcdf4Coordinates" not in item.attributes
     attached = item.attributes.get(scales.ATTACHED)
     return attached is None or not (attached.has_references and all(map(np.size, attached.values)))
 
@@ -116,6 +117,7 @@ def _lay_out(tree: Tree, layout: Layout, variables: list[TreeObject]) -> None:
         item.attributes = xarray.descriptive(item.attributes) | _typed(
             layout.of_variable(item.path)
         )
+        _let_grow(item, [dimension.axis.unlimited for dimension in layout.axes[item.path]])
         if (path := layout.stored_path(item.path)) != item.path:
             del by_path[item.path], by_path[posixpath.dirname(path)].members[_name(item.path)]
             item.path = path
@@ -145,6 +147,16 @@ def _lay_out(tree: Tree, layout: Layout, variables: list[TreeObject]) -> None:
             "a netCDF dimension has one length and no slash in its name, so these are written "
             f"under other names: {some(changes)}"
         )
+
+
+def _let_grow(item: TreeObject, unlimited: list[bool]) -> None:
+    """netCDF expects to be able to lengthen every variable on an unlimited dimension."""
+    if any(unlimited):
+        shape = item.array.shape[: len(unlimited)]
+        limits = zip(unlimited, item.origin.get("maxshape", shape), strict=True)
+        chunks = list(chunking.chunks_for("blocks", shape, item.array.dtype.itemsize))
+        maxshape = [None if grows else limit for grows, limit in limits]
+        item.origin = {"chunks": chunks} | item.origin | {"maxshape": maxshape}
 
 
 def _name(path: str) -> str:

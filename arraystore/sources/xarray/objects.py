@@ -39,8 +39,11 @@ class XarrayVariable(MemoryArray):
         super().__init__(variable.data if is_array else variable)
         self._names: rules.Names = list(map(str, variable.dims))
         self._attributes = attributes
-        self._limits = [None if name in unlimited else n for name, n in variable.sizes.items()]
-        self.coordinates: list[str] = []  # those of a DataArray, which one array cannot hold
+        axes = zip(variable.dims, variable.shape, strict=True)
+        self._limits = [None if name in unlimited else length for name, length in axes]
+        self.coordinates: Any = ()  # A DataArray's, which one array cannot hold.
+        self.given_name: object = None
+        self.decoded: XarrayVariable | None = None  # The times that this variable counts.
 
     def attributes(self) -> Mapping[str, Attribute]:
         return self._attributes
@@ -61,7 +64,8 @@ def from_xarray(value: Any) -> Node:
         return _group(value)
     if isinstance(value, xr.DataArray | xr.Variable):
         array = XarrayVariable(getattr(value, "variable", value), _attributes(value.attrs))
-        array.coordinates = list(map(str, getattr(value, "coords", ())))
+        if isinstance(value, xr.DataArray):
+            array.coordinates, array.given_name = value.coords, value.name
         return array
     group = _group(value.to_dataset(inherit=False))
     for name, child in value.children.items():
@@ -107,9 +111,12 @@ def _group(dataset: Any) -> MemoryGroup:
             warn(f"{name!r} is stored as its values, without pandas' type {variable.dtype}")
             variable = variable.to_base_variable().copy(data=np.asarray(variable.values))
         try:
-            group.put(name, XarrayVariable(variable, _variable_attributes(variable), unlimited))
+            node = XarrayVariable(variable, _variable_attributes(variable), unlimited)
         except WrongTypeError as error:
             raise WrongTypeError(f"the variable {name!r}: {error}") from None
+        if isinstance((given := variables[name]).dtype, np.dtype) and given.dtype.kind in "Mm":
+            node.decoded = XarrayVariable(given, _attributes(given.attrs))
+        group.put(name, node)
     return group
 
 
@@ -131,10 +138,9 @@ def _variable_attributes(variable: Any) -> dict[str, Attribute]:
     given = {name: encoding[name] for name in moved if encoding.get(name) is not None}
     found = _attributes(given | variable.attrs)
     declines = encoding.get(rules.FILL, np.nan) is None  # Otherwise xarray declares NaN for floats.
-    if rules.FILL in found and (fill := rules.fill_attribute(found[rules.FILL].values, dtype)):
-        found[rules.FILL] = fill
-    elif dtype.kind == "f" and not declines and "missing_value" not in found:
-        found[rules.FILL] = Attribute.of(dtype.type(np.nan))
+    if dtype.kind == "f" and not declines and "missing_value" not in found:
+        found.setdefault(rules.FILL, Attribute.of(np.nan))
+    rules.retype_fill(found, dtype)
     return found
 
 

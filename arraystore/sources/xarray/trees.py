@@ -1,14 +1,17 @@
 """What netCDF's and xarray's conventions ask of a whole tree before a job writes it."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 
-from arraystore.conventions import netcdf, xarray
-from arraystore.errors import warn
+from arraystore.conventions import netcdf, scales, xarray
+from arraystore.errors import NoSuchMemberError, warn
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.joining.report import some
 from arraystore.sources.tree import Tree, TreeObject
 from arraystore.sources.xarray import padding
-from arraystore.sources.xarray.objects import XarrayVariable
+from arraystore.sources.xarray.objects import XarrayVariable, from_xarray
+from arraystore.virtual.memory import MemoryGroup
+from arraystore.virtual.views import View
 
 
 def chosen_names(item: TreeObject) -> xarray.Names:
@@ -26,6 +29,37 @@ def is_variable(item: TreeObject) -> bool:
 def is_coordinate(item: TreeObject) -> bool:
     """Whether an array stands for its own first dimension."""
     return chosen_names(item)[:1] == [item.path.rpartition("/")[2]]
+
+
+def coordinates_in(tree: Tree) -> list[TreeObject]:
+    """The arrays that label others: coordinates, their bounds, dimensions and scalars."""
+    named = {name for item in tree.objects for name in xarray.named_coordinates(item.attributes)}
+    return [
+        item
+        for item in tree.arrays
+        if item.path.rpartition("/")[2] in named
+        or is_coordinate(item)
+        or scales.is_scale(item.attributes)
+        or not item.array.shape
+    ]
+
+
+def coordinates_beside(array: TreeObject) -> list[TreeObject]:
+    """The coordinates of one array: a DataArray's own, or those in the group where it lies."""
+    node = array.array
+    if isinstance(node, XarrayVariable):
+        return Tree(from_xarray(node.coordinates.to_dataset())).arrays if node.coordinates else []
+    # A view has its base's name, and the base's coordinates do not line up with it.
+    if (root := node.root()) is None or isinstance(node, View):
+        return []
+    group, own = node.name.rpartition("/")[::2]
+    wanted, found = [*chosen_names(array), *xarray.named_coordinates(array.attributes)], {}
+    for name in wanted:  # The list grows meanwhile.
+        if name and name != own and name not in found:
+            with suppress(NoSuchMemberError):
+                found[name] = root.find(f"{group}/{name}")
+                wanted += xarray.named_coordinates(found[name].attributes())
+    return Tree(MemoryGroup.of(found)).arrays
 
 
 def is_netcdf(tree: Tree) -> bool:
@@ -52,7 +86,7 @@ def for_hdf5(tree: Tree, dest: str, is_lone_array: bool) -> None:
 
 def warn_of_lost_coordinates(arrays: Iterable[TreeObject]) -> None:
     nodes = [item.node for item in arrays if isinstance(item.node, XarrayVariable)]
-    if lost := sorted({name for node in nodes for name in node.coordinates}):
+    if lost := sorted({str(name) for node in nodes for name in node.coordinates}):
         warn(
             f"a DataArray is stored as one array, without its coordinates {some(lost)}; to keep "
             "them, pass its to_dataset()"

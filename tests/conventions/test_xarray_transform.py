@@ -1,0 +1,120 @@
+"""A transform keeps dimension names, attributes and coordinates, or says what it left out."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+import zarr
+from xarray.testing import assert_identical
+
+import arraystore as ars
+
+pytest.importorskip("netCDF4")
+pytest.importorskip("h5netcdf")
+pytestmark = [
+    pytest.mark.filterwarnings("error::UserWarning"),
+    pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning"),
+]
+
+
+@pytest.fixture
+def data():
+    rain = np.arange(36.0).reshape(6, 3, 2)
+    rain[1, 1] = np.nan
+    return xr.Dataset(
+        {"rain": (("time", "lat", "member"), rain, {"units": "mm"})},
+        {"time": pd.date_range("2001", periods=6), "lat": [-1, 0, 1], "place": ("lat", [7, 8, 9])},
+        {"title": "Weather"},
+    )
+
+
+@pytest.fixture(params=["memory", "netcdf", "store", "zarr v2"])
+def source(request, data, tmp_path):
+    if request.param == "memory":
+        return data
+    if request.param == "zarr v2":
+        data.to_zarr(tmp_path / "in", zarr_format=2)
+        return ars.open(tmp_path / "in")
+    data.to_netcdf(tmp_path / "in.nc", unlimited_dims=["time"])
+    opened = ars.open(tmp_path / "in.nc")
+    return opened if request.param == "netcdf" else ars.convert(opened, tmp_path / "in")
+
+
+def read(path):
+    if path.suffix != ".nc":
+        return xr.open_zarr(path, consolidated=False, chunks=None).load()
+    found = xr.load_dataset(path, engine="netcdf4")
+    assert_identical(xr.load_dataset(path, engine="h5netcdf"), found)
+    return found
+
+
+def doubled(data):
+    return data.assign(rain=data["rain"].copy(data=data["rain"].values * 2))
+
+
+def double_rain(block):
+    assert list(block) == ["rain"]
+    return {"rain": block["rain"] * 2}
+
+
+@pytest.mark.parametrize(("name", "axis"), [("out", 0), ("out.nc", 1), ("out", (0, 1))])
+def test_a_dataset_keeps_its_coordinates(source, data, name, axis, tmp_path):
+    ars.transform(double_rain, source, tmp_path / name, split_axis=axis, block=2)
+    assert_identical(read(tmp_path / name), doubled(data))
+
+
+def test_one_array_keeps_its_coordinates_in_netcdf(source, data, tmp_path):
+    ars.transform(lambda x: x * 2, source["rain"], tmp_path / "out.nc", block=2)
+    assert_identical(read(tmp_path / "out.nc")["rain"], doubled(data)["rain"])
+
+
+def test_one_array_keeps_its_names_and_attributes_in_a_store(data, tmp_path):
+    rain = ars.convert(data, tmp_path / "in")["rain"]
+    ars.transform(lambda x: x.astype("f4"), rain, tmp_path / "out", block=2)
+    result = zarr.open_array(tmp_path / "out")
+    assert result.metadata.dimension_names == data["rain"].dims and result.attrs["units"] == "mm"
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_store_can_be_transformed_in_place(data, whole, tmp_path):
+    data.to_netcdf(tmp_path / "in.nc", unlimited_dims=["time"])
+    store = ars.convert(tmp_path / "in.nc", tmp_path / "s")
+    func, target = (double_rain, store) if whole else (lambda x: x * 2, store["rain"])
+    ars.transform(func, target, target, overwrite=True, block=2)
+    ars.export(tmp_path / "s", tmp_path / "out.nc")
+    assert_identical(read(tmp_path / "s"), doubled(data))
+    assert_identical(read(tmp_path / "out.nc"), doubled(data))
+
+
+def test_a_coordinate_that_no_longer_fits_is_reported(source, data, tmp_path):
+    with pytest.warns(UserWarning, match="coordinate 'time', as a dimension changed"):
+        ars.transform(lambda b: {"rain": b["rain"][::2]}, source, tmp_path / "out", block=2)
+    assert_identical(read(tmp_path / "out"), data.isel(time=np.s_[::2]).drop_vars("time"))
+
+
+@pytest.mark.parametrize("func", [lambda x: x.swapaxes(1, 2), lambda x: x.sum(1)])
+def test_axes_that_may_have_moved_get_no_wrong_name(func, data, tmp_path):
+    with pytest.warns(UserWarning, match="names for the axes"):
+        ars.transform(func, data["rain"].variable, tmp_path / "out")
+    names = zarr.open_array(tmp_path / "out").metadata.dimension_names
+    assert [name for name in names if name in data.dims] == ["time"]
+
+
+def test_unpacked_values_do_not_keep_their_scale(data, tmp_path):
+    packing = {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -1}
+    data.to_netcdf(tmp_path / "in.nc", encoding={"rain": packing})
+
+    def unpack(block):
+        return {"rain": np.where(block["rain"] == -1, np.nan, block["rain"] * 0.5)}
+
+    with pytest.warns(UserWarning, match="'scale_factor' of rain, as its type changed"):
+        ars.transform(unpack, tmp_path / "in.nc", tmp_path / "out")
+    assert_identical(read(tmp_path / "out"), data)
+
+
+def test_func_gets_times_as_times(data, tmp_path):
+    data = xr.Dataset({"seen": ("station", data["time"].values, {"long_name": "last seen"})})
+    day = np.timedelta64(1, "D")
+    ars.transform(lambda block: {"seen": block["seen"] + day}, data, tmp_path / "out.nc")
+    data["seen"].values += day
+    assert_identical(read(tmp_path / "out.nc"), data)
