@@ -16,6 +16,7 @@ def main():
         report,
         sampling,
         scaling,
+        sparse,
         updating,
         verifying,
         writes,
@@ -26,6 +27,7 @@ def main():
     cases |= updating.CASES
     cases |= sampling.CASES
     cases |= joining.CASES
+    cases |= sparse.CASES
     cases |= reducing.CASES
     known = " ".join(cases).split()
     parser = argparse.ArgumentParser(usage=__doc__)

@@ -28,8 +28,8 @@ def annbatch_stores(folder, matrix):
     """As its manual advises: its own sharded layout, read through zarrs. It needs Python 3.12."""
     if importlib.util.find_spec("annbatch") is None:
         return {}
-    import anndata
     import annbatch
+    import anndata
     import zarr
 
     found = {}
@@ -42,8 +42,8 @@ def annbatch_stores(folder, matrix):
 
 
 def annbatch_epoch(group, size):
-    import anndata
     import annbatch
+    import anndata
     import zarr
 
     with zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"}):

@@ -100,7 +100,18 @@ def modern(node: Node) -> Node:
     """An element that is kept once, in a form that anndata reads from HDF5 and from a store."""
     if isinstance(node, ArrayNode):
         fields = elements.fields_of(node)
-        return elements.group("dict", fields) if fields else elements.stated(node)
+        return elements.group("dict", _without_slashes(fields)) if fields else elements.stated(node)
     if isinstance(node, GroupNode) and sparse.is_sparse(node) and not anndata.encoding_of(node):
         return as_group(sparse.matrix_of(node), node.attributes())
     return elements.modern_frame(node, {}) if anndata.encoding_of(node) == "dataframe" else node
+
+
+def _without_slashes(fields: dict[str, ArrayNode]) -> dict[str, ArrayNode]:
+    """A field may be called "CD4+/CD25", and a member of a group may not."""
+    renamed: dict[str, ArrayNode] = {}
+    for name, field in fields.items():
+        new = name.replace("/", "_")
+        while new != name and (new in fields or new in renamed):
+            new += "_"
+        renamed[new] = field
+    return renamed
