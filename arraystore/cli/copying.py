@@ -9,6 +9,7 @@ import click
 
 from arraystore.errors import StorageError, UsageError, optional
 from arraystore.formats import chunking
+from arraystore.jobs.append import job as appending
 from arraystore.jobs.copy import api, conversion
 from arraystore.jobs.planning.plan import Needs
 from arraystore.jobs.publish import destination
@@ -95,6 +96,8 @@ def _dry_run(command: str, given: Any, dest: str, executor: Any, options: dict[s
         sink = conversion.store_sink(path, options["format"], *storage)
     else:
         sink = conversion.hdf5_sink(path, *storage)
+    if appends := options.get("append"):
+        given = appending.as_parts(given, options["overwrite"] or options["update"])
     path_filter = PathFilter(options["include"], options["exclude"])
     source = Source(
         given,
@@ -113,6 +116,13 @@ def _dry_run(command: str, given: Any, dest: str, executor: Any, options: dict[s
             return "\n".join(updating.preview(source, path, spelled(dest), kind))
     path.check_place()
     destination.check_apart(path, source.paths)
+    if appends:
+        appending.check_request(source, sink, job)
+    if appends and path.exists():
+        if (addition := appending.prepare(source, sink, job)) is None:
+            return f"there are no new files for {dest}"
+        lines = _needed(addition.plan.needs(), budget, streamed=False)
+        return "\n".join([*lines, "files to add:", *(f"  {name}" for name in addition.names)])
     plan, inputs = conversion.prepare(source, sink, job)
     needs = plan.needs()
     lines = _needed(needs, budget, streamed=source.stream is not None)

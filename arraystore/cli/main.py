@@ -90,6 +90,7 @@ def commands() -> None:
 @click.option(
     "--format", metavar="memmap|zarr", help="[default: memmap; zarr with --chunks or --compression]"
 )
+@click.option("--append", is_flag=True, help="Add only the files that DEST lacks, or make DEST.")
 @_job
 def convert(**options: Any) -> None:
     """Copy SOURCE into the store or .npy file DEST.

@@ -1,5 +1,6 @@
 """Whatever a user gives a job as its source, as nodes or as a stream of batches."""
 
+import copy
 import glob
 import os
 import sys
@@ -21,7 +22,7 @@ from arraystore.sources.streams import Stream
 from arraystore.sources.tree import Outside, Tree, TreeObject
 from arraystore.sources.xarray.objects import from_xarray, is_xarray
 from arraystore.storage.backends import locate, spelled
-from arraystore.storage.location import Location
+from arraystore.storage.location import Location, is_within
 from arraystore.virtual.by_rows import by_rows
 from arraystore.virtual.memory import MemoryArray, MemoryGroup
 from arraystore.virtual.sparse import SparseRows, as_group, from_scipy, is_scipy
@@ -121,14 +122,15 @@ def joined(
     pattern: str | None,
     along: Along,
     follow_external: bool = False,
+    onto: Tree | None = None,
 ) -> Node:
     """Join what `named_parts` takes, or with a `pattern` the groups within that which match it."""
     if not pattern:
-        return joining.join(named_parts(parts, follow_external), path_filter, along)
+        return joining.join(named_parts(parts, follow_external), path_filter, along, onto=onto)
     is_one = isinstance(parts, Mapping) or hasattr(parts, "shape")
     is_one |= is_path(parts) and expand(parts) is None
     groups = Groups(pattern, named_parts([parts] if is_one else parts, follow_external), is_one)
-    return joining.join(groups, path_filter, along, left_out=groups.left_out)
+    return joining.join(groups, path_filter, along, onto=onto, left_out=groups.left_out)
 
 
 class Source:
@@ -147,6 +149,7 @@ class Source:
         self._given, self._filter, self._join = given, path_filter or PathFilter(), join
         self.follow_external, self._table = follow_external, dict(table or {})
         self.stream: Stream | None = None
+        self._earlier: Tree | None = None
         self.outside: Outside | None = None  # set by a job whose destination has objects already
         self.label = os.fspath(given) if is_path(given) else "the source"
         listed = isinstance(given, list | tuple) and len(given) > 0
@@ -171,6 +174,24 @@ class Source:
         # Finished conversions record this recipe, so an option adds to it only when it is used.
         self.recipe += [] if along is None else [{"along": self._along}]
 
+    @property
+    def along(self) -> Along:
+        return self._along
+
+    @property
+    def part_names(self) -> list[str]:
+        """Its `paths` as the user spelled them, if those are joined."""
+        if self._names is None:
+            return [os.fspath(self._given)] if self._join and self.paths else []
+        return list(map(str, self._names))
+
+    def joined_onto(self, earlier: Tree, numbers: list[int], along: Along) -> "Source":
+        """Some of its paths, to be joined after an earlier join that was made with `along`."""
+        some, names = copy.copy(self), self.part_names
+        some._names, some.paths = [names[n] for n in numbers], [self.paths[n] for n in numbers]
+        some._earlier, some._along = earlier, along if self._along is None else self._along
+        return some
+
     def survey(self, comparing: bool = False) -> Tree:
         """Open the source and list its chosen objects. Refuses unreadable ones, unless `comparing`."""
         are_tables = self.paths and tables.are_tables(self._unresolved)
@@ -189,7 +210,9 @@ class Source:
             tree = Tree(self.stream.root, self._filter)
         elif self._many or self._join:
             parts = self._names or self._given
-            root = joined(parts, self._filter, self._join, self._along, self.follow_external)
+            root = joined(
+                parts, self._filter, self._join, self._along, self.follow_external, self._earlier
+            )
             tree = Tree(root, by_name=comparing)
         else:
             root = as_node(self._given, self.follow_external)
@@ -206,6 +229,8 @@ class Source:
         if self.stream is not None:
             return self._table_files if self.paths else None
         found = tree.files()
+        if found is not None and self._earlier is not None:  # The job itself changes those files.
+            found = [f for f in found if not is_within(f, str(self._earlier.root.node.location))]
         return (
             None
             if found is None

@@ -85,6 +85,44 @@ def test_generated_series_read_as_xarray_joins_them(seed, tmp_path):
         assert {n for n, d in file.dimensions.items() if d.isunlimited()} == set(unlimited)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_series_that_grows_reads_as_xarray_joins_it(seed, tmp_path):
+    rng, paths = np.random.default_rng(seed), []
+    order = [("time", "lat", "lon"), ("lat", "time", "lon"), ("lon", "lat", "time")][seed % 3]
+    options = {"order": order, "calendar": CALENDARS[seed], "dtype": rng.choice(["f8", "i4"])}
+    for number, unit in enumerate(["days", *rng.choice(["days", "hours", "minutes"], 3)]):
+        times = np.cumsum(rng.integers(1, 50, rng.integers(1, 5)))
+        units = f"{unit} since {2000 + number}-01-01"
+        paths.append(write(tmp_path / f"day_{number}.nc", times, units, **options))
+        if number != 2:  # The first store is made by a plain conversion.
+            more = {"along": "time", "append": True} if number else {}
+            format = ["memmap", "zarr"][seed % 2]
+            store = ars.convert(tmp_path / "day_*.nc", tmp_path / "s", format=format, **more)
+    wanted = xr.concat(
+        list(map(load, paths)), "time", data_vars="minimal", coords="minimal", compat="equals"
+    )
+    ars.export(store, tmp_path / "back.nc")
+    for name in ("s", "back.nc"):
+        xr.testing.assert_equal(load(tmp_path / name), wanted)
+    assert ars.verify(store, ars.convert(paths, tmp_path / "fresh")).problems == []
+
+
+def test_an_appended_file_is_checked_as_any_part_is(tmp_path):
+    def append():
+        return ars.convert(tmp_path / "*.nc", tmp_path / "s", append=True)
+
+    write(tmp_path / "a.nc", [0, 1])
+    append()
+    write(tmp_path / "b.nc", [2], lat=(1.0, 2.0))
+    with pytest.raises(ValueError, match=r"/lat: the values in \S+b.nc differ"):
+        append()
+    write(tmp_path / "b.nc", [1])
+    with pytest.warns(UserWarning, match=r"overlap or run backwards in \S+b.nc"):
+        append()
+    write(tmp_path / "c.nc", [2])
+    assert append()["time"][...].tolist() == [0, 1, 1, 2]
+
+
 def test_files_that_xarray_wrote_need_no_option(tmp_path):
     whole = xr.Dataset(
         {"heat": (("time", "x"), np.arange(8.0).reshape(4, 2)), "depth": ("x", [3, 4])},

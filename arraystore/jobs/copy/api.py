@@ -9,6 +9,7 @@ from arraystore.conventions import netcdf
 from arraystore.formats import detect, suffixes
 from arraystore.formats.chunking import Chunks
 from arraystore.group import wrap
+from arraystore.jobs.append import job as appending
 from arraystore.jobs.copy.conversion import copy, hdf5_sink, store_sink
 from arraystore.jobs.publish.job import Job
 from arraystore.jobs.runtime.budget import Budget
@@ -36,6 +37,7 @@ def convert(
     follow_external: bool = False,
     overwrite: bool = False,
     update: bool = False,
+    append: bool = False,
     executor: Any = None,
     workers: int | None = None,
     memory: int | str | None = None,
@@ -49,15 +51,19 @@ def convert(
 
     The destination appears whole or not at all. If it is a finished conversion of the same
     unchanged files with the same options, it is returned as it is. With `update`, the source's
-    members are added to an existing store or replace their namesakes, one at a time.
+    members are added to an existing store or replace their namesakes, one at a time. With
+    `append`, the files that the store lacks are joined to it, in one step for all its arrays.
     """
     path = locate(dest)
     sink = store_sink(path, format, chunks, compression)
     suffixes.warn_if_misnamed_store(path)
+    source = appending.as_parts(source, overwrite or update) if append else source
     given = Source(source, PathFilter(include, exclude), join, follow_external, csv, along)
     job = Job(path, overwrite, Budget.of(executor, workers, memory), progress)
     create = partial(copy, given, sink, job)
-    if update:
+    if append:
+        appending.append(given, sink, job)
+    elif update:
         update_store(given, job, update, create, format, chunks, compression)
     else:
         create()

@@ -11,6 +11,7 @@ from arraystore.jobs.planning.plan import Plan
 from arraystore.jobs.publish import destination
 from arraystore.jobs.publish.job import Inputs, Job, digest
 from arraystore.jobs.publish.losses import warn_of_lost_members
+from arraystore.jobs.publish.manifest import Manifest
 from arraystore.jobs.runtime.runner import Runner
 from arraystore.jobs.sinks.base import Sink
 from arraystore.jobs.sinks.npy import NpySink
@@ -108,6 +109,8 @@ def copy(source: Source, sink: Sink, job: Job) -> None:
         return
     if job.overwrite:
         warn_of_lost_members(dest, plan.tree, _way_to_keep_members(dest, sink))
+    if isinstance(sink, StoreSink) and source.part_names and source.stream is None:
+        sink.manifest = Manifest(source.along, repr(sink.options)).add(source, plan.tree, inputs)
 
     def build(runner: Runner, work: Location) -> tuple[Location, list[Location]]:
         out = work / "out"

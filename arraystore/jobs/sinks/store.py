@@ -17,6 +17,7 @@ from arraystore.formats.zarr.arrays.blueprint import Blueprint, axis_names
 from arraystore.formats.zarr.group import group_document, write_group
 from arraystore.indexing import blocks, spans
 from arraystore.indexing.selection import Box, Shape, chunk_box, grid_shape, run_shape
+from arraystore.jobs.publish.manifest import Manifest
 from arraystore.jobs.runtime.tasks import TaskResult
 from arraystore.jobs.sinks.base import Hints, Sink, Target, chunks_by_item
 from arraystore.model import dtypes
@@ -89,6 +90,7 @@ class StoreSink(Sink):
         self.options = [self._format, chunks, compression and chunking.codec_for(compression)]
         self.options += [] if compression is None else ["compression given"]
         self.layouts: dict[str, Layout] = {}  # by path, for arrays that the options do not govern
+        self.manifest: Manifest | None = None  # of a join of files
         self._targets: dict[TreeObject, StoreTarget] = {}
         self._directories: dict[TreeObject, Location] = {}
         self._renamed: dict[TreeObject, dict[str, str]] = {}
@@ -166,6 +168,7 @@ class StoreSink(Sink):
                 )
             if item is tree.root:
                 own |= {"top": True} | ({"source": mark} if mark else {})
+                own |= self.manifest.record(self._directories[item]) if self.manifest else {}
                 if any(
                     isinstance(m, TreeObject) and not g.owns(n)
                     for g in tree.objects

@@ -33,32 +33,17 @@ _SAME_GENES = (
 
 
 def is_encoded(node: Node) -> bool:
-    """Whether a group's members mean something only together, so that it needs `join_encoded`."""
+    """Whether a group's members mean something only together, so that it needs `join_elements`."""
     is_table = anndata.encoding_of(node) in ("dataframe", *_COLUMNS)
     return is_table or sparse.is_sparse(node) or anndata.is_anndata(node)
 
 
-def join_encoded(
-    names: Sequence[str], path: str, found: Sequence[TreeObject], problems: list[str]
-) -> Node | None:
-    """`join_elements`, with a warning of its own."""
-    report = Report()
-    report.names = list(names)
-    joined = join_elements(path, found, report)
-    problems += [*report.problems, *report.advice]
-    if not problems:
-        report.warn(())
-    return joined
-
-
-def join_elements(
-    path: str, found: Sequence[TreeObject], report: Report, onto_first: bool = False
-) -> Node | None:
+def join_elements(path: str, found: Sequence[TreeObject], report: Report) -> Node | None:
     """Join what each part has at `path` along its rows, with all that lies beneath it.
 
-    With `onto_first`, the first part's codes keep their values. None means that `report` says why not.
+    An earlier join's codes keep their values. None means that `report` says why not.
     """
-    join = _Join(report, [item.node for item in found], onto_first or len(found) == 1)
+    join = _Join(report, [item.node for item in found], report.has_earlier or len(found) == 1)
     rule = join.whole if anndata.is_anndata(found[0].node) else join.by_rows
     joined = join.attempt(rule, path, [elements.chosen(item) for item in found])
     for why, paths in join.left_out.items():
@@ -165,7 +150,7 @@ class _Join:
         for name, count, cells in zip(self._names, counts, self._cells, strict=True):
             if count != cells:
                 raise Mismatch(f"it has {count} rows in {name}, where others have {cells}")
-        return rows.record(self._names, nodes)
+        return rows.record(self._report.prefixes, nodes)
 
     def by_rows(self, path: str, nodes: list[Node], orders: Orders | None = None) -> Node | None:
         """Any element that has a row for each cell."""

@@ -10,7 +10,7 @@ from arraystore.indexing.maps import IndexMap
 from arraystore.model import dtypes, parts
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import Entry, GroupNode, Node
-from arraystore.sources.anndata.joining import join_encoded
+from arraystore.sources.anndata.joining import join_elements
 from arraystore.sources.joining import attributes, indices, series
 from arraystore.sources.joining.attributes import Varying
 from arraystore.sources.joining.columns import ArrayColumn, Column
@@ -85,14 +85,12 @@ class _Builder:
         return group
 
     def _encoded(self, column: Column, found: list[TreeObject]) -> Node | None:
-        problems, known = self.report.problems, len(self.report.problems)
         if any(below.array and below.array.axis for below in _beneath(column)):
-            problems.append(f"{column.path} is encoded by AnnData's rules, and joins only by rows")
+            self.report.problems.append(
+                f"{column.path} is encoded as AnnData, and joins only by rows"
+            )
             return None
-        joined = join_encoded(self.report.names, column.path, found, problems)
-        if joined is None and len(problems) == known:
-            problems.append(f"{column.path} is not encoded in the same way in every part")
-        return joined
+        return join_elements(column.path, found, self.report)
 
     def _note_varying(self, column: Column, own: Varying, are_kept: bool) -> None:
         shown = [f"{name!r} of {column.path}" for name in own]
@@ -172,10 +170,9 @@ class _Builder:
 
     def _record(self, array: ArrayColumn, joined: Joined, own: Varying) -> dict[str, Attribute]:
         """The attributes that say where each part lies. A part's own parts take its place."""
-        names, key = self.report.names, tuple(map(id, own.values()))
+        names, key = self.report.prefixes, tuple(map(id, own.values()))
         if key not in self._texts:  # Most arrays have only their groups' attributes.
             self._texts[key] = attributes.of_each_part(own, len(names))
-        names = ["", *names[1:]] if self.report.has_earlier else names
         if not array.inner:
             return parts.record(names, joined.edges, self._texts[key], joined.axis)
         found, edges = [], joined.edges.tolist()

@@ -25,26 +25,29 @@ def check_indices(
         array = arrays[path]
         if array.first.dtype.kind not in "iu" or len(array.dimensions) > 2 or not own.any():
             continue
-        number = int(np.flatnonzero(own)[0])
+        number = int(np.flatnonzero(own)[-1 if report.has_earlier else 0])
         node = array.nodes[number]
         values = node.read_box(next(blocks_of(node))) if 0 not in node.shape else np.zeros(0)
         targets = [
             other
             for paths in alike.values()
-            if _may_point(values, own, lengths[paths[0]], number)
+            if _may_point(values, own, lengths[paths[0]], number, report.has_earlier)
             for other in paths
-            if arrays[other].dimensions and (array.dimensions or _is_text(arrays[other]))
+            if arrays[other].dimensions and (node.shape or _is_text(arrays[other]))
         ]
         if targets:
             suspects.append(f"{path} (into {some(targets, 3)})")
     _note(suspects, report)
 
 
-def _may_point(values: np.ndarray, own: np.ndarray, other: np.ndarray, number: int) -> bool:
+def _may_point(
+    values: np.ndarray, own: np.ndarray, other: np.ndarray, number: int, has_earlier: bool
+) -> bool:
     if not values.size or (other == own).all():
         return False
     # Episodes of any length often have one more observation than they have actions.
-    if (other == own + 1).all() and len(set(own.tolist())) > 2:
+    are_many = other[0] - own[0] > 2 if has_earlier else len(set(own.tolist())) > 2
+    if are_many and (other == own + 1)[int(has_earlier) :].all():
         return False
     # The rest may be marks for a missing value.
     return bool(np.mean((values >= 0) & (values <= other[number])) >= 0.5)

@@ -40,6 +40,11 @@ class Report:
         self.doubts: list[str] = []
         self.varying: list[str] = []
 
+    @property
+    def prefixes(self) -> list[str]:
+        """What goes before the names of each part's own parts. Those of an earlier join stay."""
+        return ["", *self.names[1:]] if self.has_earlier else self.names
+
     def agree(self, path: str, what: str, values: PerPart[str]) -> bool:
         """Whether all parts have the same value. If not, note which have which."""
         if not values.others:

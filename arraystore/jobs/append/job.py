@@ -1,0 +1,195 @@
+"""The job behind `convert(append=True)`.
+
+It joins the store and the new files as any parts are joined, so the same checks and rules hold. It
+then builds the store's next generation, and publishes that as any job publishes a replacement.
+"""
+
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+from arraystore.conventions import netcdf
+from arraystore.errors import ArrayStoreError, ExistsError, UsageError, naming, warn
+from arraystore.formats import detect, tables
+from arraystore.formats.zarr import documents
+from arraystore.formats.zarr.arrays import growth
+from arraystore.formats.zarr.arrays.array import ZarrArray
+from arraystore.formats.zarr.documents import Document, Json
+from arraystore.formats.zarr.node import StoredNode
+from arraystore.jobs.append import selection
+from arraystore.jobs.append.selection import REBUILD
+from arraystore.jobs.append.sink import AppendSink
+from arraystore.jobs.copy import conversion
+from arraystore.jobs.copy.transfer import run_copy
+from arraystore.jobs.planning.plan import Plan
+from arraystore.jobs.publish import destination
+from arraystore.jobs.publish.job import Inputs, Job
+from arraystore.jobs.publish.manifest import Manifest, place_of
+from arraystore.jobs.runtime.runner import Runner
+from arraystore.jobs.sinks.base import Sink
+from arraystore.jobs.sinks.store import StoreSink
+from arraystore.model import parts
+from arraystore.model.nodes import join_path
+from arraystore.sources.filters import PathFilter
+from arraystore.sources.joining.report import some
+from arraystore.sources.source import Source, is_path
+from arraystore.sources.tree import Tree
+from arraystore.sources.xarray import trees
+from arraystore.storage.location import Location, Staging, is_within
+from arraystore.virtual.by_rows import sorting_in
+from arraystore.virtual.joined import Joined
+
+_Given = TypeVar("_Given")
+
+
+class Addition(NamedTuple):
+    """An append that has passed every check."""
+
+    names: list[str]  # of the new files
+    plan: Plan
+    inputs: Inputs
+    store: Tree  # all of it, with what its users have added
+    seen: dict[Document, Json]  # its metadata, on which the plan rests
+
+
+def as_parts(source: _Given, is_replacing: bool) -> _Given | list[_Given]:
+    """What `convert` was given, in the form for an append: even a lone file is a part."""
+    if is_replacing:
+        raise UsageError("pass only one of append=True, update=True or overwrite=True")
+    return [source] if is_path(source) else source
+
+
+def check_request(source: Source, sink: Sink, job: Job) -> None:
+    if not isinstance(sink, StoreSink):
+        raise UsageError(f"append needs a store, and {job.dest} is named like a .npy file")
+    if not source.part_names or tables.are_tables(list(map(place_of, source.part_names))):
+        raise UsageError(
+            "append=True takes the paths of HDF5, Zarr or .npy files, by which it knows the new "
+            "ones; to add other rows, open the store with mode 'r+' and call Array.append"
+        )
+
+
+def append(source: Source, sink: Sink, job: Job) -> None:
+    """Add what the store lacks of a list of files, or make the store if there is none."""
+    check_request(source, sink, job)
+    job.dest.check_place()
+    destination.check_apart(job.dest, source.paths)
+    if not job.dest.exists():
+        with suppress(ExistsError):  # Another job has just made it, perhaps from fewer files.
+            conversion.copy(source, sink, job)
+            return
+    with job.dest.claim() as claimed, ExitStack() as locks:
+        # Locks make files in the store, so they are taken only once the append is known to be sound.
+        while (addition := prepare(source, sink, job)) is not None:
+            for document in addition.seen:
+                growth.exclude_writers(document, locks)
+            if all(document.confirm() == seen for document, seen in addition.seen.items()):
+                _carry_out(addition, claimed, job)
+                return
+
+
+def prepare(source: Source, sink: Sink, job: Job) -> Addition | None:
+    """Find the new files, check them against the store, and plan. None if there are none."""
+    dest = job.dest
+    root = detect.open_path(dest) if detect.kind_of(dest) == "zarr" else None
+    if not isinstance(root, StoredNode) or "top" not in documents.private(root.document.current()):
+        raise ExistsError(f"cannot append to {dest}, which convert did not make; {REBUILD}")
+    manifest = Manifest.read(root.document) or selection.inferred_manifest(source, Tree(root), dest)
+    usual = repr(StoreSink(None, None, None).options)
+    if manifest.storage and repr(sink.options) not in (manifest.storage, usual):
+        raise UsageError(
+            f"{dest} was made with another format, chunks or compression, and keeps them; leave "
+            f"these options out, or {REBUILD}"
+        )
+    if not (new := selection.new_parts(source, manifest, dest)):
+        return None
+    destination.check_replaceable(dest, overwrite=True)
+    whole = Tree(root)
+    whole.refuse_unreadable(dest)
+    nodes = [item.node for item in whole.objects if isinstance(item.node, StoredNode)]
+    seen = {node.document: node.document.current() for node in nodes}
+    store = _from_sources(whole, manifest)
+    added = source.joined_onto(store, new, manifest.along)
+    with sorting_in(dest.parent, job.budget.memory // 2):
+        joined, inputs = conversion.survey(added)
+    trees.for_store(joined)
+    if added.along != manifest.along:
+        _check_axes(store, joined)
+    output = AppendSink(store, joined, manifest.add(added, joined, inputs))
+    _check_nothing_added_goes(whole, store, output.removed)
+    plan = Plan(output.tree, output, job.budget)
+    output.warn_of_rewriting()
+    _warn_of_members_left_behind(whole, store, joined)
+    return Addition(added.part_names, plan, inputs, whole, seen)
+
+
+def _from_sources(whole: Tree, manifest: Manifest) -> Tree:
+    """The store without the members and attributes that its users have added, which just stay."""
+    paths = [join_path(group.path, name) for group in whole.objects for name in group.members]
+    added = [path for path in paths if manifest.members and path not in manifest.members]
+    store = Tree(whole.root.node, PathFilter(exclude=added))
+    for item in store.objects if manifest.members else ():
+        known = {*manifest.members.get(item.path, ()), *parts.RECORD}
+        item.attributes = {name: a for name, a in item.attributes.items() if name in known}
+    return store
+
+
+def _check_axes(store: Tree, joined: Tree) -> None:
+    """Two spellings of `along` may mean one dimension. The records of parts show which it was."""
+    axes = {item.path: item.node.axis for item in joined.arrays if isinstance(item.node, Joined)}
+    for item in store.arrays:
+        axis = parts.axis_of(item.attributes) if parts.NAMES in item.attributes else None
+        if axes.get(item.path) != axis and not netcdf.is_bare_dimension(item.attributes):
+            raise UsageError(
+                f"{item.path} of {store.root.node.label} was joined along another dimension; "
+                f"leave along out, or {REBUILD}"
+            )
+
+
+def _check_nothing_added_goes(whole: Tree, store: Tree, removed: list[str]) -> None:
+    added = {item.path for item in whole.objects} - {item.path for item in store.objects}
+    if lost := sorted(path for path in added for gone in removed if is_within(path, gone)):
+        raise UsageError(
+            f"{some(lost)} was added to a group that the join with the new files leaves out; move "
+            "it or delete it first"
+        )
+
+
+def _warn_of_members_left_behind(whole: Tree, store: Tree, joined: Tree) -> None:
+    """Results that were written back, a row for each row, no longer line up after this."""
+    before = {item.path: item.array.shape[:1] for item in store.arrays}
+    after = {item.path: item.array.shape[:1] for item in joined.arrays}
+    outgrown = {rows for path, rows in before.items() if after.get(path, rows) != rows}
+    others = [item for item in whole.arrays if item.path not in before]
+    if short := [item.path for item in others if item.array.shape[:1] in outgrown]:
+        warn(f"{some(short)} did not come from these files, and so gets no new rows")
+
+
+def _carry_out(addition: Addition, claimed: Staging, job: Job) -> None:
+    plan, sink = addition.plan, addition.plan.sink
+    assert isinstance(sink, AppendSink)
+
+    def build(runner: Runner, work: Location) -> tuple[Location, list[Location]]:
+        with naming(job.dest):
+            # No lock holds back writes to a memmap array, and its new file would lack them.
+            copied = Inputs([path for old in sink.rewritten.values() for path in old.files()])
+            unsynced = run_copy(plan, runner, work / "out", work / "scratch", None)
+            copied.check_unchanged()
+        return work / "out", unsynced
+
+    try:
+        disk = plan.needs().disk_certain
+        replace(job, overwrite=True).carry_out(claimed, addition.inputs, None, disk, build)
+    except BaseException:
+        _repair(addition.store)
+        raise
+
+
+def _repair(store: Tree) -> None:
+    """Make the files of memmap arrays agree with their metadata again, for other programs' sake."""
+    for item in store.arrays:
+        if isinstance(item.node, ZarrArray) and item.node.chunks is None:
+            with suppress(ArrayStoreError):
+                array = detect.open_path(item.node.location, writable=True)
+                assert isinstance(array, ZarrArray)
+                array.memmap()  # Its first use for writing does that.
