@@ -1,0 +1,53 @@
+"""One object that a survey has found: its node, and what the copy is to know of it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from arraystore.model.attributes import Attribute
+from arraystore.model.nodes import (
+    ArrayNode,
+    ExternalLink,
+    GroupNode,
+    Node,
+    SoftLink,
+    join_path,
+)
+
+
+@dataclass(eq=False)
+class TreeObject:
+    """An object of the source. One with several hard links is a member of several groups."""
+
+    node: Node
+    path: str
+    attributes: dict[str, Attribute]
+    origin: dict[str, Any]
+    members: dict[str, "TreeObject | SoftLink | ExternalLink"] = field(default_factory=dict)
+    dimensions: list[str | None] | None = None  # Names for its axes in place of the node's own.
+
+    @property
+    def array(self) -> ArrayNode:
+        assert isinstance(self.node, ArrayNode)
+        return self.node
+
+    def dimension_names(self) -> list[str | None] | None:
+        return self.array.dimension_names() if self.dimensions is None else self.dimensions
+
+    def owns(self, name: str) -> bool:
+        """Whether a member is an object at its own path, and not a link to one elsewhere."""
+        member = self.members[name]
+        return isinstance(member, TreeObject) and member.path == join_path(self.path, name)
+
+
+def member_kind(member: TreeObject | SoftLink | ExternalLink | None, path: str) -> str:
+    """In words, what a group has at `path`."""
+    if member is None:
+        return "absent"
+    if not isinstance(member, TreeObject):
+        where = "" if isinstance(member, SoftLink) else f" in {member.file}"
+        return f"a link to {member.path}{where}"
+    if member.path != path:
+        return f"a hard link to {member.path}"
+    if isinstance(member.node, ArrayNode):
+        return "a null dataset" if member.node.null else "an array"
+    return "a group" if isinstance(member.node, GroupNode) else "a named type"
