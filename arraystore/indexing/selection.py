@@ -170,7 +170,7 @@ def gather_boxes(
 ) -> np.ndarray:
     """Serve any selection from a reader that takes only slices, one bounding box a chunk."""
     order, key, count = selection
-    if not count:
+    if not count and 0 not in selection.shape:
         return read_box(key)
     block = blank(selection.shape, dtype)
     for chunk, inner, outer in pieces(selection, chunks):

@@ -10,27 +10,20 @@ from arraystore.indexing.selection import Selection, Shape
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode
 from arraystore.storage.location import Location
+from arraystore.virtual.derived import Derived
 
 
-class Adapted(ArrayNode):
+class Adapted(Derived):
     """A read-only array that is like `base` in all that a subclass does not override."""
 
-    def __init__(self, base: ArrayNode) -> None:
+    def __init__(self, base: ArrayNode, shape: Shape | None = None) -> None:
+        super().__init__([base], base.shape if shape is None else shape)
         self.base, self.dtype, self.name, self.chunks = base, base.dtype, base.name, base.chunks
-        self.route, self.local, self.null = base.route, base.local, base.null
-        self.location, self.in_memory = base.location, base.in_memory
-
-    @property
-    def shape(self) -> Shape:
-        return self.base.shape
+        self.location, self.null = base.location, base.null
 
     @property
     def fill(self) -> np.ndarray:
         return self.base.fill
-
-    @property
-    def label(self) -> str:
-        return self.base.label
 
     def read(self, selection: Selection) -> np.ndarray:
         return self.base.read(selection)
@@ -41,14 +34,8 @@ class Adapted(ArrayNode):
     def origin(self) -> dict[str, Any]:
         return self.base.origin()
 
-    def files(self) -> list[Location] | None:
-        return self.base.files()
-
     def recipe(self) -> Any:
         return self.base.recipe()
-
-    def check(self) -> None:
-        self.base.check()
 
 
 class Shared(Adapted):

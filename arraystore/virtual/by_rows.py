@@ -19,12 +19,13 @@ from arraystore.conventions import sparse
 from arraystore.conventions.sparse import Matrix
 from arraystore.engines.mapped import Region
 from arraystore.errors import StaleError
-from arraystore.indexing.selection import Selection, Shape, boxes, run_shape
+from arraystore.indexing.selection import Selection, boxes, run_shape
 from arraystore.model.nodes import ArrayNode
 from arraystore.storage.backends import scratch_file
 from arraystore.storage.file import File
 from arraystore.storage.location import Location
 from arraystore.units import MIB
+from arraystore.virtual.derived import Derived
 from arraystore.virtual.sparse import check_indices
 
 _BYTES_PER_VALUE = 128  # a value, its row and column, their sorted copies and the sort's own arrays
@@ -176,28 +177,16 @@ def _put(region: Region, start: int, values: np.ndarray) -> None:
     region.file.write(region.offset + start * region.row_bytes, data)
 
 
-class _Sorted(ArrayNode):
+class _Sorted(Derived):
     """One of the three arrays of a sort's result."""
 
-    local = True  # another process would have to sort again
-
     def __init__(self, sort: _Sort, name: str) -> None:
+        super().__init__(sort.inputs, (sort.shape[0] + 1 if name == "indptr" else sort.count,))
         self._sort, self._array, self.dtype = sort, name, sort.types[name]
-
-    @property
-    def shape(self) -> Shape:
-        return (self._sort.shape[0] + 1 if self._array == "indptr" else self._sort.count,)
-
-    @property
-    def label(self) -> str:
-        return self._sort.inputs[0].label
+        self.local = True  # Another process would have to sort again.
 
     def read(self, selection: Selection) -> np.ndarray:
         return self._sort.result()[self._array].read(selection)
 
-    def files(self) -> list[Location] | None:
-        found = [node.files() for node in self._sort.inputs]
-        return None if None in found else [path for paths in found for path in paths or ()]
-
     def recipe(self) -> Any:
-        return ["by rows", self._array, [node.recipe() for node in self._sort.inputs]]
+        return ["by rows", self._array, [node.recipe() for node in self.bases]]

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from arraystore.errors import StaleError, UsageError
-from arraystore.indexing.selection import Box, Key, Selection, Shape, blank
+from arraystore.indexing.selection import Box, Key, Selection, blank
 from arraystore.model import capabilities
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode
-from arraystore.storage.location import Location
+from arraystore.virtual.derived import Derived
 from arraystore.virtual.views import derived_origin
 
 
-class Joined(ArrayNode):
+class Joined(Derived):
     """Parts of like type and shape, end to end along one axis. Their lengths are fixed when joined."""
 
     why_read_only = "not all of its parts were opened with mode 'r+'"
@@ -28,20 +28,14 @@ class Joined(ArrayNode):
         axis: int = 0,
         attributes: Mapping[str, Attribute] | None = None,
     ) -> None:
-        self.parts, self.axis, self._attributes = list(parts), axis, dict(attributes or {})
+        self.axis, self._attributes = axis, dict(attributes or {})
         first = parts[0]
         self.edges = np.cumsum([0, *(part.shape[axis] for part in parts)])
-        self._shape = (*first.shape[:axis], int(self.edges[-1]), *first.shape[axis + 1 :])
-        self.dtype, self.name = first.dtype, first.name
+        shape = (*first.shape[:axis], int(self.edges[-1]), *first.shape[axis + 1 :])
+        super().__init__(parts, shape)
+        self.parts, self.dtype, self.name = self.bases, first.dtype, first.name
         self.chunks = next((part.chunks for part in parts if part.chunks), None)
-        self.route = ", ".join(sorted({part.route for part in parts}))
         self.writable = all(part.writable for part in parts)
-        self.in_memory = all(part.in_memory for part in parts)
-        self.local = any(part.local for part in parts)
-
-    @property
-    def shape(self) -> Shape:
-        return self._shape
 
     @property
     def fill(self) -> np.ndarray:
@@ -163,17 +157,9 @@ class Joined(ArrayNode):
             origin["maxshape"] = first["maxshape"]  # so that an unlimited dimension stays so
         return origin
 
-    def files(self) -> list[Location] | None:
-        found = [part.files() for part in self.parts]
-        return None if None in found else [path for paths in found for path in paths or ()]
-
     def recipe(self) -> Any:
         return [self.edges.tolist(), [part.recipe() for part in self.parts]]
 
     def problem(self) -> str | None:
         found = [f"{part.label}: {problem}" for part in self.parts if (problem := part.problem())]
         return "; ".join(found) or None
-
-    def check(self) -> None:
-        for part in self.parts:
-            part.check()

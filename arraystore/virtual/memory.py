@@ -66,6 +66,7 @@ def in_memory(value: Any) -> np.ndarray:
 class MemoryArray(ArrayNode):
     """Anything with `shape`, `dtype` and slicing."""
 
+    shape: Shape
     in_memory = True
 
     def __init__(self, data: Any, dtype: np.dtype | None = None) -> None:
@@ -77,7 +78,7 @@ class MemoryArray(ArrayNode):
         self.data = data if lazy else in_memory(data)
         if any(length != length for length in self.data.shape):
             raise UsageError("the Dask array's length is unknown; call compute_chunk_sizes() on it")
-        self._shape = tuple(map(int, self.data.shape))
+        self.shape = tuple(map(int, self.data.shape))
         chunks = getattr(data, "chunksize" if is_dask(data) else "chunks", None)
         if chunks and isinstance(chunks, tuple) and all(type(n) is int for n in chunks):
             self.chunks = tuple(max(1, n) for n in chunks)
@@ -89,11 +90,11 @@ class MemoryArray(ArrayNode):
         """A lazy array's type. This is only a guess, which every block is checked against."""
         declared: np.dtype = self.data.dtype
         if declared.kind == "O" and not declared.metadata:
-            first = tuple(slice(0, n) for n in run_shape(self._shape, 1, KIB))
+            first = tuple(slice(0, n) for n in run_shape(self.shape, 1, KIB))
             return dtypes.inferred(in_memory(cut(self.data, first)))
-        if declared.kind in "iuf" and 0 not in self._shape and not is_dask(self.data):
+        if declared.kind in "iuf" and 0 not in self.shape and not is_dask(self.data):
             # A packed netCDF4 variable declares the integers in its file, and gives floats.
-            found = getattr(cut(self.data, (slice(0, 1),) * len(self._shape)), "dtype", None)
+            found = getattr(cut(self.data, (slice(0, 1),) * len(self.shape)), "dtype", None)
             if (
                 isinstance(found, np.dtype)
                 and found.kind in "iuf"
@@ -102,17 +103,13 @@ class MemoryArray(ArrayNode):
                 return dtypes.from_argument(found)
         return dtypes.from_argument(declared)
 
-    @property
-    def shape(self) -> Shape:
-        return self._shape
-
     def attributes(self) -> Mapping[str, Attribute]:
         found = getattr(self.data, "attrs", {})
         return {str(name): Attribute.of(found[name]) for name in found}
 
     def _read(self, box: Box) -> np.ndarray:
         values, where = in_memory(cut(self.data, box)), f"the block at {[s.start for s in box]}"
-        shape = tuple(len(range(*s.indices(n))) for s, n in zip(box, self._shape, strict=True))
+        shape = tuple(len(range(*s.indices(n))) for s, n in zip(box, self.shape, strict=True))
         if values.shape != shape:
             raise UsageError(
                 f"{where} has shape {values.shape}, where its array declares {shape}; "
@@ -190,6 +187,8 @@ class MemoryGroup(GroupNode):
 class StreamedArray(ArrayNode):
     """An array whose rows are still to come, so that only their type and shape are known."""
 
+    shape: Shape  # Its length is 0 unless it can be foreseen.
+
     def __init__(
         self,
         shape: Shape,
@@ -197,13 +196,8 @@ class StreamedArray(ArrayNode):
         item_bytes: float,
         attributes: Mapping[str, Attribute] | None = None,
     ) -> None:
-        self._shape, self.dtype, self.item_bytes = shape, dtype, item_bytes
+        self.shape, self.dtype, self.item_bytes = shape, dtype, item_bytes
         self._attributes = dict(attributes or {})
-
-    @property
-    def shape(self) -> Shape:
-        """Its length is 0 unless it can be foreseen."""
-        return self._shape
 
     def attributes(self) -> Mapping[str, Attribute]:
         return self._attributes

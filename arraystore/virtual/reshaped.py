@@ -11,17 +11,7 @@ from arraystore.virtual.adapted import Adapted
 class _Reshaped(Adapted):
     """An array of another shape than its base, which a subclass reads a box at a time."""
 
-    def __init__(self, base: ArrayNode, shape: Shape) -> None:
-        super().__init__(base)
-        self._shape = shape
-
-    @property
-    def shape(self) -> Shape:
-        return self._shape
-
     def read(self, selection: Selection) -> np.ndarray:
-        if 0 in selection.shape:
-            return np.empty(selection.shape, self.dtype)
         return gather_boxes(selection, self.chunks or self.shape, self.dtype, self.read_box)
 
 
@@ -66,12 +56,10 @@ class Characters(_Reshaped):
 class Unwritten(ArrayNode):
     """An array that has only a shape, and takes no room in a file."""
 
-    def __init__(self, shape: Shape, dtype: np.dtype) -> None:
-        self._shape, self.dtype = shape, dtype
+    shape: Shape
 
-    @property
-    def shape(self) -> Shape:
-        return self._shape
+    def __init__(self, shape: Shape, dtype: np.dtype) -> None:
+        self.shape, self.dtype = shape, dtype
 
     def read(self, selection: Selection) -> np.ndarray:
         return np.zeros(selection.shape, self.dtype)

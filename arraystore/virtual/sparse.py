@@ -17,10 +17,10 @@ from arraystore.engines import threads
 from arraystore.engines.mapped import run_positions
 from arraystore.errors import UsageError, WrongTypeError, optional
 from arraystore.indexing.keys import checked_indices
-from arraystore.indexing.selection import Box, Selection, Shape, gather_boxes
+from arraystore.indexing.selection import Box, Selection, gather_boxes
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode
-from arraystore.storage.location import Location
+from arraystore.virtual.derived import Derived
 from arraystore.virtual.memory import MemoryArray, MemoryGroup
 
 if TYPE_CHECKING:
@@ -58,23 +58,18 @@ def as_group(matrix: Matrix, attributes: Mapping[str, Attribute] | None = None) 
     return group
 
 
-class SparseRows(ArrayNode):
+class SparseRows(Derived):
     """A CSR matrix as an array. Reads give dense values, except for `sparse_rows`."""
 
     def __init__(self, matrix: Matrix, attributes: Mapping[str, Attribute], dense: bool) -> None:
+        super().__init__(matrix.arrays.values(), matrix.shape)
         self.matrix, self.dense = matrix, dense
         self._attributes = _other_than_statements(attributes)
         self.dtype = np.dtype(matrix.data.dtype.type)  # SciPy needs the machine's byte order
-        self.route = matrix.data.route
-        self.local = any(node.local for node in matrix.arrays.values())
         values = max(1, matrix.count // max(1, matrix.shape[0]))  # in an average row
         self.sparse_row_bytes = values * (self.dtype.itemsize + matrix.indices.dtype.itemsize)
         if matrix.data.chunks:
             self.chunks = -(-matrix.data.chunks[0] // values), max(1, matrix.shape[1])
-
-    @property
-    def shape(self) -> Shape:
-        return self.matrix.shape
 
     @property
     def label(self) -> str:
@@ -133,15 +128,8 @@ class SparseRows(ArrayNode):
         starts = self.matrix.indptr.read_box((slice(0, self.shape[0]),))
         return np.union1d([0], starts.searchsorted(edges).clip(0, self.shape[0] - 1))
 
-    def files(self) -> list[Location] | None:
-        found = [node.files() for node in self.matrix.arrays.values()]
-        return None if None in found else [path for paths in found for path in paths or ()]
-
     def recipe(self) -> Any:
-        return [self.shape, [node.recipe() for node in self.matrix.arrays.values()]]
-
-    def problem(self) -> str | None:
-        return next(filter(None, (node.problem() for node in self.matrix.arrays.values())), None)
+        return [self.shape, [node.recipe() for node in self.bases]]
 
 
 def rows_of(node: GroupNode | SparseRows, dense: bool = False) -> SparseRows:

@@ -9,11 +9,11 @@ import numpy as np
 from arraystore.conventions import scales
 from arraystore.errors import StaleError, UnsupportedError
 from arraystore.indexing.maps import IndexMap, Stride, Transfer
-from arraystore.indexing.selection import Selection, Shape
+from arraystore.indexing.selection import Selection
 from arraystore.model import capabilities, parts
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode
-from arraystore.storage.location import Location
+from arraystore.virtual.derived import Derived
 
 
 def read_map(node: ArrayNode, index: IndexMap) -> np.ndarray:
@@ -37,16 +37,16 @@ def derived_origin(origin: dict[str, Any], same_rank: bool) -> dict[str, Any]:
     return {key: origin[key] for key in kept if key in origin}
 
 
-class View(ArrayNode):
+class View(Derived):
     """Reads and writes its base through an index map. The base is never itself a view."""
 
     def __init__(self, base: ArrayNode, index: IndexMap) -> None:
         if isinstance(base, View):
             index, base = base.index.then(index), base.base
+        super().__init__([base], index.shape)
         self.base: ArrayNode = base
         self.index: IndexMap = index
         self.dtype, self.name, self.location = base.dtype, base.name, base.location
-        self.route, self.local, self.in_memory = base.route, base.local, base.in_memory
         self.writable, self.why_read_only = base.writable, base.why_read_only
         self._base_rows = base.shape[:1]
         if base.chunks is not None:
@@ -55,10 +55,6 @@ class View(ArrayNode):
                 if isinstance(coordinate, Stride):
                     chunks[coordinate.axis] = max(1, extent // abs(coordinate.values.step))
             self.chunks = tuple(chunks)
-
-    @property
-    def shape(self) -> Shape:
-        return self.index.shape
 
     @property
     def fill(self) -> np.ndarray:
@@ -153,17 +149,8 @@ class View(ArrayNode):
     def root(self) -> GroupNode | None:
         return self.base.root()
 
-    def files(self) -> list[Location] | None:
-        return self.base.files()
-
     def stored_bytes(self) -> int | None:
         return self.base.stored_bytes() if self.nbytes == self.base.nbytes else None
-
-    def problem(self) -> str | None:
-        return self.base.problem()
-
-    def check(self) -> None:
-        self.base.check()
 
     def recipe(self) -> Any:
         spelled = [c.tolist() if isinstance(c, np.ndarray) else c for c in self.index.coordinates]

@@ -68,28 +68,26 @@ def _contiguous(views: list[np.ndarray], nbytes: int) -> list[np.ndarray]:
 class Tiles(ArrayNode):
     """The scratch copy of an array of fixed-size elements. It serves only `read_box`."""
 
+    shape: Shape
+
     def __init__(self, source: ArrayNode, needed: Shape, largest: int) -> None:
-        self._shape, self.dtype, self.needed = source.shape, source.dtype, needed
-        count = math.prod(grid_shape(self._shape, needed))
+        self.shape, self.dtype, self.needed = source.shape, source.dtype, needed
+        count = math.prod(grid_shape(self.shape, needed))
         size = min(largest, max(blocks.USUAL_BLOCK, count * 256 * KIB))
         least = read_unit(source) or (1,) * len(needed)
-        self.given = blocks.grown(least, self._shape, self.dtype.itemsize, size)
+        self.given = blocks.grown(least, self.shape, self.dtype.itemsize, size)
         self.path = NOWHERE
 
     @property
-    def shape(self) -> Shape:
-        return self._shape
-
-    @property
     def cost(self) -> int:
-        return COPIES * math.prod(blocks.clipped(self.given, self._shape)) * self.dtype.itemsize
+        return COPIES * math.prod(blocks.clipped(self.given, self.shape)) * self.dtype.itemsize
 
     def _offset(self, tile: Box, block: Box) -> int:
-        before = _elements_before(block, whole_box(self._shape)) + _elements_before(tile, block)
+        before = _elements_before(block, whole_box(self.shape)) + _elements_before(tile, block)
         return before * self.dtype.itemsize
 
     def tasks(self, name: str, source: ArrayNode) -> Iterator[Task]:
-        for number, box in enumerate(boxes(self._shape, self.given)):
+        for number, box in enumerate(boxes(self.shape, self.given)):
             size = math.prod(box_shape(box)) * self.dtype.itemsize
             arguments = (*source.narrowed(box), box)
             yield Task(
@@ -98,7 +96,7 @@ class Tiles(ArrayNode):
 
     def _write(self, source: ArrayNode, source_box: Box, box: Box) -> TaskResult:
         values, file = source.read_box(source_box), self.path.open("a")
-        cells = _cells(box, self.needed, whole_box(self._shape))
+        cells = _cells(box, self.needed, whole_box(self.shape))
         tiles = [(_overlap(block, box), block) for block in cells]
         views = [values[_relative(tile, box)] for tile, _ in tiles]
         for (tile, block), data in zip(tiles, _contiguous(views, values.nbytes), strict=True):
@@ -107,7 +105,7 @@ class Tiles(ArrayNode):
 
     def read_box(self, box: Box) -> np.ndarray:
         out, file = blank(box_shape(box), self.dtype), self.path.open()
-        for block in _cells(box, self.needed, whole_box(self._shape)):
+        for block in _cells(box, self.needed, whole_box(self.shape)):
             for tile in _cells(_overlap(block, box), self.given, block):
                 wanted = _overlap(tile, box)
                 into = out[_relative(wanted, box)]

@@ -38,12 +38,10 @@ def save(directory: Location, values: np.ndarray, dtype: np.dtype) -> list[Locat
 class Saved(ArrayNode):
     """What `save` wrote. It is opened only when it is read, as a job may have millions."""
 
-    def __init__(self, directory: Location, shape: Shape, dtype: np.dtype) -> None:
-        self._directory, self._shape, self.dtype = directory, shape, dtype
+    shape: Shape
 
-    @property
-    def shape(self) -> Shape:
-        return self._shape
+    def __init__(self, directory: Location, shape: Shape, dtype: np.dtype) -> None:
+        self._directory, self.shape, self.dtype = directory, shape, dtype
 
     def read(self, selection: Selection) -> np.ndarray:
         return open_array(self._directory).read(selection)
@@ -53,14 +51,11 @@ class AsRagged(ArrayNode):
     """A block whose rows happened to be even, among blocks whose rows were not. Serves boxes only."""
 
     def __init__(self, even: ArrayNode, rank: int, dtype: np.dtype) -> None:
-        self._even, self._rank, self.dtype = even, rank, dtype
-
-    @property
-    def shape(self) -> Shape:
-        return self._even.shape[: self._rank]
+        self._even, self.dtype = even, dtype
+        self.shape: Shape = even.shape[:rank]
 
     def read(self, selection: Selection) -> np.ndarray:
-        inner = self._even.shape[self._rank :]
+        inner = self._even.shape[len(self.shape) :]
         values = self._even.read_box((*selection.key, *whole_box(inner)))
         rows = values.reshape(math.prod(selection.shape), *inner)
         return elements.objects(list(rows), selection.shape, self.dtype)

@@ -13,7 +13,7 @@ import numpy as np
 from arraystore.array import Array
 from arraystore.conventions import anndata, sparse
 from arraystore.errors import DamagedError
-from arraystore.indexing.selection import Box, Selection, Shape, gather_boxes, whole_box
+from arraystore.indexing.selection import Box, Selection, gather_boxes, whole_box
 from arraystore.model import dtypes, elements
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode, Node
@@ -116,11 +116,8 @@ class _Field(Adapted):
     def __init__(self, base: ArrayNode, field: str) -> None:
         super().__init__(base)
         self._field, self.chunks = field, None
-        self.dtype, self._inner = dtypes.split_block(base.dtype[field])
-
-    @property
-    def shape(self) -> Shape:
-        return (*self.base.shape, *self._inner)
+        self.dtype, inner = dtypes.split_block(base.dtype[field])
+        self.shape += inner
 
     @property
     def fill(self) -> np.ndarray:
