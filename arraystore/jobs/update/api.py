@@ -98,7 +98,7 @@ def preview(source: Source, dest: Location, named: Location, kind: Kind) -> list
     else:
         root = store.open_root(dest, source.follow_external, writable=False)
     assert isinstance(root, GroupNode)
-    match = Match(steps.survey(source, root)[0], root, kind == "hdf5")
+    match = Match(steps.survey(source, root, kind == "hdf5")[0], root, kind == "hdf5")
     match.refuse_conflicts(set(), ())
     placed = [p for p in match.placements if not p.name.startswith(UNNAMED)]
     compared = [item.path for item, old in match.kept.items() if isinstance(old, ArrayNode)]

@@ -9,11 +9,11 @@ from contextlib import suppress
 
 import numpy as np
 
-from arraystore.conventions import netcdf, scales
+from arraystore.conventions import scales, xarray
 from arraystore.errors import ArrayStoreError, warn
 from arraystore.jobs.update import likeness
 from arraystore.jobs.update.matching import Match, lookup, walk
-from arraystore.model import dtypes, elements
+from arraystore.model import dtypes, elements, parts
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, Node
 from arraystore.model.references import Reference, is_unnamed
@@ -22,7 +22,6 @@ from arraystore.sources.tree import TreeObject
 Changes = dict[str, Attribute | None]
 Axes = list[list[str]]  # the paths of each axis's scales
 _NUMBER, _NUMBERS = "_Netcdf4Dimid", "_Netcdf4Coordinates"  # of a dimension; of a variable's
-_ABOUT_TYPE = {*netcdf.NUMBERS, "_Unsigned", "valid_min", "valid_max", "valid_range"}
 _ABOUT_ENCODING = {"encoding-type", "encoding-version"}  # AnnData's, which differ for text
 
 
@@ -37,6 +36,8 @@ def merge(match: Match) -> dict[str, Changes]:
             item.attributes = _carried_over(item, match.succeeded[item]) | item.attributes
         elif old is not None and not match.tree.is_only_on_the_way(item):
             changes[item.path] = _differences(item.attributes, old)
+            if isinstance(old, ArrayNode):
+                changes[item.path] |= dict.fromkeys(_outdated(item, old))
     for placement in match.placements:
         if isinstance(placement.old, ArrayNode) and not placement.succeeds:
             ties.note(placement.path, _axes(placement.old.attributes()), [])
@@ -60,16 +61,33 @@ def _differences(attributes: Mapping[str, Attribute], old: Node) -> Changes:
     return found
 
 
-def _carried_over(item: TreeObject, old: ArrayNode) -> dict[str, Attribute]:
+def _outdated(item: TreeObject, old: ArrayNode) -> list[str]:
+    """The attributes of an old array that the source lacks, and that would misdescribe its values."""
     new, before = item.array, old.attributes()
     outdated = set() if len(new.shape) == len(old.shape) else {"DIMENSION_LABELS"}
     if not likeness.same_type(new.dtype, {}, old.dtype, {}):
-        is_text = [node.dtype.kind in "OU" for node in (new, old)]
-        outdated |= _ABOUT_TYPE | (_ABOUT_ENCODING if is_text[0] != is_text[1] else set())
-    if left := [name for name in before if name in outdated and name not in item.attributes]:
-        warn(f"{item.path} gets another type or rank, and so loses {', '.join(left)}")
-    skipped = {*outdated, scales.ATTACHED, _NUMBERS}
-    return {name: before[name] for name in before if name not in skipped}
+        outdated.update(xarray.outdated_by(before, old.dtype, new.dtype))
+        if (new.dtype.kind in "OU") != (old.dtype.kind in "OU"):
+            outdated |= _ABOUT_ENCODING
+    axis = parts.axis_of(before)
+    if new.shape[axis : axis + 1] != old.shape[axis : axis + 1]:
+        outdated.update(parts.RECORD)
+    # One record of parts takes the place of another as a whole.
+    superseded = set(parts.RECORD) if parts.NAMES in item.attributes else set()
+    lacking = [name for name in before if name not in item.attributes]
+    if lost := [name for name in lacking if name in outdated - superseded]:
+        warn(f"{item.path} gets another type or shape, and so loses {', '.join(lost)}")
+    return [name for name in lacking if name in outdated | superseded]
+
+
+def _carried_over(item: TreeObject, old: ArrayNode) -> dict[str, Attribute]:
+    skipped, before = {*_outdated(item, old), scales.ATTACHED, _NUMBERS}, old.attributes()
+    kept = {name: before[name] for name in before if name not in skipped}
+    fill = kept.get(xarray.FILL)
+    if fill is not None and fill.dtype is not None and item.array.dtype != old.dtype:
+        # netCDF wants it in the array's own type.
+        kept[xarray.FILL] = xarray.fill_attribute(fill.values, item.array.dtype) or fill
+    return kept
 
 
 def _axes(attributes: Mapping[str, Attribute]) -> Axes:
@@ -134,6 +152,8 @@ class _Ties:
             return
         item.attributes.pop(scales.USERS, None)
         attributes = old.attributes() if old else {}
+        if isinstance(old, ArrayNode):
+            self._warn_of_misfits(item, old)
         before, given = _axes(attributes), _axes(item.attributes)
         inherited = self._inherited(item, old, before)
         after = given or inherited
@@ -146,16 +166,19 @@ class _Ties:
                 n: attributes[n] for n in (scales.ATTACHED, _NUMBERS) if n in attributes
             }
 
+    def _warn_of_misfits(self, item: TreeObject, old: ArrayNode) -> None:
+        """A scale may grow ahead of its arrays, as an unlimited dimension does."""
+        length, was = item.array.shape[:1], old.shape[:1]
+        if length < was or (length != was and item in self._match.succeeded):
+            users = _entries(old.attributes().get(scales.USERS))
+            if left := [path for path, _ in users if path not in self._items]:
+                warn(f"{item.path} changes its length, and is a scale of {', '.join(left)}")
+
     def _inherited(self, item: TreeObject, old: Node | None, before: Axes) -> Axes:
         """The old scales, if all still fit. netCDF cannot read a variable that has only some."""
         if item not in self._match.succeeded or not isinstance(old, ArrayNode):
             return before
         shape = item.array.shape
-        users = old.attributes().get(scales.USERS)
-        if users is not None and shape[:1] != old.shape[:1]:
-            left = [path for path, _ in _entries(users) if path not in self._items]
-            if left:
-                warn(f"{item.path} changes its length, and is a scale of {', '.join(left)}")
         if len(shape) == len(old.shape) and all(
             length == was or getattr(self._scale(path)[0], "shape", ())[:1] == (length,)
             for length, was, paths in zip(shape, old.shape, before, strict=False)

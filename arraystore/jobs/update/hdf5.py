@@ -97,7 +97,11 @@ class FileUpdate:
             self._inputs.check_unchanged()
             others = Inputs([path for path in self._inputs.paths or () if path != dest])
             clone.check_changeable(dest, taken)
-            sync_all(run_copy(plan, runner, dest, scratch, None))
+            try:
+                sync_all(run_copy(plan, runner, dest, scratch, None))
+            except BaseException as error:
+                error.add_note(f"{dest} was being updated in place, and may be partly changed")
+                raise
             try:
                 others.check_unchanged()
             except StaleError:
@@ -111,7 +115,7 @@ class FileUpdate:
         follow_external = self._source.follow_external
         root = detect.open_path(self._job.dest, self._named, follow_external=follow_external)
         assert isinstance(root, GroupNode)
-        tree, self._inputs = survey(self._source, root)
+        tree, self._inputs = survey(self._source, root, in_hdf5=True)
         found = Comparison(tree, self._source.stream, root, True, runner, scratch)
         for item in list(found.cells):
             old = found.match.kept[item]

@@ -232,9 +232,12 @@ class Match:
                     "two names; give only one of them"
                 )
 
-    def warn_of_removed_groups(self) -> None:
+    def warn_of_removals(self) -> None:
+        """Name what goes without having been given a successor of its kind."""
         for placement in self.placements:
-            old = placement.old
+            old, new = placement.old, getattr(placement.member, "node", None)
             if isinstance(old, GroupNode) and not self.is_foreign(old) and (names := old.names()):
                 shown = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
                 warn(f"the group {placement.path} is replaced, and its members go: {shown}")
+            elif isinstance(old, ArrayNode) and isinstance(new, GroupNode):
+                warn(f"the array {placement.path} is replaced by a group, and its values go")

@@ -28,4 +28,5 @@ def spool(
     plan = Plan(tree.part(root, [root, *copies.values()]), sink, runner.budget)
     run_copy(plan, runner, directory / "arrays", directory, None, stream)
     for name, item in zip(copies, arrays, strict=True):
+        item.dimensions = item.dimension_names() or [None] * len(item.array.shape)
         item.node = scratch.open_array(directory / "arrays" / name)

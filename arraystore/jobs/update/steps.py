@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from arraystore.conventions import netcdf, scales
 from arraystore.errors import UsageError
 from arraystore.jobs.copy import conversion
 from arraystore.jobs.planning.plan import dask_array
@@ -15,11 +16,12 @@ from arraystore.model.references import UNNAMED
 from arraystore.sources.source import Source
 from arraystore.sources.streams import Stream
 from arraystore.sources.tree import Tree, TreeObject
+from arraystore.sources.xarray import trees
 from arraystore.storage.location import Location
 from arraystore.virtual.memory import MemoryGroup
 
 
-def survey(source: Source, root: GroupNode) -> tuple[Tree, Inputs]:
+def survey(source: Source, root: GroupNode, in_hdf5: bool) -> tuple[Tree, Inputs]:
     """List the source as a group, whose references may also lead to objects of the destination."""
     source.outside = outside = OldObjects(root)
     tree, inputs = conversion.survey(source)
@@ -31,8 +33,47 @@ def survey(source: Source, root: GroupNode) -> tuple[Tree, Inputs]:
                 f"say which with a dict, such as {{{node.name[1:]!r}: array}}"
             )
         tree = Tree(MemoryGroup.of({name: node}), outside=outside)
+    if in_hdf5:
+        _declare_dimensions(tree, root)
+        _use_old_dimensions(tree, root)
+    else:
+        trees.for_store(tree)
     outside.added = {item.path for item in tree.objects}
     return tree, inputs
+
+
+def _declare_dimensions(tree: Tree, root: GroupNode) -> None:
+    """Make named axes dimensions, as an export does. Other arrays keep those that the file has."""
+    plain = {item for item in tree.arrays if not trees.is_variable(item)}
+    variables = tree.part(tree.root, [item for item in tree.objects if item not in plain])
+    if variables.arrays:
+        trees.for_hdf5(variables, str(root.location), is_lone_array=False)
+        known = set(tree.objects)
+        tree.objects += [item for item in variables.objects if item not in known]
+
+
+def _use_old_dimensions(tree: Tree, root: GroupNode) -> None:
+    """A dimension without values must not replace the file's own, which may be a coordinate."""
+    for group in list(tree.objects):
+        for name, item in list(group.members.items()):
+            if not isinstance(item, TreeObject) or not netcdf.is_bare_dimension(item.attributes):
+                continue
+            old = lookup(root, item.path)
+            if old is None or (
+                "type" in item.origin and netcdf.is_bare_dimension(old.attributes())
+            ):
+                continue
+            if not (
+                isinstance(old, ArrayNode)
+                and scales.is_scale(old.attributes())
+                and (old.shape[:1] == item.array.shape or netcdf.is_unlimited_dimension(old))
+            ):
+                raise UsageError(
+                    f"the source has a dimension {name!r} of length {item.array.shape[0]}, and "
+                    f"{item.path} in {root.location} is not such a dimension; rename the source's"
+                )
+            del group.members[name]
+            tree.objects.remove(item)
 
 
 class Comparison:
@@ -78,6 +119,6 @@ class Comparison:
         match.refuse_conflicts(set(self.cells), ())  # before `merge` warns of what will not happen
         self.attributes = attributes.merge(match)
         match.refuse_conflicts(set(self.cells), self.attributes)
-        match.warn_of_removed_groups()
+        match.warn_of_removals()
         named = any(not placement.name.startswith(UNNAMED) for placement in match.placements)
         return bool(named or self.cells or self.attributes)

@@ -32,6 +32,7 @@ from arraystore.model.nodes import ArrayNode, ExternalLink, Node
 from arraystore.model.references import UNNAMED
 from arraystore.sources.source import Source
 from arraystore.sources.tree import Tree, TreeObject
+from arraystore.sources.xarray import trees
 from arraystore.storage.location import Location, is_within
 from arraystore.virtual.memory import MemoryGroup
 
@@ -115,7 +116,7 @@ def update(source: Source, sink: MemberSink, job: Job) -> None:
         root, scratch = open_root(job.dest, source.follow_external), claimed.work / "scratch"
         journal = Journal(claimed.work, resumable=False)
         with Runner(job.budget, journal, job.progress) as runner:
-            tree, inputs = survey(source, root)
+            tree, inputs = survey(source, root, in_hdf5=False)
             _recover(tree, root)
             found = Comparison(tree, source.stream, root, False, runner, scratch)
             match = found.match
@@ -199,11 +200,7 @@ def _to_build(match: Match, sink: MemberSink) -> Tree:
 def _keep_axis_names(item: TreeObject, old: ArrayNode, directory: Location) -> None:
     """xarray cannot open a group if one name stands for axes of different lengths."""
     names = old.dimension_names()
-    if (
-        not names
-        or len(old.shape) != len(item.array.shape)
-        or any(item.array.dimension_names() or ())
-    ):
+    if not names or len(old.shape) != len(item.array.shape) or any(trees.chosen_names(item)):
         return
     with documents.Document(documents.Store(directory, True), directory).edit() as document:
         both = zip(names, document["dimension_names"], old.shape, item.array.shape, strict=True)

@@ -14,6 +14,7 @@ import arraystore as ars
 from arraystore.storage import system
 from fault_injection import KILLED, Disk, fault_at, in_child, restore, watching
 
+pytestmark = pytest.mark.filterwarnings("ignore:the array /regrouped is replaced")
 X = np.arange(24, dtype="i4").reshape(6, 4)
 OLD = {"same": X, "written": X, "reshaped": X, "regrouped": X, "untouched": X}
 SOURCE = {"same": X, "written": -X, "reshaped": X[:2], "regrouped/inner": X, "added": X + 1}
@@ -26,20 +27,21 @@ def contents(node):
 
 
 class Update:
-    def __init__(self, tmp_path, name, source):
+    def __init__(self, tmp_path, name, source, hard_link=False):
         self.root, self._before, self._source = tmp_path / "disk", tmp_path / "before", source
         self.dest, self._job = self.root / name, ars.export if name == "d.h5" else ars.convert
         self._before.mkdir()
         with h5py.File(original := tmp_path / "original.h5", "w") as file:
             for member, values in OLD.items():
                 file.create_dataset(member, data=values, compression="gzip").attrs["units"] = "V"
+            if hard_link:
+                file["second name"] = file["regrouped"]
         self._job(original, self._before / name)
         self.reset()
         self.old, self.calls = contents(ars.open(self.dest)), []
         with watching(self.root, self.calls.append):
             self.act()
         self.new = contents(ars.open(self.dest))
-        assert self.new["written"] == ((-X).tolist(), {"units": "V"})
 
     def reset(self):
         shutil.rmtree(self.root, ignore_errors=True)
@@ -65,7 +67,9 @@ class Update:
 
 @pytest.fixture(params=["d.h5", "d.zarr"])
 def update(request, tmp_path):
-    return Update(tmp_path, request.param, SOURCE)
+    update = Update(tmp_path, request.param, SOURCE)
+    assert update.new["written"] == ((-X).tolist(), {"units": "V"}) and "added" in update.new
+    return update
 
 
 def test_any_failed_call_is_reported_and_leaves_the_old_or_the_new(update):
@@ -141,3 +145,16 @@ def test_without_an_atomic_exchange_a_rerun_brings_a_member_back(tmp_path, monke
     with pytest.raises(OSError, match="written"):
         ars.open(update.dest)["written"]
     update.finish("between the renames")
+
+
+def test_among_hard_links_a_member_that_changes_its_kind_may_be_absent_until_a_rerun(tmp_path):
+    update, absences = Update(tmp_path, "d.zarr", {"regrouped/inner": -X}, hard_link=True), 0
+    for number in kills(update):
+        found = contents(ars.open(update.dest))
+        if "regrouped" in found:
+            update.check(number)
+        else:
+            absences += 1
+            assert found == {name: update.old[name] for name in update.old if name != "regrouped"}
+            update.finish(number)
+    assert absences
