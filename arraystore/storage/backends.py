@@ -2,9 +2,12 @@
 
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from arraystore.errors import UsageError, WrongTypeError, naming
-from arraystore.storage.file import File
+from arraystore.storage.file import File, Status
+from arraystore.storage.local.files import status_of
 from arraystore.storage.local.location import LocalLocation
 from arraystore.storage.location import Location
 
@@ -21,6 +24,18 @@ def scratch_file(directory: Location | None) -> File:
     place = directory if isinstance(directory, LocalLocation) else tempfile.gettempdir()
     with naming(place), tempfile.NamedTemporaryFile(prefix=".arraystore-", dir=place) as made:
         return local(made.name).open("r+")
+
+
+@contextmanager
+def scratch_directory() -> Iterator[Location]:
+    """A local directory that is removed when the block ends."""
+    with tempfile.TemporaryDirectory(prefix="arraystore-") as directory:
+        yield local(directory)
+
+
+def descriptor_status(fd: int) -> Status:
+    """The state of a local file that a library has open."""
+    return status_of(os.fstat(fd))
 
 
 def spelled(given: str | bytes | os.PathLike[str]) -> Location:

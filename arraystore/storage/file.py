@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from arraystore.errors import DamagedError, UnsupportedError
+from arraystore.units import MIB
 
 if TYPE_CHECKING:
     from arraystore.storage.location import Location
@@ -150,6 +151,18 @@ class File:
         self.write(offset, data := b"".join(parts))
         return offset + len(data)
 
+    def copy_from(self, source: File, start: int, stop: int) -> None:
+        """Copy bytes to the same offsets in this file, keeping the disk at work meanwhile."""
+        while start < stop:
+            count = self._copy_some(source, start, min(16 * MIB, stop - start))
+            if count >= MIB:
+                self.start_writeback(start, count)
+            start += count
+
+    def _copy_some(self, source: File, offset: int, most: int) -> int:
+        self.write(offset, source.read(offset, most))
+        return most
+
     def start_writeback(self, offset: int = 0, size: int = 0) -> None:
         """Start making a range durable, so that `sync` has little left to wait for."""
 
@@ -196,6 +209,17 @@ class File:
     def is_locked(self) -> bool:
         """Whether a writer, in any process, holds the file's exclusive lock."""
         return False
+
+    def try_lock(self, *, shared: bool = False) -> bool:
+        """Take the lock that libhdf5 heeds, unless that means waiting. It lasts until `unlock`."""
+        raise UnsupportedError(f"{self.path} cannot be locked; work on a local copy")
+
+    def unlock(self) -> None:
+        """Give the lock up. Closing would not do, if a forked child has a copy of this file."""
+
+    def is_deleted(self) -> bool:
+        """Whether it has lost all its names, as opposed to being renamed."""
+        return self.path.status() is None
 
     def descriptors(self, writing: bool) -> list[int]:
         """All that this process has open on the file, or only those that are open for `writing`."""

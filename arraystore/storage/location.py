@@ -5,6 +5,7 @@ that have a body suit one with no links, permissions, directories, renames or lo
 needs to reach its files, such as credentials, lives on the location and so travels in pickles.
 """
 
+import hashlib
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,6 +22,14 @@ Ranges = tuple[File, list[int], list[int]]  # a file, with offsets and sizes
 def is_within(path: str, directory: str) -> bool:
     """Whether one resolved path is another or lies under it."""
     return path == directory or path.startswith(directory.rstrip("/") + "/")
+
+
+def hidden_beside(path: str, suffix: str) -> str:
+    """The name of a hidden neighbour that belongs to a path, however long that one's name is."""
+    parent, name = os.path.split(path)
+    if len(os.fsencode(name)) > 200:
+        name = hashlib.sha256(os.fsencode(name)).hexdigest()
+    return f"{parent}/.{name}{suffix}"
 
 
 class DirectoryId(NamedTuple):
@@ -160,6 +169,18 @@ class Location(str):
     def clone(self, dest: "Location") -> None:
         """Copy a file to a new name, as cheaply as can be."""
         raise self._lacks("cloning")
+
+    def share_as(self, dest: "Location") -> None:
+        """Give a file that will not change a second name: a hard link, or else a clone."""
+        self.clone(dest)
+
+    def make_private_directory(self) -> None:
+        """Make a directory that only this user may enter, unless the name is taken."""
+        raise self._lacks("directories")
+
+    def discard(self, *, if_empty: bool = False) -> None:
+        """Remove an unpublished file or tree, if there is one."""
+        raise self._lacks("directories")
 
     # Links and permissions.
 

@@ -202,6 +202,18 @@ def rename_new(source: str, dest: str) -> None:
     os.rename(source, dest)
 
 
+def unlock(fd: int) -> None:
+    """Give up the `flock` of a descriptor, on a file system that has locks."""
+    with suppress(OSError):
+        fcntl.flock(fd, fcntl.LOCK_UN)
+
+
+def discard_writes(fd: int) -> None:
+    """Send whatever a library goes on to write to a descriptor to a file that nobody sees."""
+    os.dup2(sink := anonymous_file(), fd)
+    os.close(sink)
+
+
 def anonymous_file() -> int:
     """A file in memory with no name, which therefore goes when its last holder dies."""
     create = getattr(_libc, "memfd_create", None)

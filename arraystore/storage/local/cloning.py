@@ -6,10 +6,8 @@ import os
 from arraystore.storage import system
 from arraystore.storage.local.files import LocalFile
 from arraystore.storage.location import Location
-from arraystore.units import MIB
 
 _FICLONE = 0x40049409
-_STEP = 16 * MIB
 
 
 def clone(source: Location, dest: Location) -> None:
@@ -23,22 +21,7 @@ def clone(source: Location, dest: Location) -> None:
         return
     new.truncate(old.size)
     for start, stop in old.data_ranges(0, old.size):
-        copy_range(old, new, start, stop)
-
-
-def copy_range(old: LocalFile, new: LocalFile, start: int, stop: int) -> None:
-    """Copy bytes to the same offsets in another file, keeping the disk at work meanwhile."""
-    while start < stop:
-        size = min(_STEP, stop - start)
-        try:
-            count = os.copy_file_range(old.fd, new.fd, size, start, start)
-        except (AttributeError, OSError):  # a real fault shows again in the plain read and write
-            count = 0
-        if not count:
-            new.write(start, old.read(start, count := size))
-        if count >= MIB:
-            new.start_writeback(start, count)
-        start += count
+        new.copy_from(old, start, stop)
 
 
 def _reflink(old: LocalFile, new: LocalFile) -> bool:

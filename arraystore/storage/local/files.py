@@ -193,6 +193,13 @@ class LocalFile(File):
         with naming(self.path):
             os.ftruncate(self.fd, size)
 
+    def _copy_some(self, source: File, offset: int, most: int) -> int:
+        if isinstance(source, LocalFile):
+            with suppress(AttributeError, OSError):  # A real fault shows again in the plain copy.
+                if count := os.copy_file_range(source.fd, self.fd, most, offset, offset):
+                    return count
+        return super()._copy_some(source, offset, most)
+
     def start_writeback(self, offset: int = 0, size: int = 0) -> None:
         with naming(self.path):
             system.start_writeback(self.fd, offset, size)
@@ -251,11 +258,25 @@ class LocalFile(File):
 
     def is_locked(self) -> bool:
         try:
-            fcntl.flock(self.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:  # Any other error means a file system without locks.
-            return isinstance(error, BlockingIOError)
-        fcntl.flock(self.fd, fcntl.LOCK_UN)  # Closing would not do, if a fork has a copy.
+            if not self.try_lock(shared=True):
+                return True
+        except OSError:  # The file system has no locks.
+            return False
+        self.unlock()
         return False
+
+    def try_lock(self, *, shared: bool = False) -> bool:
+        try:
+            fcntl.flock(self.fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def unlock(self) -> None:
+        system.unlock(self.fd)
+
+    def is_deleted(self) -> bool:
+        return not os.fstat(self.fd).st_nlink
 
     def descriptors(self, writing: bool) -> list[int]:
         found = []

@@ -4,6 +4,7 @@ import errno
 import glob
 import os
 import shutil
+import stat
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import BinaryIO, Literal, Self
@@ -130,6 +131,25 @@ class LocalLocation(Location):
                 marker.remove()
             (doomed := self).sync()
         shutil.rmtree(doomed)
+
+    def share_as(self, dest: Location) -> None:
+        try:
+            os.link(self, dest)
+        except OSError:  # The file system has no hard links.
+            self.clone(dest)
+
+    def make_private_directory(self) -> None:
+        with naming(self), suppress(FileExistsError):
+            os.mkdir(self, 0o700)
+
+    def discard(self, *, if_empty: bool = False) -> None:
+        with naming(self), suppress(OSError if if_empty else FileNotFoundError):
+            if if_empty:
+                os.rmdir(self)
+            elif stat.S_ISDIR(os.lstat(self).st_mode):
+                shutil.rmtree(self)
+            else:
+                os.unlink(self)
 
     def unfinished(self) -> str | None:
         return top if os.path.isdir(top := staging.directory_for(self)) else None

@@ -11,7 +11,6 @@ no longer reach it.
 
 import errno
 import glob
-import hashlib
 import os
 import shutil
 import stat
@@ -23,7 +22,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from arraystore.errors import ExistsError, NoSuchFileError, StaleError, WorkerLostError, naming
 from arraystore.storage import system
 from arraystore.storage.local import access, files, locks
-from arraystore.storage.location import STAGING_SUFFIX, Location, Staging
+from arraystore.storage.location import STAGING_SUFFIX, Location, Staging, hidden_beside
 
 _BEING_REMOVED = ".arraystore-replaced"
 HEARTBEAT_SECONDS = 1.0
@@ -32,10 +31,7 @@ _LONG_ABANDONED_SECONDS = 600  # more than the clocks of two hosts differ
 
 
 def directory_for(dest: str) -> str:
-    parent, name = os.path.split(dest)
-    if len(os.fsencode(name)) > 200:
-        name = hashlib.sha256(os.fsencode(name)).hexdigest()
-    return f"{parent}/.{name}{STAGING_SUFFIX}"
+    return hidden_beside(dest, STAGING_SUFFIX)
 
 
 class LocalStaging(Staging):

@@ -279,9 +279,7 @@ class Writer:
     def abandon(self) -> None:
         """Close a file that failed. libhdf5 insists on finishing its writes, so they go nowhere."""
         if self.id.valid:
-            sink = system.anonymous_file()
-            os.dup2(sink, self.id.get_vfd_handle())
-            os.close(sink)
+            system.discard_writes(self.id.get_vfd_handle())
             self._dataset = None
             self._types.clear()
             with suppress(OSError, RuntimeError, ValueError):
