@@ -1,0 +1,123 @@
+"""Changes to the tree of a store beyond adding and removing: links and moves.
+
+Each leaves a store that opens at every step. The caller must be the only one who changes the tree.
+"""
+
+import base64
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from arraystore.errors import naming
+from arraystore.formats.zarr.arrays.array import ZarrArray
+from arraystore.formats.zarr.group import ZarrGroup
+from arraystore.formats.zarr.metadata import Json, ensure_private, private
+from arraystore.formats.zarr.node import StoredNode
+from arraystore.indexing import blocks
+from arraystore.indexing.selection import Selection
+from arraystore.model import dtypes, elements
+from arraystore.model.nodes import Node, join_path
+from arraystore.model.references import Reference
+
+
+def record(node: Node, fields: Json) -> None:
+    """Set entries of our own field in a node's metadata."""
+    assert isinstance(node, StoredNode)
+    with node.document.edit() as edited:
+        ensure_private(edited).update(fields)
+
+
+def _list_last(group: ZarrGroup, own: Json, name: str) -> None:
+    if group.table().ordered:
+        earlier = dict.fromkeys([*group.table().members, *group.names()])
+        own["members"] = [*(n for n in earlier if n != name), name]
+
+
+def add_link(group: ZarrGroup, name: str, link: dict[str, str]) -> None:
+    """Add a link, given as the table of links has it. A hard one names its target's stored path."""
+    if "hard" in link:
+        record(group.root(), {"top": True, "hard_links": True})
+    with group.document.edit() as edited:
+        own = ensure_private(edited)
+        own.setdefault("links", {})[name] = link
+        _list_last(group, own, name)
+
+
+def move(group: ZarrGroup, name: str, new_group: ZarrGroup, new_name: str) -> None:
+    """Give a member another name, which must be free. No data is copied."""
+    directory, root = group.directory_of(name), group.root()
+    if directory is None:
+        add_link(new_group, new_name, group.table().links[name])
+        group.remove(name)
+        return
+    inner = new_group.directory_for(new_name)
+    with root.document.edit() as edited:
+        moved = [join_path(group.name, name), join_path(new_group.name, new_name)]
+        ensure_private(edited).setdefault("moved", []).append(moved)
+    with new_group.document.edit() as edited:
+        ensure_private(edited).setdefault("directories", {})[new_name] = inner
+    group._unlist(name)
+    with naming(directory), group._changing_members(), new_group._changing_members():
+        directory.move(new_group.location / inner)
+        group.location.sync()
+    with new_group.document.edit() as edited:
+        _list_last(new_group, ensure_private(edited), new_name)
+    forget_moves(root)
+
+
+def _stored_nodes(node: Node) -> Iterator[StoredNode]:
+    assert isinstance(node, StoredNode)
+    yield node
+    if isinstance(node, ZarrGroup):
+        for name in {*node.names(), *node.table().members}:
+            if (child := node.child(name)) is not None:
+                yield from _stored_nodes(child)
+
+
+def forget_moves(root: ZarrGroup) -> None:
+    """Bring every stored path up to date, and clear the record of moves.
+
+    While a move is on record, a new object at its old path could not be linked or referred to.
+    """
+    if root.table().moved:
+        for node in _stored_nodes(root):
+            _update_paths(node, root.current_path)
+        with root.document.edit() as edited:
+            del private(edited)["moved"]
+
+
+def _update_paths(node: StoredNode, current: Callable[[str], str]) -> None:
+    def moved(reference: Reference) -> Reference:
+        return Reference(current(reference.path), reference.region)
+
+    def with_type(origin: Json) -> Json:
+        named = origin.get("named_type")
+        return origin | {"named_type": current(named)} if named else origin
+
+    for name, attribute in dict(node.attributes()).items():
+        values, dtype = attribute.values, attribute.dtype
+        refers = dtype is not None and values is not None and dtypes.has_references(dtype)
+        if dtype is not None and (refers or "named_type" in attribute.origin):
+            values = elements.map_references(values, dtype, moved) if refers else values
+            changed = replace(attribute, values=values, origin=with_type(attribute.origin))
+            node.change_attributes({name: changed})
+    origin = with_type(private(node.document.current()).get("hdf5", {}))
+    if isinstance(node, ZarrArray) and dtypes.has_references(kind := node.dtype):
+        block = blocks.grown(node.chunks or node.shape, node.shape, 256, blocks.USUAL_BLOCK)
+        for box in blocks.each_box(
+            node.shape, block, blocks.occupied(node.shape, block, node.stored())
+        ):
+            node.write(
+                Selection.of_box(box), elements.map_references(node.read_box(box), kind, moved)
+            )
+        if "fill" in origin:
+            fill = elements.map_references(
+                elements.from_bytes(base64.b64decode(origin["fill"]), kind), kind, moved
+            )
+            origin = origin | {"fill": base64.b64encode(elements.to_bytes(fill, kind)).decode()}
+    own = private(node.document.current())
+    links = {
+        name: {"hard": current(link["hard"])} if "hard" in link else link
+        for name, link in own.get("links", {}).items()
+    }
+    if changes := {k: v for k, v in (("hdf5", origin), ("links", links)) if v != own.get(k, {})}:
+        record(node, changes)
