@@ -37,7 +37,7 @@ from arraystore.units import KIB, MIB
 from arraystore.virtual import transposing
 
 _BLOCK_BYTES = 4 * MIB
-_PIECE_ELEMENTS = 1 << 18  # whose copy in float64 stays in the CPU's cache
+_PIECE_ELEMENTS = 1 << 17  # whose copy in float64 stays in the CPU's cache
 _SHORTEST_RUN = 256 * KIB  # of a plain file
 _PARTIAL_COPIES = 12  # the arrays of two `Moments`, their merger and its temporaries
 
@@ -181,7 +181,8 @@ class _Job:
         shape, itemsize = self.shape, self.node.dtype.itemsize
         wide = max(8, itemsize, (self.method.dtype or self.node.dtype).itemsize)
         copies_values = isinstance(self.method, Spread) or self.mask is not None
-        size = max(_BLOCK_BYTES, math.prod(shape) * itemsize >> 17)  # or there are too many tasks
+        usual = _BLOCK_BYTES * (2 if isinstance(self.method, Spread) else 1)  # it merges slowly
+        size = max(usual, math.prod(shape) * itemsize >> 17)  # or there are too many tasks
         while True:
             least = self.node.chunks or run_shape(shape, itemsize, min(size, _SHORTEST_RUN))
             block = self._grown(least, shape, size // itemsize)
