@@ -38,7 +38,7 @@ def exports_and_updates(folder):
         "cp and a sync": writing(out, cp),
         "libdeflate alone": lambda _: check,
     }
-    size, timings = disk_size(source), race(contestants, 7, 12)
+    size, timings = disk_size(source), race(contestants, 7, 8)
     yield Row(
         "S7 export unchanged gzip HDF5", size, timings, {"h5py's copy": 0.8}, "libdeflate alone"
     )
@@ -53,7 +53,7 @@ def exports_and_updates(folder):
             file["scores"][...] = scores(len(data))
         sync(source)
 
-    timings = race({OURS: update(True), "cp and a sync": writing(out, cp)}, 7, 10)
+    timings = race({OURS: update(True), "cp and a sync": writing(out, cp)}, 7, 6)
     direct = race({OURS: update("in-place"), "h5py": writing(out, h5py_write)}, 5)
     note = "in place {:.0f} ms, and through h5py {:.0f} ms".format(
         *(timing.median * 1000 for timing in direct.values())
