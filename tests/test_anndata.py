@@ -238,10 +238,11 @@ def write_before_07(path, labels):
                 file[f"{name}/{part}"] = getattr(matrix, part)
             file[name].attrs.update(h5sparse_format="csr", h5sparse_shape=(2, 3))
         file["obs"] = np.array(
-            [("a", 1, 0.5), ("b", 0, 2)], [("index", "S2"), ("t", "i1"), ("n", "f4")]
+            [("a", 1, 0.5), ("b", 0, 2)], [("index", "S2"), ("t", "i1"), ("n/m", "f4")]
         )
         file["var"] = file["raw.var"] = np.array([("x",), ("y",), ("z",)], [("index", "S1")])
         file["obsm"] = np.array([([1, 2],), ([3, 4],)], [("pca", "f4", (2,))])
+        file["uns/neighbors/distances"], file["uns/neighbors/k"] = np.eye(2), [5]
         file["uns/t_categories"] = np.array(labels, "S")
     return path
 
@@ -259,7 +260,7 @@ def write_07(path, labels):
     return path
 
 
-@pytest.mark.filterwarnings("ignore::anndata.OldFormatWarning")
+@pytest.mark.filterwarnings("ignore::anndata.OldFormatWarning", "ignore:Moving element")
 @pytest.mark.parametrize("write", [write_before_07, write_07])
 def test_files_of_old_versions_join(tmp_path, write):
     paths = [write(tmp_path / "a.h5ad", ["T", "B"]), write(tmp_path / "b.h5ad", ["NK", "T"])]
@@ -268,11 +269,14 @@ def test_files_of_old_versions_join(tmp_path, write):
 
 def test_record_arrays_get_a_warning_whose_advice_works(tmp_path):
     one = sample(form="csc")
-    one.uns["ranks"] = np.rec.fromarrays([["g1", "g0"], [0.5, 2]], names="gene,score")
+    one.uns["ranks"] = np.rec.fromarrays([["g1", "g0"], [0.5, 2]], names="gene,CD4/CD8")
     (path,) = written(tmp_path, [one])
+    with pytest.warns(UserWarning, match=r"read_zarr.*/uns/ranks.*convert\(\[source\], dest\)"):
+        ars.convert(path, tmp_path / "exact.zarr")
     store = ars.convert([path], tmp_path / "a.zarr")
     found = anndata.read_zarr(tmp_path / "a.zarr")
     assert_same_cells(found, anndata.read_h5ad(path))
+    assert found.uns["ranks"]["CD4_CD8"].tolist() == [0.5, 2]
     assert found.uns["ranks"]["gene"].tolist() == ["g1", "g0"]
     np.testing.assert_array_equal(ars.SparseArray(store["X"])[:].toarray(), one.X.toarray())
 
@@ -291,3 +295,16 @@ def test_matrices_of_10x_genomics_join_with_their_barcodes(tmp_path):
     assert ars.SparseArray(joined)[:].toarray().tolist() == [[0, 1, 2], [3, 4, 5]] * 2
     with pytest.raises(ars.ArrayStoreError, match="different genes"):
         ars.concat(tmp_path / "?.h5")
+
+
+def test_an_atlas_is_recognised_and_grows_by_new_files(tmp_path):
+    paths = written(tmp_path, [sample(1), sample(2), sample(5, 3, "csc", genes=GENES[::-1])])
+    dest = tmp_path / "atlas.zarr"
+    before = ars.convert(paths[:2], dest)["obs/type/codes"][:]
+    ars.convert(paths[:2], dest)
+    store = ars.convert(paths, dest, append=True)
+    np.testing.assert_array_equal(store["obs/type/codes"][:12], before)
+    assert [part.name for part in ars.SparseArray(store["X"]).parts] == list(map(str, paths))
+    found, expected = anndata.read_zarr(dest), anndata.concat(map(anndata.read_h5ad, paths))
+    assert_equal(found.X, expected.X)
+    assert_equal(found.obs.astype(object), expected.obs.astype(object))

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from arraystore.conventions import anndata
 from arraystore.errors import ExistsError, StaleError, StorageError, UsageError, naming, warn
 from arraystore.formats import suffixes
 from arraystore.formats.chunking import Chunks
@@ -82,6 +83,8 @@ def prepare(source: Source, sink: Sink, job: Job) -> tuple[Plan, Inputs]:
     destination.check_apart(
         job.dest, [*(inputs.paths or ()), *(item.node.location for item in tree.objects)]
     )
+    if isinstance(sink, StoreSink):
+        anndata.warn_of_records((item.path, item.node) for item in tree.objects)
     if not sink.writes_in_workers:
         is_lone_array, tree = isinstance(tree.root.node, ArrayNode), in_group(tree)
         trees.for_hdf5(tree, job.dest, is_lone_array)

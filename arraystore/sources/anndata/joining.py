@@ -19,7 +19,7 @@ from arraystore.sources.anndata.elements import members
 from arraystore.sources.anndata.rows import Attributes, Mismatch, Orders
 from arraystore.sources.joining.report import Report, some
 from arraystore.sources.tree import TreeObject
-from arraystore.virtual.memory import MemoryArray, MemoryGroup
+from arraystore.virtual.memory import MemoryGroup
 
 _Rule = Callable[[str, list[Node]], Node | None]
 _COLUMNS = ("categorical", *anndata.NULLABLE)
@@ -199,8 +199,11 @@ class _Join:
             return joined
         # Readers of 10x Genomics' files know them by their own way of stating the shape.
         group = MemoryGroup(attributes)
-        shape = np.array(sparse.matrix_of(joined).shape[::-1], np.int64)
-        group.members = joined.members | {"shape": MemoryArray(shape)}
+        matrix = sparse.matrix_of(joined)
+        shape = np.array(matrix.shape[::-1], np.int64)
+        group.members = joined.members | {
+            "shape": rows.derived(shape, shape.dtype, [matrix.indptr])
+        }
         return group
 
     def _beside_matrix(self, width: tuple[int, ...], name: str) -> _Rule:
@@ -288,7 +291,7 @@ def _frame_members(nodes: list[Node]) -> tuple[str, list[dict[str, Node]]]:
     names = list(map(elements.index_name, nodes))
     index, found = names[0] if len(set(names)) == 1 else anndata.INDEX, []
     for name, node in zip(names, nodes, strict=True):
-        own = members(node)
+        own = elements.columns_of(node)
         if name in own:
             own[index] = own[name] if name in elements.column_names(node) else own.pop(name)
         found.append(own)

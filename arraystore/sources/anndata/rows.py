@@ -19,6 +19,7 @@ from arraystore.model.elements import objects
 from arraystore.model.nodes import ArrayNode, GroupNode, Node
 from arraystore.sources.anndata import elements
 from arraystore.sources.anndata.elements import array_in, selected
+from arraystore.virtual.adapted import Shared
 from arraystore.virtual.by_rows import by_rows
 from arraystore.virtual.computed import Computed
 from arraystore.virtual.joined import Joined
@@ -174,7 +175,9 @@ def matrices(found: Sequence[Matrix | ArrayNode], orders: Orders, more: Attribut
         data.append(_first(matrix.data, matrix.count))
         indices.append(_cast(columns, sparse.index_type(width)))
         ends = selected(matrix.indptr, slice(1, None)) if offsets else matrix.indptr
-        offsets.append(Computed(_Shift(start), [ends], _OFFSETS))
+        offsets.append(
+            Computed(_Shift(start), [ends], _OFFSETS) if start else _cast(ends, _OFFSETS)
+        )
     shape = sum(matrix.shape[0] for matrix in each), width
     joined = _joined(data), _joined(indices), _joined(offsets)
     return as_group(Matrix(shape, *joined, starts[-1], each[0].label), more)
@@ -199,7 +202,8 @@ def labels_of(column: Node) -> list[Any]:
 
 def categoricals(nodes: Sequence[Node], attributes: Attributes, keep_first: bool) -> MemoryGroup:
     """Unite the categories. With `keep_first`, the first part's codes stay as they are."""
-    dtype = _common_type([array_in(node, "categories") for node in nodes])
+    tables = [array_in(node, "categories") for node in nodes]
+    dtype = _common_type(tables)
     own = [labels_of(node) for node in nodes]
     stated = [(labels, elements.is_ordered(n)) for labels, n in zip(own, nodes, strict=True)]
     stated = [pair for pair in stated if pair[0]] or stated[:1]
@@ -211,8 +215,17 @@ def categoricals(nodes: Sequence[Node], attributes: Attributes, keep_first: bool
     for node, labels in zip(nodes, own, strict=True):
         table = np.array([*(places[label] for label in labels), -1], _CODES)
         codes.append(_looked_up(array_in(node, "codes"), table, -1))
-    labels_node = MemoryArray(_table(united, dtype), dtype)
+    if keep_first and (first := array_in(nodes[0], "codes")).dtype == _CODES:
+        codes[0] = first  # so that an append need not write them again
+    labels_node = derived(_table(united, dtype), dtype, tables)
     return elements.categorical(arrays(codes, attributes), labels_node, ordered)
+
+
+def derived(values: np.ndarray, dtype: np.dtype, sources: Sequence[ArrayNode]) -> ArrayNode:
+    """A small array that was worked out from others, and so depends on their files."""
+    found = [source.files() for source in sources]
+    files = None if None in found else [path for paths in found for path in paths or ()]
+    return Shared(MemoryArray(values, dtype), {}, files)
 
 
 def _table(labels: list[Any], dtype: np.dtype) -> np.ndarray:
