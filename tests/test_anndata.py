@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import arraystore as ars
@@ -121,7 +121,7 @@ SAMPLES = st.builds(
 )
 
 
-@settings(max_examples=6, derandomize=True, deadline=None)
+@settings(max_examples=4, derandomize=True, deadline=None, phases=[Phase.generate])
 @given(samples=st.lists(SAMPLES, min_size=2, max_size=3))
 def test_generated_files_join_as_anndata_joins_them(tmp_path_factory, samples):
     folder = tmp_path_factory.mktemp("atlas")

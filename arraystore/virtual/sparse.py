@@ -82,6 +82,9 @@ class SparseRows(Derived):
         """Whole rows, from a 1-D integer array whose bounds have not been checked."""
         matrix, width = self.matrix, self.matrix.shape[1]
         starts, stops = self._bounds(checked_indices(rows, matrix.shape[0]))
+        if (found := self._from_mappings(starts, stops)) is not None:
+            check_indices(matrix, found.indices, width)
+            return found
         indices, data = (read_runs(node, starts, stops) for node in (matrix.indices, matrix.data))
         check_indices(matrix, indices, width)
         index_type = sparse.index_type(max(len(data), len(rows), width))
@@ -91,6 +94,34 @@ class SparseRows(Derived):
         data = data.astype(np.float32 if self.dtype == np.float16 else self.dtype, copy=False)
         arrays = data, indices.astype(index_type, copy=False), indptr
         return scipy_sparse().csr_array(arrays, shape=(len(rows), width))
+
+    def _from_mappings(self, starts: np.ndarray, stops: np.ndarray) -> "csr_array | None":
+        """Let SciPy copy the rows from the mappings, which it does in one call without the GIL.
+
+        None unless the arrays are in the page cache and have types that SciPy would not convert
+        whole. Its offsets have the type of its columns, so all must fit in 32 bits.
+        """
+        matrix, lengths = self.matrix, stops - starts
+        total = int(lengths.sum())
+        if not total or sparse.index_type(max(matrix.count, total, matrix.shape[1])) != np.int32:
+            return None
+        arrays, probe = [], int(starts[lengths.argmax()])
+        for node, dtype in ((matrix.data, self.dtype), (matrix.indices, np.dtype(np.int32))):
+            region = node.region() if node.dtype == dtype != np.float16 else None
+            if region is None or region.shape[0] < matrix.count:
+                return None
+            mapped = region.view()
+            if mapped is None or not mapped.flags.aligned:
+                return None
+            if region.file.is_cold(region.offset + probe * dtype.itemsize):
+                return None
+            arrays.append(mapped)
+        # SciPy gets only the offsets that were checked: its row 2i is our row i, and it never
+        # looks at the odd rows between them, nor at the values of the column numbers.
+        whole = scipy_sparse().csr_array((2 * len(starts) - 1, matrix.shape[1]), dtype=self.dtype)
+        whole.data, whole.indices = arrays
+        whole.indptr = np.stack([starts, stops], 1).ravel().astype(np.int32)
+        return whole[np.arange(0, 2 * len(starts), 2)]
 
     def _bounds(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where each row's values start and stop."""

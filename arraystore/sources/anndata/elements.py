@@ -5,6 +5,7 @@ referred to its categories by an attribute. Before 0.8 most elements did not sta
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from arraystore.array import Array
 from arraystore.conventions import anndata, sparse
-from arraystore.errors import DamagedError
+from arraystore.errors import DamagedError, NoSuchMemberError
 from arraystore.indexing.selection import Box, Selection, gather_boxes, whole_box
 from arraystore.model import dtypes, elements
 from arraystore.model.attributes import Attribute
@@ -37,7 +38,27 @@ def group(encoding: str, nodes: Mapping[str, Node], **more: Attribute) -> Memory
 
 def frame(index: str, nodes: Mapping[str, Node], columns: list[str]) -> MemoryGroup:
     order = Attribute(elements.objects(columns, (len(columns),), dtypes.TEXT), dtypes.TEXT)
-    return group("dataframe", nodes, **{anndata.INDEX: Attribute(index), anndata.COLUMNS: order})
+    made = group("dataframe", {}, **{anndata.INDEX: Attribute(index), anndata.COLUMNS: order})
+    for name, node in nodes.items():
+        made.put(name, node)
+    return made
+
+
+def _listed_columns(node: Node) -> list[str]:
+    order = node.attributes().get(anndata.COLUMNS)
+    names: list[str] = np.ravel(order.plain() if order else []).tolist()
+    return names
+
+
+def columns_of(node: Node) -> dict[str, Node]:
+    """The members of a data frame. anndata keeps a column named "a/b" as "b" in a group "a"."""
+    found, nested = members(node), [name for name in _listed_columns(node) if "/" in name]
+    for name in nested:
+        with suppress(NoSuchMemberError):
+            found[name] = MemoryGroup.of(members(node)).find(name)
+    for name in nested:
+        found.pop(name.partition("/")[0], None)
+    return found
 
 
 def index_name(node: Node) -> str:
@@ -46,8 +67,8 @@ def index_name(node: Node) -> str:
 
 def column_names(node: Node) -> list[str]:
     """The columns of a data frame that are there, in their order."""
-    order, present = node.attributes().get(anndata.COLUMNS), members(node)
-    return [name for name in np.ravel(order.plain() if order else []).tolist() if name in present]
+    present = columns_of(node)
+    return [name for name in _listed_columns(node) if name in present]
 
 
 def categorical(codes: ArrayNode, categories: ArrayNode, ordered: bool) -> MemoryGroup:
@@ -181,9 +202,9 @@ def modern_frame(node: Node, uns: Mapping[str, Node]) -> Node:
                 found[name] = categorical(codes, labels, False)  # type: ignore[arg-type]
         return frame(index, found, columns)
     made = MemoryGroup(node.attributes())
-    for name, column in members(node).items():
+    for name, column in columns_of(node).items():
         if name != "__categories":
-            made.members[name] = _modern_column(column)
+            made.put(name, _modern_column(column))
     return made
 
 
@@ -214,12 +235,29 @@ def slots_of(node: Node, whole: Node) -> dict[str, Node]:
     if moved and "uns" in found:
         rest = {name: member for name, member in members(found["uns"]).items() if name not in moved}
         found["uns"] = group("dict", rest)
+    _move_graphs(found)
     if raw := {name[4:]: found.pop(name) for name in list(found) if name.startswith("raw.")}:
         found["raw"] = group("raw", raw)
     return found
 
 
+def _move_graphs(slots: dict[str, Node]) -> None:
+    """Before there was `obsp`, the graphs of neighbours were in `uns`. anndata moves them too."""
+    uns = members(slots.get("uns"))
+    neighbours = members(uns.get("neighbors"))
+    graphs = {
+        name: node
+        for name, node in neighbours.items()
+        if name in ("distances", "connectivities")
+        and (sparse.is_sparse(node) or (isinstance(node, ArrayNode) and len(node.shape) == 2))
+    }
+    if graphs:
+        rest = group("dict", {name: n for name, n in neighbours.items() if name not in graphs})
+        slots["uns"] = group("dict", uns | {"neighbors": rest})
+        slots["obsp"] = group("dict", members(slots.get("obsp")) | graphs)
+
+
 def _coded(old: Node, new: Node) -> list[str]:
     """The columns whose categories came from `uns`."""
-    columns = members(new) if isinstance(old, ArrayNode) else {}
+    columns = columns_of(new) if isinstance(old, ArrayNode) else {}
     return [name for name, column in columns.items() if isinstance(column, GroupNode)]
