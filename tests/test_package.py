@@ -1,6 +1,7 @@
 """The shape of the package: its layers, its public names, and what it imports."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -11,10 +12,18 @@ import arraystore as ars
 
 PACKAGE = Path(ars.__file__).parent
 LAYERS = [
-    {"__main__"}, {"cli"}, {"bench"}, {"training", "opening"}, {"sparse"}, {"jobs"}, {"sources"},
+    {"__main__"}, {"h5py", "cli"}, {"bench"}, {"jobs"}, {"opening"}, {"training"}, {"sparse"}, {"sources"},
     {"group"}, {"array"}, {"attrs"}, {"formats"}, {"virtual"}, {"conventions"}, {"model"}, {"engines"},
     {"storage"}, {"indexing"}, {"units", "caching", "forking"}, {"errors"},
 ]  # fmt: skip
+# Within a layer, a folder on one of these lists imports no folder that is listed before it.
+SUBLAYERS = {
+    "jobs": [
+        {"reduce"}, {"transform"}, {"copy", "update", "append"}, {"verify"}, {"planning"},
+        {"sinks"}, {"publish"}, {"runtime"},
+    ],
+    "training": [{"loading"}, {"sampling"}],
+}  # fmt: skip
 HEAVY = {
     "h5py",
     "zarr",
@@ -30,22 +39,76 @@ HEAVY = {
 }
 
 
-def depth(name):
-    return next(number for number, layer in enumerate(LAYERS) if name in layer)
+MODULES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+}
 
 
-def test_imports_point_down_the_layers():
-    upward = []
-    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
-        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
-                top, name, *_ = f"{prefix}{alias.name}.".split(".")
-                if top == "arraystore" and name != "__version__" and depth(name) < depth(own):
-                    upward.append(f"{path}: {name}")
+def statements(node):
+    """All that can run, so not what only a type checker reads."""
+    for child in ast.iter_child_nodes(node):
+        if not (isinstance(child, ast.If) and ast.unparse(child.test) == "TYPE_CHECKING"):
+            yield child
+            yield from statements(child)
+
+
+def imported_by(path):
+    """Our modules that a file imports, even from within a function."""
+    for node in statements(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from {name if name in MODULES else node.module for name in names} & set(MODULES)
+        elif isinstance(node, ast.Import):
+            yield from {alias.name for alias in node.names} & set(MODULES)
+
+
+@pytest.fixture(scope="module")
+def imports():
+    return {module: set(imported_by(path)) - {"arraystore"} for module, path in MODULES.items()}
+
+
+def depth(name, layers):
+    (found,) = (number for number, layer in enumerate(layers) if name in layer)
+    return found
+
+
+def points_down(module, other):
+    (_, own, *below), (_, theirs, *others) = module.split("."), other.split(".")
+    if own != theirs:
+        return depth(own, LAYERS) <= depth(theirs, LAYERS)
+    folders = [name for name in below[:1] + others[:1] if (PACKAGE / own / name).is_dir()]
+    if len(set(folders)) < 2 or own == "formats":  # No format knows another.
+        return len(set(folders)) < 2
+    return own not in SUBLAYERS or depth(below[0], SUBLAYERS[own]) <= depth(
+        others[0], SUBLAYERS[own]
+    )
+
+
+def test_imports_point_down_the_layers(imports):
+    pairs = ((module, other) for module in imports for other in imports[module])
+    upward = [pair for pair in pairs if not points_down(*pair)]
     # An array's `mean` and its kin are jobs. It imports them when one is called, not on opening.
-    assert upward == [f"{PACKAGE / 'array.py'}: jobs"]
+    assert upward == [("arraystore.array", "arraystore.jobs.reduce.statistics")]
+
+
+def test_no_modules_import_each_other_in_a_circle(imports):
+    graphlib.TopologicalSorter(imports).prepare()  # It raises an error that lists the circle.
+
+
+def test_no_folder_is_crowded():
+    counts = {path.parent: len(list(path.parent.glob("*.py"))) - 1 for path in MODULES.values()}
+    assert {folder: count for folder, count in counts.items() if count > 16} == {}
+
+
+def test_opening_joining_and_sampling_load_no_job(tmp_path):
+    ars.export({"x": [1, 2, 3]}, tmp_path / "a.h5")
+    code = "import arraystore as a, sys; a.open('s', 'a'); joined = a.concat(['a.h5', 'a.h5'])"
+    code += "; list(a.Loader(a.Dataset(joined).windows(2), 2, shuffle=True)); print(*sys.modules)"
+    done = run(code, tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "arraystore.training.loader" in done.stdout and "arraystore.jobs" not in done.stdout
 
 
 def test_the_public_names_are_these():

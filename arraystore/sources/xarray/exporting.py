@@ -18,7 +18,7 @@ from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode
 from arraystore.sources.joining.report import some
 from arraystore.sources.tree import Tree, TreeObject
-from arraystore.sources.xarray.trees import chosen_names, is_netcdf
+from arraystore.sources.xarray.names import chosen_names, is_netcdf
 from arraystore.virtual.computed import Computed
 from arraystore.virtual.reshaped import Characters, Unwritten
 

@@ -9,14 +9,10 @@ from arraystore.model.nodes import ArrayNode
 from arraystore.sources.joining.report import some
 from arraystore.sources.tree import Tree, TreeObject
 from arraystore.sources.xarray import padding
+from arraystore.sources.xarray.names import chosen_names, is_netcdf
 from arraystore.sources.xarray.objects import XarrayVariable, from_xarray
 from arraystore.virtual.memory import MemoryGroup
 from arraystore.virtual.views import View
-
-
-def chosen_names(item: TreeObject) -> xarray.Names:
-    """The name of each axis of an array, or None where nobody has chosen one."""
-    return xarray.chosen_names(item.dimension_names(), len(item.array.shape))
 
 
 def is_variable(item: TreeObject) -> bool:
@@ -60,10 +56,6 @@ def coordinates_beside(array: TreeObject) -> list[TreeObject]:
                 found[name] = root.find(f"{group}/{name}")
                 wanted += xarray.named_coordinates(found[name].attributes())
     return Tree(MemoryGroup.of(found)).arrays
-
-
-def is_netcdf(tree: Tree) -> bool:
-    return any(netcdf.is_marked(item.attributes) for item in tree.objects)
 
 
 def for_store(tree: Tree) -> None:
