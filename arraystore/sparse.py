@@ -23,7 +23,7 @@ class SparseArray:
     a `scipy.sparse.csr_array`, or with `dense=True` a NumPy array, and so do a `Dataset`'s batches.
     """
 
-    def __init__(self, group: Any, *, dense: bool = False) -> None:
+    def __init__(self, group: object, *, dense: bool = False) -> None:
         scipy_sparse()
         node = group._node if isinstance(group, SparseArray) else as_node(group)
         if not isinstance(node, SparseRows | GroupNode) or not (
@@ -61,7 +61,7 @@ class SparseArray:
     def __bool__(self) -> bool:
         return True
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         """Rows, and then perhaps columns. One sparse row has the shape `(1, columns)`."""
         first, columns = _two_keys(key)
         rows, dense = _rows(first, len(self)), self._node.dense
@@ -104,7 +104,7 @@ def _advice(node: Node) -> str:
     return "pass a group that has data, indices and indptr"
 
 
-def _two_keys(key: Any) -> tuple[Any, Any]:
+def _two_keys(key: object) -> tuple[Any, Any]:
     given = list(key) if isinstance(key, tuple) else [key]
     if len(given) > 2:
         raise BadIndexError(f"a sparse array has 2 axes, and {len(given)} were indexed")
@@ -112,7 +112,7 @@ def _two_keys(key: Any) -> tuple[Any, Any]:
     return first, second
 
 
-def _rows(key: Any, length: int) -> np.ndarray:
+def _rows(key: object, length: int) -> np.ndarray:
     """The rows that a key selects. An integer gives a 0-d array."""
     if isinstance(key, slice):
         return np.arange(*key.indices(length))

@@ -76,7 +76,7 @@ def _from(top: str, file: str) -> str:
     return os.path.join(top, file.removeprefix(store)) if file.startswith(store) else file
 
 
-def _brief(value: Any) -> str:
+def _brief(value: object) -> str:
     text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= _LONGEST_VALUE else text[:_LONGEST_VALUE] + "..."
 

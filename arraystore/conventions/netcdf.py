@@ -53,7 +53,7 @@ def as_read(attribute: Attribute) -> object:
     return plain[0] if isinstance(plain, list) and len(plain) == 1 else plain
 
 
-def padding_of(node: ArrayNode, origin: Mapping[str, Any]) -> np.ndarray:
+def padding_of(node: ArrayNode, origin: Mapping[str, object]) -> np.ndarray:
     """What netCDF reads where a variable is shorter than its dimension."""
     default = _DEFAULT_FILLS.get(node.dtype.str[1:])
     return node.fill if "fill" in origin or default is None else np.array(default, node.dtype)

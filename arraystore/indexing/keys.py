@@ -19,7 +19,7 @@ class BadAxisError(ArrayStoreError, np.exceptions.AxisError):
 _INTP = np.dtype(np.intp)
 
 
-def parse(key: Any, shape: Shape) -> tuple[IndexMap, bool]:
+def parse(key: object, shape: Shape) -> tuple[IndexMap, bool]:
     """Return the map that `key` stands for, and whether NumPy would give a scalar for it."""
     items = [_classify(item) for item in (key if isinstance(key, tuple) else (key,))]
     used = sum(map(_axes_used, items))
@@ -161,7 +161,7 @@ def _classify(item: Any) -> Any:
     return index_array(item)
 
 
-def index_array(item: Any) -> np.ndarray:
+def index_array(item: object) -> np.ndarray:
     """A list or array as an array of integers or booleans."""
     try:
         array = np.asarray(item)
@@ -177,7 +177,7 @@ def index_array(item: Any) -> np.ndarray:
     return array
 
 
-def _axes_used(item: Any) -> int:
+def _axes_used(item: object) -> int:
     if item is None or item is ...:
         return 0
     return item.ndim if isinstance(item, np.ndarray) and item.dtype == bool else 1

@@ -114,7 +114,7 @@ class LazyAttributes(Mapping[str, Attribute]):
         return len(self._names)
 
 
-def _is_json(value: Any) -> bool:
+def _is_json(value: object) -> bool:
     if type(value) is list:
         return all(map(_is_json, value))
     if type(value) is dict:
@@ -126,7 +126,7 @@ def _is_json(value: Any) -> bool:
     )
 
 
-def _plain(value: Any, strict: bool = False) -> Any:
+def _plain(value: object, strict: bool = False) -> Any:
     """JSON for a value. If `strict`, refuse what JSON could only approximate."""
     if isinstance(value, np.ndarray | np.generic):
         if value.dtype.names and not strict:

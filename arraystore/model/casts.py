@@ -4,7 +4,6 @@ Such a type comes from a stream's first batch, or from what a lazy array declare
 """
 
 from collections.abc import Sized
-from typing import Any
 
 import numpy as np
 
@@ -42,7 +41,7 @@ def owned(values: np.ndarray, dtype: np.dtype, where: str) -> np.ndarray:
     return values
 
 
-def _row(item: Any, base: np.dtype, shape: Shape, where: str) -> np.ndarray:
+def _row(item: object, base: np.dtype, shape: Shape, where: str) -> np.ndarray:
     """An own copy of one ragged element."""
     if base.hasobject and not isinstance(item, np.ndarray):
         row = elements.as_array(

@@ -125,7 +125,7 @@ def inferred(values: np.ndarray) -> np.dtype:
     return _of_items(values.ravel().tolist())
 
 
-def _of_items(items: Iterable[Any]) -> np.dtype:
+def _of_items(items: Iterable[object]) -> np.dtype:
     kinds: set[Any] = set()
     rows, bases, unknown = [], [], TEXT
     for item in items:

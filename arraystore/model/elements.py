@@ -94,13 +94,13 @@ def _packed_string(item: Any) -> bytes:
     raise WrongTypeError(f"this array holds strings or bytes, not {type(item).__name__}")
 
 
-def _packed_reference(item: Any) -> bytes:
+def _packed_reference(item: object) -> bytes:
     if not isinstance(item, Reference):
         raise WrongTypeError(f"this array holds arraystore.Reference, not {type(item).__name__}")
     return json.dumps([item.path, item.region]).encode() if item else b""
 
 
-def ragged_row(item: Any, base: np.dtype, shape: Shape) -> np.ndarray:
+def ragged_row(item: object, base: np.dtype, shape: Shape) -> np.ndarray:
     """One ragged element as an array of `base` with shape `(n, *shape)`."""
     if isinstance(item, bytes) and base == np.uint8:
         item = np.frombuffer(item, np.uint8)
@@ -155,7 +155,7 @@ def default(dtype: np.dtype) -> np.ndarray:
     return unpack(np.full(shape, b"", object), base)
 
 
-def as_array(value: Any, dtype: np.dtype, depth: int | None = None) -> np.ndarray:
+def as_array(value: object, dtype: np.dtype, depth: int | None = None) -> np.ndarray:
     """Assigned values as an array of `dtype`, cast as NumPy casts in an assignment.
 
     A list could be one ragged element or several, so there `depth` says how many levels of
@@ -186,7 +186,7 @@ def _element_depth(dtype: np.dtype) -> int:
     return 1 + len(shape) + _element_depth(base)
 
 
-def _nesting(value: Any) -> int:
+def _nesting(value: object) -> int:
     if isinstance(value, np.ndarray):
         inner = value.ravel().tolist() if value.dtype == object else []
         return value.ndim + max(map(_nesting, inner), default=0)

@@ -1,7 +1,6 @@
 """Lists as arrays, without the rounding and the spelling-out by which NumPy finds a common type."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from arraystore.errors import WrongTypeError
 _EXACT_IN_A_FLOAT = 2.0**53
 
 
-def as_array(value: Any) -> np.ndarray:
+def as_array(value: object) -> np.ndarray:
     """`np.asarray`, but a list's values come back as they were given or are refused."""
     values = np.asarray(value)
     if not isinstance(value, list | tuple) or not values.size:

@@ -69,7 +69,7 @@ class Node:
         """Every file that its own contents depend on, or None if they are not all in files."""
         return None
 
-    def recipe(self) -> Any:
+    def recipe(self) -> object:
         """What tells it from other nodes that depend on the same files, in a form with a full repr."""
         return self.name
 

@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -21,7 +20,7 @@ Batch = dict[str, np.ndarray]  # by path; a lone array has the path "/"
 _LEAST_ITEM_BYTES = 64
 
 
-def as_batch(value: Any, axis: int = 0) -> Batch:
+def as_batch(value: object, axis: int = 0) -> Batch:
     """An array, or a dict of arrays that are equally long along `axis`."""
     if isinstance(value, tuple) and any(getattr(field, "ndim", 0) for field in value):
         raise WrongTypeError("several arrays need names: give a dict, such as {'x': x, 'y': y}")
@@ -68,7 +67,7 @@ class Stream:
 
     def __init__(
         self,
-        batches: Iterable[Any],
+        batches: Iterable[object],
         attributes: Mapping[str, Mapping[str, Attribute]] | None = None,
     ) -> None:
         self._rest = map(as_batch, batches)

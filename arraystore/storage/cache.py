@@ -21,7 +21,7 @@ class Cache(dict[Any, Any]):
     is using a file keeps it open. A cache is empty after pickling.
     """
 
-    def keep(self, key: Hashable, value: Any, size: int = 0) -> Any:
+    def keep(self, key: Hashable, value: object, size: int = 0) -> Any:
         self[key] = value
         _ledger.add(self, key, size)
         return value

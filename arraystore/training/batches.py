@@ -42,7 +42,7 @@ else:
     Batch = Any
 
 
-def _rebuilt(like: Any, fields: list[Any]) -> Any:
+def _rebuilt(like: object, fields: list[Any]) -> Any:
     if isinstance(like, Mapping):
         return dict(zip(like, fields, strict=True))
     return type(like)(*fields) if hasattr(like, "_fields") else tuple(fields)
@@ -63,7 +63,7 @@ def _by_field(samples: Sequence[Any]) -> list[list[Any]]:
     return [[sample[key] for sample in samples] for key in keys]
 
 
-def keys_in(batch: Any) -> list[Any]:
+def keys_in(batch: object) -> list[Any]:
     """The name or place of every field, however deeply it is nested. A lone array has None."""
     if not isinstance(batch, dict | tuple):
         return [None]
@@ -114,7 +114,7 @@ def merged(pieces: Sequence[Any], places: Sequence[np.ndarray]) -> Any:
     return out
 
 
-def stacked(samples: Sequence[Any]) -> Any:
+def stacked(samples: Sequence[object]) -> Any:
     """One batch of like samples. Arrays that differ in length stay apart, in an array of objects."""
     first = samples[0]
     if isinstance(first, Mapping | tuple):
@@ -131,7 +131,7 @@ def stacked(samples: Sequence[Any]) -> Any:
     return elements.objects(arrays, (len(arrays),))
 
 
-def _is_ragged(values: Any) -> bool:
+def _is_ragged(values: object) -> bool:
     if not (isinstance(values, np.ndarray) and values.dtype == object and values.size):
         return False
     return all(
@@ -140,7 +140,7 @@ def _is_ragged(values: Any) -> bool:
     )
 
 
-def _padded_field(values: np.ndarray, pad: Any) -> tuple[np.ndarray, np.ndarray]:
+def _padded_field(values: np.ndarray, pad: object) -> tuple[np.ndarray, np.ndarray]:
     rows = values.ravel().tolist()
     if len(shapes := {row.shape[1:] for row in rows}) > 1:
         raise UsageError(

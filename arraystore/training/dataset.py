@@ -34,7 +34,7 @@ class Dataset:
     dataset pickles by reference, and keeps the length that its arrays had when it was made.
     """
 
-    def __init__(self, fields: Any, transform: Callable[..., Any] | None = None) -> None:
+    def __init__(self, fields: object, transform: Callable[..., object] | None = None) -> None:
         source = Source.of(data_variables(fields))
         self._start(Sources([source]), Rows(tuple(itertools.pairwise(source.edges))))
         self.transform = transform
@@ -48,7 +48,7 @@ class Dataset:
         return self._transform.function if self._transform else None
 
     @transform.setter
-    def transform(self, function: Callable[..., Any] | None) -> None:
+    def transform(self, function: Callable[..., object] | None) -> None:
         self._transform = None if function is None else Transform(function)
 
     @property
@@ -69,7 +69,7 @@ class Dataset:
         other._sampler = sampler
         return other
 
-    def subset(self, indices: Any = None, *, parts: Iterable[Any] | None = None) -> Self:
+    def subset(self, indices: object = None, *, parts: Iterable[object] | None = None) -> Self:
         """The samples at some indices, in their order; under a mask; or of the parts so named."""
         return self._with(arguments.subset(self._sources, self._sampler, indices, parts))
 
@@ -122,10 +122,10 @@ class Dataset:
 
     def windows(
         self,
-        length: int | Iterable[int] | Mapping[Any, Any],
+        length: int | Iterable[int] | Mapping[Any, object],
         stride: int = 1,
         *,
-        pad: Any = None,
+        pad: object = None,
         across_parts: bool = False,
     ) -> Self:
         """Samples of `length` consecutive rows, `stride` apart, that never cross from part to part.
@@ -155,11 +155,11 @@ class Dataset:
         """Choose the corners, mixture and generators that indexing gives. A `Loader` needs no call."""
         self._draw = self._draw._replace(epoch=checked_int(epoch, "epoch", 0))
 
-    def rows(self, indices: Any = slice(None)) -> np.ndarray:
+    def rows(self, indices: object = slice(None)) -> np.ndarray:
         """The row of the arrays at which each of some samples starts, or is anchored."""
         return self._sampler.anchors(self._checked(indices), self._draw)
 
-    def _checked(self, indices: Any) -> np.ndarray:
+    def _checked(self, indices: object) -> np.ndarray:
         if isinstance(indices, slice):
             return np.arange(*indices.indices(len(self._sampler)))
         found = keys.index_array(indices)
@@ -184,7 +184,7 @@ class Dataset:
             return [self[index] for index in indices]
         return list(self._samples(self._checked(indices)))
 
-    def __getitem__(self, index: Any) -> Batch:
+    def __getitem__(self, index: object) -> Batch:
         """One sample; or for a slice or list, a batch with its fields stacked."""
         # A tensor of one element passes for an integer, whatever its number of axes.
         if hasattr(index, "__index__") and not getattr(index, "ndim", 0):

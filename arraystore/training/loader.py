@@ -65,7 +65,7 @@ class Loader:
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: object,
         batch_size: int = 1,
         *,
         shuffle: bool | str = False,
@@ -73,8 +73,8 @@ class Loader:
         drop_last: bool = False,
         weights: Labels = None,
         bucket: Labels = None,
-        transform: Callable[..., Any] | None = None,
-        pad: Any = 0,
+        transform: Callable[..., object] | None = None,
+        pad: object = 0,
         to: str = "numpy",
         rank: int | None = None,
         world_size: int | None = None,

@@ -66,7 +66,7 @@ def stacked(pieces: Sequence[Any]) -> "csr_array":
     return scipy.csr_array(scipy.vstack(blocks, "csr", dtype))
 
 
-def merged(pieces: Sequence[Any], places: Sequence[np.ndarray]) -> "csr_array":
+def merged(pieces: Sequence[object], places: Sequence[np.ndarray]) -> "csr_array":
     """One batch from several, with the rows of each at its places."""
     return stacked(pieces)[np.concatenate(places).argsort()]
 

@@ -8,17 +8,17 @@ import numpy as np
 
 
 class Transform:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         self.function = function
         self.takes_generator = _how_it_takes_a_generator(function)
 
-    def __call__(self, value: Any, rng: np.random.Generator | None) -> Any:
+    def __call__(self, value: object, rng: np.random.Generator | None) -> Any:
         if self.takes_generator == "name":
             return self.function(value, rng=rng)
         return self.function(value, rng) if self.takes_generator else self.function(value)
 
 
-def _how_it_takes_a_generator(function: Callable[..., Any]) -> str | None:
+def _how_it_takes_a_generator(function: Callable[..., object]) -> str | None:
     """By the "name" `rng`, in second "place", or not at all."""
     try:
         parameters = list(inspect.signature(function).parameters.values())

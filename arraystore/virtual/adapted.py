@@ -34,7 +34,7 @@ class Adapted(Derived):
     def origin(self) -> dict[str, Any]:
         return self.base.origin()
 
-    def recipe(self) -> Any:
+    def recipe(self) -> object:
         return self.base.recipe()
 
 
@@ -75,5 +75,5 @@ class Rebased(Adapted):
     def read(self, selection: Selection) -> np.ndarray:
         return self.rebasing.apply(self.base.read(selection), self.dtype)
 
-    def recipe(self) -> Any:
+    def recipe(self) -> object:
         return [self.base.recipe(), self.rebasing]

@@ -188,5 +188,5 @@ class _Sorted(Derived):
     def read(self, selection: Selection) -> np.ndarray:
         return self._sort.result()[self._array].read(selection)
 
-    def recipe(self) -> Any:
+    def recipe(self) -> object:
         return ["by rows", self._array, [node.recipe() for node in self.bases]]

@@ -32,7 +32,7 @@ class Computed(Derived):
         origin = derived_origin(self.bases[0].origin(), same_rank=True)
         return {key: origin[key] for key in ("chunks", "filters") if key in origin}
 
-    def recipe(self) -> Any:
+    def recipe(self) -> object:
         settings = [
             v.tolist() if isinstance(v, np.ndarray) else v for v in vars(self.rule).values()
         ]

@@ -157,7 +157,7 @@ class Joined(Derived):
             origin["maxshape"] = first["maxshape"]  # so that an unlimited dimension stays so
         return origin
 
-    def recipe(self) -> Any:
+    def recipe(self) -> object:
         return [self.edges.tolist(), [part.recipe() for part in self.parts]]
 
     def problem(self) -> str | None:

@@ -15,12 +15,12 @@ from arraystore.storage.location import Location
 from arraystore.units import KIB
 
 
-def is_dask(value: Any) -> bool:
+def is_dask(value: object) -> bool:
     module = sys.modules.get("dask.array")
     return module is not None and isinstance(value, module.Array)
 
 
-def _refuse_lossy(value: Any) -> None:
+def _refuse_lossy(value: object) -> None:
     """Refuse what NumPy would turn into an array of something else."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise UsageError(

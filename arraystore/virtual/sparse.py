@@ -159,7 +159,7 @@ class SparseRows(Derived):
         starts = self.matrix.indptr.read_box((slice(0, self.shape[0]),))
         return np.union1d([0], starts.searchsorted(edges).clip(0, self.shape[0] - 1))
 
-    def recipe(self) -> Any:
+    def recipe(self) -> object:
         return [self.shape, [node.recipe() for node in self.bases]]
 
 

@@ -152,6 +152,6 @@ class View(Derived):
     def stored_bytes(self) -> int | None:
         return self.base.stored_bytes() if self.nbytes == self.base.nbytes else None
 
-    def recipe(self) -> Any:
+    def recipe(self) -> object:
         spelled = [c.tolist() if isinstance(c, np.ndarray) else c for c in self.index.coordinates]
         return [self.base.recipe(), self.shape, spelled]

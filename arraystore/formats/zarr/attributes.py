@@ -57,7 +57,7 @@ class StoredAttributes(LazyAttributes):
             return Attribute(values, dtype, dict(record.get("hdf5", {})))
 
 
-def _mark(plain: Any) -> str:
+def _mark(plain: object) -> str:
     """A digest of a plain value that survives another tool's respelling of 1.0 as 1."""
     uniform = json.loads(json.dumps(plain), parse_int=float)
     return hashlib.sha256(json.dumps(uniform, sort_keys=True).encode()).hexdigest()[:12]

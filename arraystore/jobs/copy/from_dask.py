@@ -34,7 +34,7 @@ class _Writer:
     def __dask_tokenize__(self) -> bytes:
         return self._token
 
-    def __setitem__(self, box: Any, values: Any) -> None:
+    def __setitem__(self, box: object, values: object) -> None:
         box = tuple(slice(s.start, s.stop, 1) for s in box) if isinstance(box, tuple) else ()
         where = f"the Dask block at {[s.start for s in box]}"
         values = streams.owned(in_memory(values), self._dtype, where).astype(

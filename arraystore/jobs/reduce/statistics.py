@@ -96,7 +96,7 @@ def _splits(name: str, node: ArrayNode, dtype: Any) -> bool:
         return dtype is None or np.dtype(dtype).kind in kinds
 
 
-def _all_at_once(name: str, node: ArrayNode, budget: Budget, **arguments: Any) -> Any:
+def _all_at_once(name: str, node: ArrayNode, budget: Budget, **arguments: object) -> Any:
     """Leave to NumPy what has no blocks, or is not arithmetic, such as the greatest of strings."""
     with _as_our_errors(name, node):
         if node.dtype.kind in "SUV" and node.shape:  # to refuse before reading
@@ -108,7 +108,7 @@ def _all_at_once(name: str, node: ArrayNode, budget: Budget, **arguments: Any) -
         return getattr(values, name)(**arguments)
 
 
-def _result_type(name: str, node: ArrayNode, axis: Any, options: dict[str, Any]) -> np.dtype:
+def _result_type(name: str, node: ArrayNode, axis: object, options: dict[str, Any]) -> np.dtype:
     one = np.zeros((1,) * len(node.shape), node.dtype)
     asked = {key: value for key, value in options.items() if key != "ddof"}
     for key in asked.keys() & {"where", "mean"}:
@@ -206,11 +206,11 @@ class _Job:
     def _order(self) -> list[int]:
         return sorted(range(len(self.shape)), key=lambda axis: axis in self.axes)
 
-    def _sorted(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _sorted(self, values: tuple[object, ...]) -> tuple[Any, ...]:
         """One value an axis, with those of the reduced axes last."""
         return tuple(values[axis] for axis in self._order)
 
-    def _unsorted(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _unsorted(self, values: tuple[object, ...]) -> tuple[Any, ...]:
         return tuple(value for _, value in sorted(zip(self._order, values, strict=True)))
 
     def run(self, budget: Budget, memory: int, progress: bool) -> None:

@@ -23,7 +23,9 @@ class _Tracked(Executor):
         self._executor, self._unfinished = executor, set[Future[Any]]()
         self._max_workers = workers  # which Dask reads
 
-    def submit(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Future[Any]":
+    def submit(
+        self, call: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> "Future[Any]":
         future = self._executor.submit(call, *args, **kwargs)
         self._unfinished.add(future)
         future.add_done_callback(self._unfinished.discard)
@@ -35,7 +37,7 @@ class _Tracked(Executor):
 
 
 @contextmanager
-def scheduling(arrays: Sequence[Any], budget: Budget, fence: Fence) -> Iterator[dict[str, Any]]:
+def scheduling(arrays: Sequence[object], budget: Budget, fence: Fence) -> Iterator[dict[str, Any]]:
     """Give the options with which to compute. Without an executor, Dask's own choice is kept."""
     if not h5py_lock.may_delegate():
         yield {"scheduler": "synchronous"}

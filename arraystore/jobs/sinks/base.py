@@ -41,7 +41,7 @@ class Target:
     def file_count(self, shape: Shape) -> int:
         return 0
 
-    def recipe(self) -> Any:
+    def recipe(self) -> object:
         """All that decides the bytes which `put` writes."""
         return self.unit
 

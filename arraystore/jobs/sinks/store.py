@@ -61,7 +61,7 @@ class StoreTarget(Target):
     def file_count(self, shape: Shape) -> int:
         return 1 + (math.prod(grid_shape(shape, self.unit)) if self.unit is not None else 1)
 
-    def recipe(self) -> Any:
+    def recipe(self) -> object:
         return self.unit, self.blueprint.chunks, self.blueprint.codec
 
     def finish(

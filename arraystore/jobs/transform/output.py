@@ -34,7 +34,7 @@ from arraystore.virtual.memory import MemoryGroup
 from arraystore.virtual.views import View, derived_origin
 
 
-def path_of(dest: Any) -> Location:
+def path_of(dest: object) -> Location:
     """The path to write. An array or group stands for its own only if it is all that lies there."""
     if not isinstance(dest, Array | Group):
         return locate(dest)

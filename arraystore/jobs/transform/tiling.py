@@ -43,7 +43,7 @@ def checked_axes(tree: Tree, split_axis: Any) -> Shape:
     return axes
 
 
-def per_axis(given: Any, axes: Shape, what: str, least: int) -> Shape:
+def per_axis(given: object, axes: Shape, what: str, least: int) -> Shape:
     """An argument that is one number for all the split axes, or one for each."""
     numbers = given if isinstance(given, tuple | list) else [given] * len(axes)
     if len(numbers) != len(axes):
@@ -66,7 +66,7 @@ class Tiling:
         axes: Shape,
         overlaps: Shape,
         ratio: Fraction | None,
-        block: Any,
+        block: object,
         memory: int,
     ) -> "Tiling":
         """Halve the tile along the cheapest axis until it is small enough, or `block` gives it."""

@@ -95,7 +95,7 @@ def values_of(node: ArrayNode) -> np.ndarray:
     return as_text(node).read_box(whole_box(node.shape))
 
 
-def selected(node: ArrayNode, key: Any) -> ArrayNode:
+def selected(node: ArrayNode, key: object) -> ArrayNode:
     found: ArrayNode = Array(node).lazy[key]._node
     return found
 
@@ -157,7 +157,7 @@ class _Field(Adapted):
     def origin(self) -> dict[str, Any]:
         return {}
 
-    def recipe(self) -> Any:
+    def recipe(self) -> object:
         return [self._field, self.base.recipe()]
 
 

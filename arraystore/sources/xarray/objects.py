@@ -89,7 +89,7 @@ def data_variables(value: Any) -> Any:
     return {name: value.variables[name] for name in value} if is_dataset else value
 
 
-def _attributes(given: Mapping[Any, Any]) -> dict[str, Attribute]:
+def _attributes(given: Mapping[Any, object]) -> dict[str, Attribute]:
     return {str(name): Attribute.of(value) for name, value in given.items()}
 
 

@@ -30,7 +30,7 @@ from arraystore.storage import system
 _START = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import serve; serve()"
 
 
-def _send(connection: Connection, memory: int, value: Any) -> None:
+def _send(connection: Connection, memory: int, value: object) -> None:
     """Put a value's arrays in the memory file, and the rest on the socket."""
     buffers: list[pickle.PickleBuffer] = []
     body = cloudpickle.dumps(value, protocol=5, buffer_callback=buffers.append)
@@ -93,7 +93,7 @@ class _Worker:
 class WorkerProcesses:
     """Calls one function in whichever worker is free. Each calling thread waits for its answer."""
 
-    def __init__(self, function: Callable[..., Any], count: int) -> None:
+    def __init__(self, function: Callable[..., object], count: int) -> None:
         try:
             self._pickled = cloudpickle.dumps(function)
         except (TypeError, pickle.PicklingError) as error:
@@ -105,7 +105,7 @@ class WorkerProcesses:
         for worker in self._workers:
             self._free.put(worker)
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: object) -> Any:
         worker = self._free.get()
         try:
             worker.busy = True

@@ -49,7 +49,7 @@ def dtype_of(name: Any, endian: str) -> np.dtype | None:
     return dtype_of(name["name"], endian) if not settings else None
 
 
-def fill_to_json(fill: np.ndarray, name: Any) -> Any:
+def fill_to_json(fill: np.ndarray, name: object) -> Any:
     """A packed fill value as JSON."""
     if name is None:
         raw = as_bytes(fill)

@@ -69,7 +69,7 @@ class Layout:
         return (separator.join(parts) or "0") + suffix
 
 
-def _lengths(values: Any, least: int, rank: int | None = None) -> Shape:
+def _lengths(values: object, least: int, rank: int | None = None) -> Shape:
     if not isinstance(values, list) or any(type(n) is not int or n < least for n in values):
         raise ValueError(f"{str(values)[:80]} is not a list of whole numbers of at least {least}")
     if len(values) > MOST_AXES + 1 or rank not in (None, len(values)):
@@ -79,7 +79,7 @@ def _lengths(values: Any, least: int, rank: int | None = None) -> Shape:
     return tuple(values)
 
 
-def _chunk_shape(values: Any, shape: Shape) -> Shape:
+def _chunk_shape(values: object, shape: Shape) -> Shape:
     """zarr-python may give an empty axis chunks of length 0. There are none, so 1 does as well."""
     lengths = _lengths(values, 0, len(shape))
     return _lengths([c or int(not n) for c, n in zip(lengths, shape, strict=True)], 1)
