@@ -209,7 +209,7 @@ def categoricals(nodes: Sequence[Node], attributes: Attributes, keep_first: bool
     stated = [pair for pair in stated if pair[0]] or stated[:1]
     ordered = stated[0][1] and all(pair == stated[0] for pair in stated)
     united = list(dict.fromkeys(itertools.chain.from_iterable(own)))
-    if not ordered and not keep_first:
+    if len(united) > len(own[0]) and not ordered and not keep_first:
         united.sort(key=_natural)
     places, codes = {label: place for place, label in enumerate(united)}, []
     for node, labels in zip(nodes, own, strict=True):
