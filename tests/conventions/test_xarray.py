@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from xarray.testing import assert_identical
 
 import arraystore as ars
+from hdf5_oracle import assert_same_file
 
 netCDF4 = pytest.importorskip("netCDF4")
 pytest.importorskip("h5netcdf")
@@ -119,8 +120,10 @@ def test_xarray_reads_a_fill_value_that_was_set_by_hand(tmp_path):
 
 @pytest.mark.parametrize("make", [weather, odd_types])
 @pytest.mark.parametrize("dask", [False, True])
-def test_a_dataset_in_memory_keeps_its_meaning(make, dask, layout, tmp_path):
-    assert_survives(make().chunk(2) if dask else make(), make(), tmp_path, layout)
+def test_a_dataset_in_memory_keeps_its_meaning(make, dask, tmp_path):
+    assert_survives(
+        make().chunk(2) if dask else make(), make(), tmp_path, "zarr" if dask else "memmap"
+    )
 
 
 def test_a_dataset_is_stored_with_the_values_that_it_shows(tmp_path):
@@ -212,6 +215,15 @@ def test_plain_arrays_get_dimensions_of_their_own_in_netcdf(tmp_path):
     assert_netcdf(tmp_path / "out.nc", xr.Dataset(want))
 
 
+def test_plain_hdf5_is_exported_as_it_was_under_a_netcdf_name(tmp_path):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file["g/flags"], file["g"].attrs["grid"] = [True, False], np.eye(2)
+    ars.export(ars.convert(tmp_path / "in.h5", tmp_path / "s"), tmp_path / "out.nc")
+    assert_same_file(tmp_path / "out.nc", tmp_path / "in.h5")
+    with h5py.File(tmp_path / "out.nc") as file:
+        assert not file["g"].id.get_create_plist().get_link_creation_order()
+
+
 def test_one_name_with_two_lengths_is_two_dimensions(tmp_path):
     levels = {"fine": xr.Variable("x", np.arange(4)), "coarse": xr.Variable("x", np.arange(2))}
     with pytest.warns(UserWarning, match="'x' as /x_2"):
@@ -233,12 +245,12 @@ def test_a_variable_may_be_named_like_a_dimension_that_it_does_not_have(tmp_path
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("make", [weather, odd_types])
-def test_a_netcdf_file_is_identical_in_its_store_and_export(make, engine, layout, tmp_path):
+def test_a_netcdf_file_is_identical_in_its_store_and_export(make, engine, tmp_path):
     data = make().drop_vars("half", errors="ignore")
     for variable in data.variables.values():
         variable.attrs = {"level": np.float32(0.1), "step": 2, "words": ["a", "b"], "blank": ""}
     data.to_netcdf(tmp_path / "in.nc", engine=engine)
-    assert_survives(tmp_path / "in.nc", xr.load_dataset(tmp_path / "in.nc"), tmp_path, layout)
+    assert_survives(tmp_path / "in.nc", xr.load_dataset(tmp_path / "in.nc"), tmp_path)
     assert ars.verify(tmp_path / "in.nc", tmp_path / "stored.nc")
 
 

@@ -75,12 +75,12 @@ def _axes(item: TreeObject) -> list[Axis]:
 
 def _use_netcdf_types(tree: Tree) -> None:
     """Whatever did not come from HDF5 gets a type that netCDF has."""
-    as_text = []
+    as_text, is_new = [], not any(map(_is_from_hdf5, tree.arrays))
     for item in tree.objects:
         is_array = isinstance(item.node, ArrayNode)
         if is_array and not _is_from_hdf5(item):
             _use_netcdf_type(item)
-        if not item.origin.keys() - {"chunks", "maxshape"}:
+        if is_new:
             item.origin = item.origin | _orders(item)
         for name, attribute in item.attributes.items():
             if not attribute.origin:
