@@ -1,5 +1,6 @@
 """Joining many small parts, beside an h5py loop that only reads them; and the memory that takes."""
 
+import itertools
 import subprocess
 import sys
 import warnings
@@ -86,6 +87,34 @@ def files(folder, count=5000):
     yield contest(label, lambda: read_files(paths), pattern, folder / "store")
 
 
+def appending(folder, count=400):
+    """One more file of 1 MiB, for a short series and for one that is ten times as long."""
+    rows, numbers = np.random.default_rng(0).random((256, 1024), "f4"), itertools.count(count)
+
+    def write(path):
+        with h5py.File(path, "w") as file:
+            file["x"], file["y"] = rows, rows[:, 0]
+
+    def one_more(series, format):
+        def setup(_):
+            write(series / f"{format}_{next(numbers)}.h5")
+            return lambda: ars.convert(series / f"{format}_*.h5", series / format, append=True)
+
+        series.mkdir()
+        for number in range(int(series.name)):
+            write(series / f"{format}_{number}.h5")
+        ars.convert(series / f"{format}_*.h5", series / format, format=format)
+        return setup
+
+    for format in ("memmap", "zarr"):
+        short, long, peer = folder / str(count // 10), folder / str(count), "a tenth of the store"
+        timings = race({OURS: one_more(long, format), peer: one_more(short, format)}, 5, seconds=2)
+        label = f"Append one file to a {format} store of {count}"
+        yield Row(label, rows.nbytes, timings, {peer: 0.5})
+        remove(short)
+        remove(long)
+
+
 def memory(folder, count=20_000):
     write_episodes(source := folder / "episodes.h5", count)
     command = [sys.executable, "-c", MEASURE, source, folder / "store"]
@@ -95,3 +124,4 @@ def memory(folder, count=20_000):
 
 
 CASES = {"S8 S8-episodes": episodes, "S8 S8-files": files, "S8 S8-memory": memory}
+CASES |= {"append-files": appending}

@@ -154,7 +154,7 @@ class AppendSink(StoreSink):
             (self._path / f".blob-{before['file']}").remove()
         # This comes last, since other Zarr readers may not take the new index for the old metadata.
         for tail in self._tails.values():
-            tail.extension.finish()
+            unsynced += tail.extension.finish()
         return [path for path in self._unsynced if path.exists()] + unsynced
 
     def _attribute_changes(self, item: TreeObject) -> dict[str, Attribute | None]:

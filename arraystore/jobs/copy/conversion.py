@@ -185,6 +185,8 @@ def _is_needed(job: Job, source: Source, sink: Sink, inputs: Inputs) -> bool:
     note = ", made from another source or with other options" if outdated else ""
     if destination.made_from(job.dest) == destination.UPDATED:
         note = ", and an update has replaced members since it was converted"
+    if isinstance(sink, StoreSink) and source.part_names and job.dest.is_dir():
+        note += "; to add only the files that it lacks, pass append=True (--append)"
     destination.check_replaceable(job.dest, False, note)
     return True
 

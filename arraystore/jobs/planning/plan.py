@@ -14,10 +14,12 @@ from arraystore.jobs.sinks.base import Hints, Sink, Target
 from arraystore.model import sizes
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.tree import Tree, TreeObject
+from arraystore.virtual.joined import Joined
 from arraystore.virtual.memory import MemoryArray, StreamedArray, is_dask
 from arraystore.virtual.transposing import read_unit
 
 _ENDLESS = 1 << 40
+_BYTES_A_PART = 600
 
 
 def dask_array(node: ArrayNode) -> Any:
@@ -119,6 +121,10 @@ class Plan:
         # Every field of a stream fills a block of its own, all at the same time.
         streamed = sum(_is_streamed(item.array) for item in tree.arrays)
         largest = min(budget.largest_block, max(1, budget.memory // (4 * streamed or 1)))
+        # What a join knows of each of its parts stays in memory, which leaves less for blocks.
+        parts = sum(len(item.node.parts) for item in tree.arrays if isinstance(item.node, Joined))
+        if (held := parts * _BYTES_A_PART) > budget.memory // 8:
+            largest = max(1, largest // 4, largest * (budget.memory - held) // budget.memory)
         self.arrays = [plan_array(item, sink, budget, largest, block_rows) for item in tree.arrays]
 
     def recipe(self) -> Any:

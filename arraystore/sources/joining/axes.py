@@ -63,7 +63,8 @@ def axes_of(tree: Tree, along: Along, label: str) -> Axes:
         choices = f"one of {known}, or an axis number" if known else "the number of an axis"
         wanted = f"the dimension {along!r}" if isinstance(along, str) else f"axis {along or 0}"
         raise UsageError(f"no array in {label} can be joined along {wanted}; along takes {choices}")
-    return axes
+    # A null dataset has no elements to join, so it is kept once.
+    return axes | {item.path: None for item in tree.arrays if item.array.null}
 
 
 def _unlimited(tree: Tree) -> list[str]:

@@ -123,6 +123,25 @@ def test_what_users_added_stays(tmp_path):
     assert grown["x"][:, 0].tolist() == [-1, 104, 108, 200, 204, 208]
 
 
+def test_links_types_and_odd_elements_are_appended(tmp_path):
+    for number in range(2):
+        odd = {"none": h5py.Empty("f4"), "soft": h5py.SoftLink("/x"), "type": np.dtype("f4")}
+        with h5py.File(write(tmp_path, number, **odd), "r+") as file:
+            file["hard"], file["a:b"] = file["obs/words"], np.ones(3, "i4,f4")
+            file.create_dataset("ragged", (3,), h5py.vlen_dtype("f8"))[1] = [number, 2]
+        store = append(tmp_path)
+    assert_as_joined(tmp_path, store)
+    assert store["none"].shape is None and len(store["soft"]) == len(store["hard"]) == 6
+
+
+def test_a_plain_conversion_that_has_new_files_names_append(tmp_path):
+    write(tmp_path, 1)
+    append(tmp_path)
+    write(tmp_path, 2)
+    with pytest.raises(FileExistsError, match="append=True"):
+        ars.convert(tmp_path / "run_*.h5", tmp_path / "s")
+
+
 def test_consolidated_metadata_stays_true(tmp_path):
     write(tmp_path, 1)
     append(tmp_path)

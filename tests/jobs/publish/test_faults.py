@@ -38,6 +38,10 @@ def read(path):
     if not path.exists():
         return None
     opened = ars.open(path)
+    if isinstance(opened, ars.Group) and "twin" in opened:  # All fields must grow together.
+        assert same(opened["twin"][...], opened["x"][...])
+        assert opened["twin"].parts == opened["x"].parts
+        assert opened["x"].parts[-1].stop == len(opened["x"])
     return (opened["x"] if isinstance(opened, ars.Group) else opened)[...]
 
 
@@ -53,6 +57,7 @@ class Case(NamedTuple):
     repeatable: bool = True  # whether doing it twice is the same as doing it once
     between: Callable = lambda found: False  # other states that a fault may leave
     exchange: bool = True
+    stride: int = 1  # for a case with so many calls that only some of them are made to fail
 
 
 def convert(source, dest, options):
@@ -61,6 +66,10 @@ def convert(source, dest, options):
 
 def overwrite(source, dest, options):
     ars.convert(source, dest, workers=1, overwrite=True, **options)
+
+
+def append_files(source, dest, options):
+    ars.convert(source.parent / "part_*.h5", dest, workers=1, append=True, **options)
 
 
 def export(source, dest, options):
@@ -103,6 +112,7 @@ JOBS = {
     "convert": Case("d.zarr", None, NEW, convert),
     "overwrite": Case("d.zarr", OLD, NEW, overwrite),
     "overwrite without exchange": Case("d.zarr", OLD, NEW, overwrite, exchange=False),
+    "append files": Case("d.zarr", OLD, np.r_[OLD, NEW], append_files, stride=11),
     "transform": Case("d.zarr", None, -NEW, transform),
     "transform in place": Case("d.zarr", OLD, -OLD, transform_in_place, repeatable=False),
 }
@@ -137,7 +147,11 @@ class Bench:
         with h5py.File(self.source, "w") as file:
             file["x"] = NEW
         self._before.mkdir()
-        if case.name.endswith(".h5") and case.old is not None:
+        if case.act is append_files:
+            ars.export({"x": OLD, "twin": OLD}, tmp_path / "part_1.h5")
+            ars.convert(tmp_path / "part_*.h5", self._before / case.name, **options)
+            ars.export({"x": NEW, "twin": NEW}, tmp_path / "part_2.h5")
+        elif case.name.endswith(".h5") and case.old is not None:
             ars.export({"x": case.old}, self._before / case.name)
         elif case.old is not None:
             # Rows come by appending to a short array, so that there can be several shards.
@@ -201,7 +215,7 @@ def bench(request, tmp_path, monkeypatch):
 
 def test_any_failed_call_is_our_error_and_leaves_the_old_or_the_new(bench):
     count, reported = len(bench.calls()), 0
-    for number in range(count):
+    for number in range(0, count, bench.case.stride):
         bench.reset()
         try:
             with watching(bench.root, fault_at(number, "fail")):
@@ -213,7 +227,7 @@ def test_any_failed_call_is_our_error_and_leaves_the_old_or_the_new(bench):
             assert bench.check_state(number), number
         bench.check_recovery(number)
     assert reported
-    print(f"\nfaults: failed {count}")
+    print(f"\nfaults: failed {len(range(0, count, bench.case.stride))}")
 
 
 def test_a_kill_at_any_call_leaves_the_old_or_the_new_and_a_rerun_finishes(bench):

@@ -22,7 +22,6 @@ from arraystore.formats.zarr.arrays.shards import LOCK_FILES
 from arraystore.formats.zarr.documents import Document, Store
 from arraystore.indexing import spans
 from arraystore.indexing.selection import Box, Selection, grid_shape
-from arraystore.storage import linking
 from arraystore.storage.location import Location
 
 
@@ -63,7 +62,7 @@ def link_next_generation(store: Store, dest: Location) -> list[Location]:
             new.create(metadata.serialise(document, new))
             unsynced[new] = None
         else:
-            linking.share(path.resolved(), new)
+            path.resolved().share_as(new)
     return list(unsynced)
 
 
@@ -125,7 +124,9 @@ class Extension:
         else:
             put_rows(*self._file, self._shape, box, values)
 
-    def finish(self) -> None:
-        """Sync a memmap array's rows, and declare them. Other arrays are complete already."""
-        if self._file is not None:
-            memmap.set_length(self._array.document, *self._rows(), self._shape[0], lambda _: None)
+    def finish(self) -> list[Location]:
+        """Declare a memmap array's rows; others are complete. Return what has yet to be synced."""
+        if self._file is None:
+            return []
+        memmap.set_length(self._array.document, *self._rows(), self._shape[0], lambda _: None)
+        return [self._file[0]]
