@@ -1,0 +1,243 @@
+"""A URL as a location. A directory is any prefix under which there are objects."""
+
+import errno
+import fnmatch
+import glob
+import io
+import posixpath
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from typing import Any, BinaryIO, Literal, Self, TypeVar, cast
+
+from arraystore.errors import DamagedError, NoSuchFileError, ReadOnlyError, StorageError, optional
+from arraystore.storage.file import Buffer, File, Status
+from arraystore.storage.location import Location, Ranges, Staging
+from arraystore.storage.remote import file as files
+from arraystore.storage.remote import s3, waves
+from arraystore.storage.remote.service import Service, absent
+from arraystore.storage.remote.urls import WEB, Url
+from arraystore.storage.remote.web import Web
+from arraystore.units import KIB, MIB
+
+T, R = TypeVar("T"), TypeVar("R")
+_HEAD = 32 * KIB
+_STREAM_BUFFER = 4 * MIB
+# Opening a path asks for it several times in a row. What is opened is pinned to its version, so a
+# recent answer is safe to use again within the same call.
+_RECENT_SECONDS, _MOST_RECENT = 1.0, 256
+_recent: dict[tuple[str, str], tuple[float, Status, bytes]] = {}
+
+
+def locate(text: str, options: Mapping[str, Any], cache: object) -> "RemoteLocation":
+    """Options under the name of a protocol, such as {"s3": {...}}, are for that protocol alone."""
+    url = Url.of(text)
+    if not url.chain:
+        named = {k for k, v in options.items() if isinstance(v, Mapping) and _is_protocol(k)}
+        own = options[url.protocol] if url.protocol in named else {}
+        options = {**{k: v for k, v in options.items() if k not in named}, **own}
+    kind = Service
+    if url.protocol in WEB and not url.chain:
+        kind = Web
+    elif url.protocol in ("s3", "s3a") and not url.chain:
+        kind = s3.SignedS3 if s3.can_be_signed(options) else s3.S3
+    return RemoteLocation(url.shown, kind(url, options, cache))
+
+
+def _is_protocol(name: str) -> bool:
+    return name in optional("fsspec", "remote", "a URL").available_protocols()
+
+
+class RemoteLocation(Location):
+    """Its text holds no password or query. Equal texts on different services are not equal."""
+
+    remote = True
+    service: Service
+
+    def __new__(cls, path: str, service: Service) -> Self:
+        self = str.__new__(cls, path)
+        self.service = service
+        return self
+
+    def __reduce__(self) -> Any:
+        return type(self), (str(self), self.service)
+
+    def __eq__(self, other: object) -> bool:
+        apart = isinstance(other, RemoteLocation) and other.service.token != self.service.token
+        return not apart and str.__eq__(self, other) is True
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+    @property
+    def lists(self) -> bool:  # type: ignore[override]
+        return self.service.lists
+
+    def at(self, path: str) -> Self:
+        return type(self)(path, self.service)
+
+    def __truediv__(self, name: str) -> Self:
+        return self.at(f"{self}{name}" if self.endswith("://") else f"{self}/{name}")
+
+    def _split(self) -> tuple[str, str]:
+        """The bucket or host with its protocol, and the path within that."""
+        protocol, _, rest = self.partition("://")
+        host, slash, path = rest.partition("/")
+        return f"{protocol}://{host}", slash + path
+
+    @property
+    def parent(self) -> Self:
+        top, path = self._split()
+        if not path and type(self.service) is Service:  # as in zip://a.h5, which has no host
+            return self.at(top.partition("://")[0] + "://")
+        return self.at(top + path.rpartition("/")[0])
+
+    def resolved(self) -> Self:
+        """Only `..` is resolved, since to a bucket a doubled slash is part of a key."""
+        top, path = self._split()
+        return self.at(top + posixpath.normpath(path).rstrip("/")) if "/." in path else self
+
+    def each(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        return waves.each(work, items)
+
+    # Status and listing.
+
+    def _look(self, anew: bool = False) -> tuple[Status, bytes] | None:
+        key, now = (self.service.visit, str(self)), time.monotonic()
+        if not anew and (known := _recent.get(key)) and now - known[0] < _RECENT_SECONDS:
+            return known[1:]
+        self.forget()
+        try:
+            found = self.service.look(self, _HEAD)
+        except NoSuchFileError:
+            return None
+        if len(_recent) >= _MOST_RECENT:
+            _recent.clear()
+        _recent[key] = time.monotonic(), *found
+        return found
+
+    def forget(self) -> None:
+        """Drop what was recently seen of it, as whoever changes it must."""
+        _recent.pop((self.service.visit, str(self)), None)
+
+    def status(self) -> Status | None:
+        """Always asked anew. A directory has none."""
+        found = self._look(anew=True)
+        return found[0] if found else None
+
+    def is_file(self) -> bool:
+        """A bucket that may not be listed denies access to what is absent, such as a directory."""
+        try:
+            return self._look() is not None
+        except StorageError as error:
+            if error.errno not in (errno.EACCES, errno.EISDIR):
+                raise
+            return False
+
+    def is_dir(self) -> bool:
+        with suppress(ReadOnlyError):
+            return not self.is_file() and self.service.has_entries(self)
+        return False
+
+    def exists(self) -> bool:
+        return self._look() is not None or self.service.has_entries(self)
+
+    def is_reachable(self) -> bool:
+        return self._look() is not None
+
+    def is_writable(self) -> bool:
+        return False
+
+    def first_file(self, names: Sequence[str]) -> Self | None:
+        def look(name: str) -> Self | StorageError | None:
+            try:
+                return self / name if (self / name)._look() else None
+            except StorageError as error:
+                if error.errno != errno.EACCES:
+                    raise
+                return error
+
+        found = [look(names[0])]
+        if not isinstance(found[0], Location):
+            found += waves.each(look, names[1:])
+        for path in found:
+            if isinstance(path, Location):
+                return path
+        if denial := next((error for error in found if isinstance(error, StorageError)), None):
+            raise denial
+        return None
+
+    def names(self) -> list[str]:
+        return list(self.service.entries(self))
+
+    def walk(self, within: str, *, regular: bool = False) -> Iterator[Self]:
+        return (self / name for name in self.service.sizes_under(self))
+
+    def sizes_under(self, within: str) -> dict[Self, int]:
+        return {self / name: size for name, size in self.service.sizes_under(self).items()}
+
+    def glob(self) -> list[Self]:
+        fixed = self.parent
+        while glob.has_magic(fixed) and fixed != fixed.parent:
+            fixed = fixed.parent
+        return list(dict.fromkeys(fixed._matches(self[len(fixed) :].lstrip("/").split("/"))))
+
+    def _matches(self, steps: list[str], entries: dict[str, bool] | None = None) -> list[Self]:
+        """As on a disk, a wildcard passes over names that begin with a dot."""
+        (step, *rest), entries = steps, entries or self.service.entries(self)
+        names = [n for n in fnmatch.filter(entries, step) if step[:1] == "." or n[:1] != "."]
+        found = [] if rest else [self / name for name in names]
+        if step == "**":
+            found, rest = self._matches(rest, entries) if rest else found, steps
+        inner = [self / name for name in names if rest and entries[name]]
+        return found + [
+            path for paths in waves.each(lambda d: d._matches(rest), inner) for path in paths
+        ]
+
+    # Reading.
+
+    def open(self, mode: Literal["r", "r+", "a"] = "r", *, within: str | None = None) -> File:
+        if mode != "r":
+            raise self.lacks("writing within a file")
+        if (found := self._look()) is None:
+            raise absent(self)
+        return files.RemoteFile(self, self.service, *found)
+
+    def stream(self) -> BinaryIO:
+        return io.BufferedReader(files.Stream(self.open()), _STREAM_BUFFER)
+
+    def read_batch(self, requests: Iterable[Ranges]) -> list[bytes]:
+        return files.read_batch(cast(Any, requests))
+
+    def read_whole(self, largest: int) -> bytes:
+        status, data = self.service.look(self, largest)
+        if status.size > largest:
+            raise DamagedError(f"{self} is damaged: it has {status.size} bytes, which is too many")
+        return data
+
+    def zarr_store(self, writable: bool) -> Any:
+        from arraystore.storage.remote.zarr_store import ZarrStore
+
+        return ZarrStore(self)
+
+    # Writing.
+
+    def create(self, *parts: Buffer) -> File:
+        raise self.lacks("writing")
+
+    def replace_file(
+        self,
+        parts: Sequence[Buffer],
+        confirm: Callable[[], object] = lambda: None,
+        tag: str = "",
+        neighbour: str = "",
+    ) -> None:
+        raise self.lacks("writing")
+
+    def remove(self) -> None:
+        raise self.lacks("writing")
+
+    def claim(self) -> AbstractContextManager[Staging]:
+        raise self.lacks("writing")

@@ -1,0 +1,229 @@
+"""What a URL leads to, and the general route to it through fsspec.
+
+A service holds all that is secret: the options, and the password and query of the URL. They travel
+in pickles, and appear in no path, message or `repr`.
+"""
+
+import errno
+import hashlib
+import os
+import random
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from arraystore.errors import (
+    ArrayStoreError,
+    MissingExtraError,
+    NoSuchFileError,
+    ReadOnlyError,
+    StaleError,
+    StorageError,
+    UsageError,
+    optional,
+)
+from arraystore.storage.file import Status
+from arraystore.storage.remote import waves
+from arraystore.storage.remote.urls import Url
+
+T = TypeVar("T")
+ATTEMPTS = 7
+FIRST_PAUSE = 0.1  # in seconds; each later one is twice as long
+_LONGEST_PAUSE = 30.0
+_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "created")
+# By process and service. A child keeps its parent's, since closing them would disturb the parent.
+_file_systems: dict[tuple[int, str], Any] = {}
+
+
+class PassingFault(Exception):
+    """A failure that another attempt may not meet. The server may have asked for a `pause`."""
+
+    def __init__(self, cause: str, pause: float = 0.0) -> None:
+        super().__init__(cause)
+        self.pause = pause
+
+
+def retried(attempt: Callable[[], T], path: str) -> T:
+    """Repeat a request that is safe to repeat, with pauses that double and differ by chance."""
+    cause = ""
+    for number in range(ATTEMPTS):
+        try:
+            return attempt()
+        except PassingFault as fault:
+            cause, asked = str(fault), fault.pause
+        if number < ATTEMPTS - 1:
+            # The user's seeded generator is left alone.
+            own = FIRST_PAUSE * 2**number * random.SystemRandom().uniform(0.5, 1)
+            time.sleep(min(max(own, asked), _LONGEST_PAUSE))
+    raise StorageError(errno.EIO, f"gave up after {ATTEMPTS} attempts ({cause})", str(path))
+
+
+def absent(path: str, cause: str = "") -> NoSuchFileError:
+    return NoSuchFileError(errno.ENOENT, f"no such object{cause and f' ({cause})'}", str(path))
+
+
+def denied(path: str, cause: str) -> ReadOnlyError:
+    advice = "check the URL, and the credentials in storage_options (--storage-options)"
+    return ReadOnlyError(errno.EACCES, f"access was denied ({cause}); {advice}", str(path))
+
+
+def replaced(path: str) -> StaleError:
+    message = "it was replaced or removed after it was opened; open it again"
+    return StaleError(errno.ESTALE, message, str(path))
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for inner in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(inner)
+
+
+class Service:
+    """Any fsspec file system. Its methods take the text of a location."""
+
+    lists = True  # whether its listings are sure to be complete
+
+    def __init__(self, url: Url, options: Mapping[str, Any], cache: object = None) -> None:
+        self.url, self.options, self.cache = url, dict(options), cache
+        # The same path means the same object wherever this is equal.
+        self.token = digest((url.protocol, url.host, url.private, sorted(self.options.items())))
+        self.visit = os.urandom(8).hex()  # tells this call of the user's from any other
+
+    def __repr__(self) -> str:
+        return f"<{self.url.protocol} service>"
+
+    def file_system(self) -> Any:
+        """This process's own fsspec file system. Use it within `calling`."""
+        key = os.getpid(), self._connection()
+        if key not in _file_systems:
+            _file_systems[key] = self._connect(self.options)
+        return _file_systems[key]
+
+    def _connection(self) -> str:
+        return self.token
+
+    def _connect(self, options: Mapping[str, Any]) -> Any:
+        fsspec = optional("fsspec", "remote", "a URL")
+        try:
+            return fsspec.url_to_fs(self.url.given, **{**options, "use_listings_cache": False})[0]
+        except ImportError as error:
+            raise MissingExtraError(f"{self.url.protocol}:// needs a package: {error}") from None
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"cannot reach {self.url.shown}: {self._told(error)}") from None
+
+    def key(self, path: str) -> str:
+        """The name by which the file system knows a location."""
+        return str(self.file_system()._strip_protocol(str(path)))
+
+    def _told(self, error: Exception) -> str:
+        """A library's error, less anything that it quotes from the options or the URL."""
+        text = f"{type(error).__name__}: {error}"
+        for secret in sorted(_texts([self.options, self.url.private]), key=len, reverse=True):
+            text = text.replace(secret, "***") if len(secret) > 3 else text
+        return text
+
+    @contextmanager
+    def calling(self, path: str) -> Iterator[None]:
+        """Restate what fsspec raises as our errors, which name the URL and hold no secret."""
+        try:
+            with waves.waiting():
+                yield
+        except (ArrayStoreError, PassingFault):
+            raise
+        except (FileNotFoundError, NotADirectoryError):
+            raise absent(path) from None
+        except PermissionError as error:
+            raise denied(path, self._told(error)) from None
+        except (ConnectionError, TimeoutError) as error:
+            raise PassingFault(self._told(error)) from None
+        except Exception as error:  # Each file system has errors of its own.
+            raise StorageError(errno.EIO, self._told(error), str(path)) from None
+
+    def call(self, work: Callable[[Any, str], T], path: str) -> T:
+        """Call `work` with the file system and the key of `path`, again if the connection fails."""
+
+        def attempt() -> T:
+            with self.calling(path):
+                return work(self.file_system(), self.key(path))
+
+        return retried(attempt, path)
+
+    def status_of(self, path: str, version: object, size: int) -> Status:
+        """An object with no version is never taken for one that an earlier call has seen."""
+        identity = str(version or self.visit)
+        if self.url.query:  # A version tells apart only the objects at one address.
+            identity += f" {digest(self.url.query)}"
+        return Status(identity, size, device=f"{self.token} {path}", stored=size, writable=False)
+
+    def _info(self, path: str) -> Status:
+        info = self.call(lambda fs, key: fs.info(key), path)
+        if info["type"] == "directory":
+            raise absent(path)
+        version = next((info[key] for key in _VERSION_KEYS if info.get(key)), None)
+        return self.status_of(path, version, int(info["size"]))
+
+    def look(self, path: str, size: int) -> tuple[Status, bytes]:
+        """An object as it is now, with its first `size` bytes or all that it has."""
+        status = self._info(path)
+        size = min(size, status.size)
+        return status, self.read(path, status, 0, size) if size else b""
+
+    def read(self, path: str, version: Status, start: int, stop: int) -> bytes:
+        """A range of that version of an object."""
+
+        def fetch(fs: Any, key: str) -> bytes:
+            data = fs.cat_file(key, start=start, end=stop)
+            if self._info(path) != version:  # fsspec has no conditional read.
+                raise replaced(path)
+            if len(data) != stop - start:
+                raise PassingFault("it sent another number of bytes than was asked for")
+            return bytes(data)
+
+        try:
+            return self.call(fetch, path)
+        except NoSuchFileError:
+            raise replaced(path) from None
+
+    def entries(self, path: str) -> dict[str, bool]:
+        """The names in a directory, and whether each is a directory. Empty if there is none."""
+
+        def listed(fs: Any, key: str) -> dict[str, bool]:
+            top = key.strip("/")
+            return {
+                name.rpartition("/")[2]: entry["type"] == "directory"
+                for entry in fs.ls(key, detail=True)
+                if (name := entry["name"].strip("/")) != top
+            }
+
+        try:
+            return self.call(listed, path)
+        except NoSuchFileError:
+            return {}
+
+    def has_entries(self, path: str) -> bool:
+        return bool(self.entries(path))
+
+    def sizes_under(self, path: str) -> dict[str, int]:
+        """The size of every object under a directory, by its path within that."""
+
+        def listed(fs: Any, key: str) -> dict[str, int]:
+            # Unless told otherwise, fsspec passes over a directory that it may not list.
+            steps = fs.walk(key, detail=True, on_error="raise")
+            return {
+                entry["name"].strip("/")[len(key.strip("/")) :].lstrip("/"): int(entry["size"])
+                for _, _, files in steps
+                for name, entry in files.items()
+                if name
+            }
+
+        try:
+            return self.call(listed, path)
+        except NoSuchFileError:
+            return {}

@@ -1,0 +1,92 @@
+"""Plain HTTP and HTTPS. A web server need not list its directories, so no listing is relied on."""
+
+import base64
+import errno
+import html
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import unquote, urljoin, urlsplit
+
+from arraystore.errors import NoSuchFileError, ReadOnlyError, StorageError, UnsupportedError
+from arraystore.storage.remote.ranged import RangedService, Reply, send
+from arraystore.storage.remote.service import retried
+from arraystore.units import MIB
+
+_MOST_REDIRECTS = 10
+_LARGEST_INDEX = 16 * MIB
+_PAGE = re.compile(rb"\s*<(!doctype html|html|head|pre)", re.IGNORECASE)
+_LINK = re.compile(r"""<a\s[^>]*?href=["']([^"'?#]+)["']""", re.IGNORECASE)
+
+
+class Web(RangedService):
+    """Of fsspec's options for HTTP it takes `headers`, `auth` and `ssl`, also in `client_kwargs`."""
+
+    lists = False
+
+    def _setting(self, name: str) -> Any:
+        return self.options.get(name, (self.options.get("client_kwargs") or {}).get(name))
+
+    def _own_headers(self) -> dict[str, str]:
+        headers = dict(self._setting("headers") or {})
+        auth = self._setting("auth")  # a name and a password, as aiohttp's `BasicAuth` is
+        if login := ":".join(auth[:2]) if auth else unquote(self.url.login):
+            login += "" if ":" in login else ":"
+            headers["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
+        return headers
+
+    def _follow(self, address: str, path: str, headers: Mapping[str, str], most: int) -> Reply:
+        """Follow redirects. The user's headers go only to the host that the user named."""
+        home = urlsplit(address)[:2]
+        for _ in range(_MOST_REDIRECTS):
+            own = self._own_headers() if urlsplit(address)[:2] == home else {}
+            reply = send(address, {**own, **headers}, most, self._setting("ssl"), path)
+            if reply.status not in (301, 302, 303, 307, 308) or "Location" not in reply.headers:
+                break
+            address = urljoin(address, reply.headers["Location"])
+        return reply
+
+    def request(self, path: str, headers: dict[str, str], most: int) -> Reply:
+        reply = self._follow(self.url.address(path), path, headers, most)
+        if reply.status in (200, 206):
+            if "html" in reply.headers.get("Content-Type", "") and _PAGE.match(reply.body):
+                raise StorageError(errno.EISDIR, "the server sent a web page, not a file", str(path))
+            coding = reply.headers.get("Content-Encoding", "identity")
+            if coding != "identity" and not path.endswith(".gz"):
+                message = "its server compresses what it sends, so ranges fail; download it first"
+                raise StorageError(errno.ESPIPE, message, str(path))
+        return reply
+
+    def has_entries(self, path: str) -> bool:
+        return False
+
+    def entries(self, path: str) -> dict[str, bool]:
+        """The links of a directory's index page that lead to its own entries."""
+        address = self.url.address(f"{path}/")
+
+        def fetch() -> Reply:
+            self.check(reply := self._follow(address, path, {}, _LARGEST_INDEX), path)
+            return reply
+
+        try:
+            page = retried(fetch, path).body
+        except (NoSuchFileError, ReadOnlyError):
+            page = b""
+        top, found = address.partition("?")[0], {}
+        for link in _LINK.findall(page.decode(errors="replace")):
+            target = urljoin(top, html.unescape(link))
+            name = unquote(target[len(top) :].removesuffix("/"))
+            if target.startswith(top) and name not in ("", ".", "..") and "/" not in name:
+                found[name] = target.endswith("/")
+        if not found or len(page) > _LARGEST_INDEX:
+            raise self._unlisted(path)
+        return found
+
+    def sizes_under(self, path: str) -> dict[str, int]:
+        raise self._unlisted(path)
+
+    def _unlisted(self, path: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"the server of {path} does not list that directory; name each file or array by its own "
+            "URL, or reach a bucket through its own protocol, such as s3://"
+        )

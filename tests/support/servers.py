@@ -1,0 +1,150 @@
+"""Servers on loopback: moto as S3, and a web server that can be told to fail."""
+
+import contextlib
+import email.utils
+import hashlib
+import http.server
+import logging
+import os
+import re
+import socket
+import struct
+import threading
+import urllib.parse
+from pathlib import Path
+
+KEY, SECRET = "dummy-key-id", "dummy-secret-key"
+
+
+@contextlib.contextmanager
+def moto():
+    """The endpoint of a new S3 server."""
+    from moto.server import ThreadedMotoServer
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    try:
+        yield "http://{}:{}".format(*server.get_host_and_port())
+    finally:
+        server.stop()
+
+
+def s3_options(endpoint):
+    client = {"region_name": "us-east-1"}
+    return {"key": KEY, "secret": SECRET, "endpoint_url": endpoint, "client_kwargs": client}
+
+
+class Bucket:
+    """A new bucket, with an s3fs of its own as the oracle."""
+
+    def __init__(self, endpoint):
+        import s3fs
+
+        self.name, self.options = f"test-{os.urandom(6).hex()}", s3_options(endpoint)
+        self.fs = s3fs.S3FileSystem(**self.options, use_listings_cache=False)
+        self.fs.call_s3("create_bucket", Bucket=self.name)
+
+    def url(self, key):
+        return f"s3://{self.name}/{key}"
+
+    def put(self, path, key=None):
+        """Upload a file or a tree, and return its URL."""
+        path, key = Path(path), key or Path(path).name
+        files = [p for p in path.rglob("*") if p.is_file()] if path.is_dir() else [path]
+        names = [f"{self.name}/{key}{str(p).removeprefix(str(path))}" for p in files]
+        self.fs.pipe({name: p.read_bytes() for name, p in zip(names, files, strict=True)})
+        return self.url(key)
+
+
+class Website(http.server.ThreadingHTTPServer):
+    """Serves a directory with ranges and ETags. It also passes for S3 where nothing is listed.
+
+    `fault(request)` may return a status to answer with, or "reset", "short", "shifted", "capped",
+    "whole" (ignore the range) or "page" (a login page), or a status and headers.
+    """
+
+    request_queue_size = 256
+
+    def __init__(self, root):
+        super().__init__(("127.0.0.1", 0), _Request)
+        self.root, self.endpoint = Path(root), f"http://127.0.0.1:{self.server_port}"
+        self.fault, self.requests = lambda request: None, []
+        self.etag, self.heeds_conditions, self.index_pages = '"{}"', True, True
+        self.options = {}
+        threading.Thread(target=self.serve_forever, args=(0.005,), daemon=True).start()
+
+    def __exit__(self, *details):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, address):
+        """Clients hang up on replies that they refuse."""
+
+    def url(self, name):
+        return f"{self.endpoint}/{urllib.parse.quote(name)}"
+
+    def put(self, path):
+        return self.url(str(Path(path).relative_to(self.root)))
+
+    def fail(self, *faults, when=""):
+        """Meet the next requests whose path has `when` in it with these faults, one each."""
+        waiting = iter(faults)
+        self.fault = lambda request: next(waiting, None) if when in request.path else None
+
+
+class _Request(http.server.BaseHTTPRequestHandler):
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+    def log_message(self, *details):
+        pass
+
+    def answer(self, status, body=b"", headers=(), cut=False):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body[: len(body) // 2] if cut else body)
+        self.close_connection |= cut
+
+    def do_GET(self):
+        self.server.requests.append((self.path, dict(self.headers)))
+        fault, name = self.server.fault(self), urllib.parse.urlsplit(self.path).path
+        path = self.server.root / urllib.parse.unquote(name).lstrip("/")
+        page = {"Content-Type": "text/html"}
+        if fault == "reset":
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.close_connection = True
+        elif fault == "page":
+            self.answer(200, b"<!DOCTYPE html><p>Please log in", page)
+        elif isinstance(fault, int | tuple):
+            status, headers = fault if isinstance(fault, tuple) else (fault, {})
+            self.answer(status, f"<Error><Query>{self.path}</Query></Error>".encode(), headers)
+        elif path.is_file():
+            self.send_file(path, fault)
+        elif not path.is_dir() or not self.server.index_pages:
+            self.answer(404)
+        elif name.endswith("/"):
+            names = [urllib.parse.quote(p.name) + "/" * p.is_dir() for p in path.iterdir()]
+            links = "".join(f'<a href="{name}">{name}</a>' for name in ["../", *names])
+            self.answer(200, f"<html>{links}".encode(), page)
+        else:
+            self.answer(301, headers={"Location": f"{name}/"})
+
+    def send_file(self, path, fault):
+        data, server = path.read_bytes(), self.server
+        tag = server.etag and server.etag.format(hashlib.md5(data).hexdigest())
+        date = email.utils.formatdate(path.stat().st_mtime, usegmt=True)
+        headers = {"ETag": tag} if tag else {"Last-Modified": date}
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        condition = self.headers.get("If-Match") if server.heeds_conditions else None
+        if condition and (condition != tag or tag.startswith("W/")):
+            return self.answer(412)
+        if fault == "whole" or not wanted:
+            return self.answer(200, data, headers)
+        start, stop = int(wanted[1]) + (fault == "shifted"), min(int(wanted[2]) + 1, len(data))
+        if start >= len(data):
+            return self.answer(416, headers={"Content-Range": f"bytes */{len(data)}"})
+        stop = min(stop, start + 10_000) if fault == "capped" else stop
+        headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(data)}"
+        return self.answer(206, data[start:stop], headers, cut=fault == "short")
