@@ -1,10 +1,13 @@
 import os
 
+import loopback
 import pytest
+import servers
 from hypothesis import HealthCheck, settings
 
 from arraystore.engines.chunks import ChunkCoder
 
+loopback.install()
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -14,6 +17,32 @@ settings.register_profile(
     max_examples=int(os.environ.get("ARRAYSTORE_EXAMPLES", "40")),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def stays_on_loopback():
+    yield
+    refused, loopback.refused[:] = list(loopback.refused), []
+    assert not refused, "the test tried to reach these hosts"
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    with servers.moto() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def bucket(s3_endpoint):
+    return servers.Bucket(s3_endpoint)
+
+
+@pytest.fixture
+def website(tmp_path, monkeypatch):
+    """A web server for `tmp_path`. Retries come without the usual pauses."""
+    monkeypatch.setattr("arraystore.storage.remote.service.FIRST_PAUSE", 0.001)
+    with servers.Website(tmp_path) as server:
+        yield server
 
 
 @pytest.fixture(params=["memmap", "zarr"])

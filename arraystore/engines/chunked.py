@@ -9,7 +9,8 @@ from typing import Protocol
 import numpy as np
 
 from arraystore.engines import ragged, threads
-from arraystore.engines.chunks import ChunkCoder
+from arraystore.engines.chunks import ChunkCoder, ChunkSource
+from arraystore.engines.waves import Waves
 from arraystore.errors import DamagedError
 from arraystore.indexing.selection import Key, Piece, Selection, Shape, blank, pieces
 from arraystore.storage.file import Buffer
@@ -26,22 +27,6 @@ Chunks = np.ndarray | list[int]  # Coordinates in the chunk grid, or numbers alo
 # None means all of it, and promises a contiguous place, into which the chunks are decoded directly.
 Place = tuple[slice, Selection | np.ndarray | slice | None, Key | np.ndarray | slice]
 _ALL = slice(None)
-
-
-class ChunkSource(Protocol):
-    """Where a format keeps its chunks. Each is named by its coordinates in the chunk grid."""
-
-    def fetch(self, chunks: np.ndarray) -> list[bytes | None]:
-        """The stored bytes of each chunk, or None for one that was never written."""
-
-    def pick(self, rows: list[int], copying: bool) -> list[Buffer | None] | None:
-        """A quicker `fetch` of scattered chunks of whole rows, by number; or None to use `fetch`.
-
-        Unless `copying`, they may be views of a mapping.
-        """
-
-    def describe(self, chunk: Sequence[int]) -> str:
-        """Name a chunk and its file, for an error."""
 
 
 class ChunkStore(ChunkSource, Protocol):
@@ -163,6 +148,9 @@ class Chunked:
         return chunks
 
     def read(self, selection: Selection) -> np.ndarray:
+        if self.source.remote and 0 not in selection.shape:
+            waves = Waves(self.source, selection, self.shape, self.coder)
+            return Chunked(self.shape, self.coder, waves).read(selection)
         out = blank(selection.shape, self.coder.dtype)
         if not out.size:
             return out

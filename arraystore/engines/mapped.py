@@ -36,6 +36,7 @@ _SMALL_ROW = 32 * KIB
 _SHORT_RUN = 48  # rows; shorter runs are quicker to gather one row at a time than to slice
 _MAPPED_WINDOW = 16 * MIB
 _KEPT_MAPPED = 1024 * MIB  # which takes 2 MiB of page tables
+_MOST_RUNS = 1 << 16  # More short runs of a remote file are cut from whole windows.
 _READ_WINDOW = 256 * KIB
 _WRITE_WINDOW = 8 * MIB
 _BASIC = frozenset({int, slice, np.int64})
@@ -133,7 +134,7 @@ class Region:
         rows = checked_indices(rows, self.shape[0])
         out = np.empty(shape, self.dtype)
         flat = as_bytes(out).reshape(count, size)
-        step = -(-max(_SHARE, count * size // 16) // size)
+        step = count if self.file.remote else -(-max(_SHARE, count * size // 16) // size)
         mapped = self._mapped_rows() if self.use_map else None
 
         def copy(first: int) -> None:
@@ -156,6 +157,10 @@ class Region:
         if self.file.is_cold(self.offset + int(starts[lengths.argmax()]) * size):
             offsets = self.offset + starts * size
             self.file.announce(offsets.tolist(), (lengths * size).tolist())
+        if self.file.remote:
+            offsets, sizes = self.offset + starts * size, lengths * size
+            data = bytearray().join(self.file.read_ranges(offsets.tolist(), sizes.tolist()))
+            return np.ndarray((total, *self.row_shape), self.dtype, data)
         if mapped is None:
             return np.concatenate([self.run(slice(a, b)) for a, b in bounds], dtype=self.dtype)
         return np.concatenate([mapped[a:b] for a, b in bounds], dtype=self.dtype)
@@ -177,6 +182,9 @@ class Region:
                 return
         except (ValueError, OSError):
             pass  # dates have no buffer protocol; and the longer way words any error
+        if self.file.remote:  # which shares a long range among its own connections
+            self.file.read_into(offset, out)
+            return
         flat = as_bytes(out)
         step = max(_SHARE, -(-flat.size // 16 // (2 * MIB)) * 2 * MIB)
         threads.spread(
@@ -191,10 +199,14 @@ class Region:
         out = blank(selection.shape, self.dtype)
         if not out.size:
             return out
-        if _run_length(selection, self.shape) == out.size:
+        if (run := _run_length(selection, self.shape)) == out.size:
             self._read_run(self.offset + self._run_offsets(selection, self.shape, out.size)[0], out)
             return out
-        window = _MAPPED_WINDOW if self.use_map else _READ_WINDOW
+        if self.file.remote and out.size // run <= max(_MOST_RUNS, out.nbytes // KIB):
+            offsets = self._run_offsets(selection, self.shape, run)
+            self.file.read_rows([self.offset + at for at in offsets], out.reshape(-1, run))
+            return out
+        window = _MAPPED_WINDOW if self.use_map or self.file.remote else _READ_WINDOW
         windows = run_shape(self.shape, self.dtype.itemsize, window)
         mapped = self._mapped_rows().reshape(-1) if self.use_map else None
 

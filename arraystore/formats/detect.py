@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import cast
 
-from arraystore.errors import DamagedError, NoSuchFileError, StaleError, UnknownFormatError
+from arraystore.errors import DamagedError, NoSuchFileError, ReadOnlyError, StaleError, UnknownFormatError
 from arraystore.forking import imported
 from arraystore.formats.opener import Opener, Request
 from arraystore.formats.suffixes import FORMATS
@@ -19,11 +19,15 @@ def _openers() -> Iterator[tuple[str, Opener]]:
 
 def kind_of(path: Location) -> str | None:
     """The key in `FORMATS` of the first format that recognises the contents."""
-    is_directory = path.is_dir()
+    # A server may show a directory only by the files in it.
+    is_directory = not path.is_file() if path.remote else path.is_dir()
     if not is_directory and not path.exists():
         raise NoSuchFileError(f"no such file or directory: {path}")
     file = None if is_directory else path.open()
-    return next((kind for kind, opener in _openers() if opener.recognises(path, file)), None)
+    kind = next((kind for kind, opener in _openers() if opener.recognises(path, file)), None)
+    if kind is None and is_directory and not path.is_dir():
+        path.open()  # This says what is wrong with it.
+    return kind
 
 
 def ensure_flushed(path: Location) -> None:
@@ -55,7 +59,7 @@ def open_path(
     try:
         return _open(Request(path, named or path, **options))
     except (DamagedError, UnknownFormatError):
-        if before is None or _version(path) != before:
+        if (before is None and not path.remote) or _version(path) != before:
             raise StaleError(
                 f"{path} was replaced while it was being opened; open it again"
             ) from None
@@ -75,6 +79,11 @@ def _version(path: Location) -> tuple[int | str, int] | None:
 
 def _open(request: Request) -> Node:
     path = request.path
+    if request.writable and path.remote:
+        raise ReadOnlyError(
+            f"{path} can only be read in place, since a server has no locks; to change it, convert "
+            "it to a local store, change that, and convert it back"
+        )
     if kind := kind_of(path):
         return next(opener for known, opener in _openers() if known == kind).open_node(request)
     if path.is_dir():

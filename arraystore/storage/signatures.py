@@ -7,9 +7,11 @@ a page, so there the signature holds a checksum of the contents as well.
 """
 
 import hashlib
+import itertools
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,18 +20,32 @@ from arraystore.storage.file import File, Status
 from arraystore.storage.location import Location
 from arraystore.units import MIB
 
+T = TypeVar("T")
 _TICK_NS = 20_000_000  # file times advance in steps of up to 10 ms
 _COARSE_TICK_NS = 2 * 10**9  # or, where they have no fractions, of up to two seconds
 
 
 def take(paths: Iterable[Location]) -> list[Status | None]:
     """For each file, a signature that any later change to it alters; None if it is absent."""
-    found = [(path, path.status()) for path in paths]
+    listed = list(paths)
+    found = list(zip(listed, _each(listed, lambda path: path.status()), strict=True))
     now = time.time_ns()
     times = [s.status_changed for _, s in found if s is not None and s.status_changed <= now]
     if (wait := max((t + tick(t) - now for t in times), default=0)) > 0:
         time.sleep(wait / 1e9)
     return [signature and _armed(path, signature) for path, signature in found]
+
+
+def first_changed(paths: list[Location], taken: list[Status | None]) -> Location | None:
+    """The first of some files that `has_changed`."""
+    then = dict(zip(paths, taken, strict=True))
+    changed = _each(paths, lambda path: has_changed(path, then[path]))
+    return next(itertools.compress(paths, changed), None)
+
+
+def _each(paths: list[Location], work: Callable[[Location], T]) -> list[T]:
+    remote = next((path for path in paths if path.remote), None)
+    return remote.each(work, paths) if remote else list(map(work, paths))
 
 
 def has_changed(path: Location, taken: Status | None) -> bool:
@@ -47,7 +63,7 @@ def tick(file_time: int) -> int:
 
 
 def _armed(path: Location, signature: Status) -> Status:
-    if not path.is_file():
+    if path.remote or not path.is_file():
         return signature
     try:
         file = path.open()

@@ -14,8 +14,8 @@ from h5py import h5f, h5g, h5i, h5l, h5o
 from h5py._objects import phil
 
 from arraystore.caching import cached_property
-from arraystore.errors import DamagedError, NoSuchFileError, StaleError, UnsupportedError, warn
-from arraystore.formats.hdf5 import library, sharing, values
+from arraystore.errors import ArrayStoreError, DamagedError, NoSuchFileError, StaleError, UnsupportedError, warn
+from arraystore.formats.hdf5 import library, remote, sharing, values
 from arraystore.formats.hdf5.places import Place
 from arraystore.indexing.selection import Shape
 from arraystore.model.nodes import GroupNode
@@ -141,7 +141,7 @@ class Hdf5File:
         self._group = group
         self.refuse_writer()
         file = _settled(self.path)
-        self.stamp, self.live = _stamp(file.status), sharing.in_swmr_mode(file)
+        self.stamp, self.live = _stamp(file.status), not file.remote and sharing.in_swmr_mode(file)
         self.extents: dict[str, Shape] = {}
         # What was cached of a file is shared only under the same `version`. A program can put the
         # modification time back, but not the change time. Where times prove nothing, none is shared.
@@ -188,7 +188,8 @@ class Hdf5File:
         return self._group(self, "/")
 
     def check_unchanged(self) -> None:
-        if self.on_disk:
+        """libhdf5 may have all that it needs of a remote file cached, so the server is asked."""
+        if self.on_disk and (file := self.raw()).remote and not file.still_named():
             self.raw()
 
     def refuse_writer(self) -> None:
@@ -255,7 +256,11 @@ class Hdf5File:
         name = self.place.named if self.place.is_current() else self.path
         flags = h5f.ACC_RDONLY | (h5f.ACC_SWMR_READ if self.live else 0)
         try:
+            if name.remote:
+                return remote.open_file(self.raw(), flags)
             identifier = h5f.open(os.fsencode(name.local_path()), flags, library.private_access())
+        except ArrayStoreError:
+            raise
         except OSError as error:
             if "already open for write" in str(error):
                 raise UnsupportedError(

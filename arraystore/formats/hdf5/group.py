@@ -69,7 +69,7 @@ class Hdf5Group(Hdf5Node, GroupNode):
 
     def _follow(self, link: ExternalLink) -> Node | ExternalLink:
         located, depth = self.file.place.locate(link.file), getattr(_following, "depth", 0)
-        if located is None and local(link.file).is_file():
+        if located is None and not self.location.remote and local(link.file).is_file():
             warn(
                 f"{self.label} links to {link.file}, which is in the working directory and not "
                 "beside it; h5py would follow that link, but it is left dangling"

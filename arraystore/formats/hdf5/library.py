@@ -18,6 +18,8 @@ from arraystore.errors import ArrayStoreError, DamagedError
 _library = ctypes.PyDLL(h5p.__file__)  # symbol lookup goes on into its dependencies
 ObjectID: TypeAlias = Any  # h5py's identifier of a group, a dataset or a named type
 DEFAULT = ctypes.c_int64(0)  # H5P_DEFAULT, and H5S_ALL too
+# What went wrong in fetching bytes for libhdf5, which may take a failed read for a missing object.
+failures: list[BaseException] = []
 
 
 def _argument(value: Any) -> Any:
@@ -88,6 +90,13 @@ def decoded(name: bytes) -> str:
     return name.decode("utf-8", "surrogateescape")
 
 
+def raise_failure(earlier: int) -> None:
+    """Raise the first of the `failures` that came after so many `earlier` ones."""
+    if own := failures[earlier:]:
+        del failures[earlier:]
+        raise own[0] from None
+
+
 @contextmanager
 def reading(label: str) -> Iterator[None]:
     """Report libhdf5's failures as damage to the object being read.
@@ -97,7 +106,11 @@ def reading(label: str) -> Iterator[None]:
     """
     try:
         with phil:
-            yield
+            earlier = len(failures)
+            try:
+                yield
+            finally:
+                raise_failure(earlier)
     except ArrayStoreError:
         raise
     except (OSError, RuntimeError, KeyError, ValueError, TypeError) as error:

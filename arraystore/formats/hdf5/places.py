@@ -7,6 +7,8 @@ lie beside the link and not beside its target. So a file is known by both paths.
 import os
 from typing import NamedTuple
 
+from arraystore.storage.remote.urls import is_url
+from arraystore.storage.backends import local
 from arraystore.errors import UnsupportedError
 from arraystore.storage.location import Location, is_within
 
@@ -38,11 +40,30 @@ class Place(NamedTuple):
 
     def candidates(self, name: str) -> list[Location]:
         """Where libhdf5 looks for a file that this one names, less the working directory."""
+        if self.real.remote:
+            return self._remote_candidates(name)
         first, name = (
             ([self.real.at(name)], os.path.basename(name)) if os.path.isabs(name) else ([], name)
         )
         beside = dict.fromkeys([self.home, self.real.parent])
         return first + [directory / name for directory in beside]
+
+    def _remote_candidates(self, name: str) -> list[Location]:
+        """A path on this machine comes last, as the file was most likely written on another."""
+        if os.path.isabs(name):
+            return [self.home / os.path.basename(name), local(name)]
+        if not is_url(name):
+            return [(self.home / name).resolved()]
+        target = self.real.linked(name).resolved()
+        if self.trees is not None and not is_within(target, self.trees[0]):
+            raise self._outside(target)  # without so much as a request to that host
+        return [target]
+
+    def _outside(self, path: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"it needs {path}, which lies outside {(self.trees or [self.home])[0]}; to allow that, "
+            "open or convert it with follow_external=True (--follow-external)"
+        )
 
     def locate(self, name: str) -> "Place | None":
         """The file that this one means by `name`, if it exists. Refuses one outside the tree."""
@@ -56,10 +77,7 @@ class Place(NamedTuple):
             return None
         place = Place(_anchored(found), found.resolved(), self.trees)
         if self.trees is not None and not place._is_allowed(*self.trees):
-            raise UnsupportedError(
-                f"it needs {place.real}, which lies outside {self.trees[0]}; to allow that, open or "
-                "convert it with follow_external=True (--follow-external)"
-            )
+            raise self._outside(place.real)
         return place
 
     def _is_allowed(self, links: str, targets: str) -> bool:

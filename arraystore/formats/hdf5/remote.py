@@ -15,11 +15,13 @@ from contextlib import suppress
 import h5py
 from h5py import h5f, h5p
 
+from arraystore.errors import UnsupportedError
 from arraystore.formats.hdf5 import library
 from arraystore.storage.file import File
 from arraystore.storage.remote.file import Stream
 from arraystore.units import KIB, MIB
 
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _BLOCK = 16 * KIB
 _SMALL_FILE = MIB  # which is fetched whole
 _LARGEST_CACHED_READ = MIB
@@ -51,7 +53,16 @@ def _children(node: bytes) -> tuple[Iterable[int], int]:
     return [int.from_bytes(node[at : at + 8], "little") for at in places[:_MOST_CHILDREN]], size
 
 
+def needs_local_files(path: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"only libhdf5 can follow the mappings of this virtual dataset, and from {path} it cannot "
+        "reach other files; download them all, or exclude the dataset"
+    )
+
+
 class _Blocks(Stream):
+    is_open = _is_another = False
+
     def __init__(self, file: File) -> None:
         super().__init__(file)
         self._name, self._base = (file.status.device, file.status.identity), 0
@@ -80,9 +91,16 @@ class _Blocks(Stream):
         return b"".join(_blocks[(*self._name, n)] for n in numbers)[offset % _BLOCK :][:size]
 
     def read_at(self, offset: int, size: int) -> bytes:
+        if self.is_open and (offset, size) == (0, len(_SIGNATURE)):
+            # libhdf5 opens the files that this one names through this very object.
+            library.failures.append(needs_local_files(self.file.path))
+            self._is_another = True
+        if self._is_another and size == len(_SIGNATURE) and not offset & (offset - 1):
+            return bytes(size)
+        self._is_another = False
         try:
             data = self._read(offset, max(0, min(size, self.file.size - offset)))
-            if data == b"\x89HDF\r\n\x1a\n":  # Addresses count from the superblock.
+            if data == _SIGNATURE:  # Addresses count from the superblock.
                 self._base = offset
             if len(data) >= 24:
                 addresses, reach = _children(data)
@@ -97,9 +115,13 @@ class _Blocks(Stream):
 
 def open_file(file: File, flags: int) -> h5f.FileID:
     access = h5p.create(h5p.FILE_ACCESS)
-    access.set_fileobj_driver(h5py.h5fd.fileobj_driver, _Blocks(file))
-    with library.reading(file.path):
+    access.set_fileobj_driver(h5py.h5fd.fileobj_driver, blocks := _Blocks(file))
+    earlier = len(library.failures)
+    try:
         _opened.add(identifier := h5f.open(b"remote", flags, access))
+    finally:
+        library.raise_failure(earlier)
+    blocks.is_open = True
     return identifier
 
 

@@ -37,7 +37,7 @@ def in_swmr_mode(file: File) -> bool:
 
 def _opened(path: Location) -> File | None:
     try:
-        return path.open()
+        return None if path.remote else path.open()  # An object has no writer at work on it.
     except StorageError:  # whoever goes on to use the path will say why
         return None
 

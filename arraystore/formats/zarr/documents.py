@@ -158,7 +158,8 @@ class Document:
         known, document = self._loaded
         if raw != known or not document:
             document = self._interpret(parse(raw, self.path))
-        token = private(document).get("id") or found.inode
+        # A remote directory has no number, so there another writer's node may not change at all.
+        token = private(document).get("id") or (file.status if file.remote else found.inode)
         if self.token not in (None, token):
             raise self._stale()
         self.token, self._loaded, self._generation = token, (raw, document), generation(document)

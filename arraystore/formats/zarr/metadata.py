@@ -20,7 +20,7 @@ Json = dict[str, Any]
 
 
 def metadata_file(directory: Location) -> Location | None:
-    return next((path for name in METADATA_FILES if (path := directory / name).exists()), None)
+    return directory.first_file(METADATA_FILES)
 
 
 def is_transient(name: str) -> bool:

@@ -23,6 +23,8 @@ from arraystore.units import KIB, MIB
 T, R = TypeVar("T"), TypeVar("R")
 _HEAD = 32 * KIB
 _STREAM_BUFFER = 4 * MIB
+# A directory may show as these: a bucket that may not be listed denies access to what is absent.
+_NO_FILE = errno.EACCES, errno.EISDIR
 # Opening a path asks for it several times in a row. What is opened is pinned to its version, so a
 # recent answer is safe to use again within the same call.
 _RECENT_SECONDS, _MOST_RECENT = 1.0, 256
@@ -99,6 +101,14 @@ class RemoteLocation(Location):
         top, path = self._split()
         return self.at(top + posixpath.normpath(path).rstrip("/")) if "/." in path else self
 
+    def linked(self, url: str) -> Location:
+        """Credentials go no further than they would for the user's own URL."""
+        ours, theirs = self.service.url, Url.of(url)
+        is_ours = theirs.protocol == ours.protocol and (
+            theirs.host == ours.host or isinstance(self.service, s3.S3)
+        )
+        return locate(url, self.service.options if is_ours else {}, self.service.cache)
+
     def each(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
         return waves.each(work, items)
 
@@ -128,11 +138,10 @@ class RemoteLocation(Location):
         return found[0] if found else None
 
     def is_file(self) -> bool:
-        """A bucket that may not be listed denies access to what is absent, such as a directory."""
         try:
             return self._look() is not None
         except StorageError as error:
-            if error.errno not in (errno.EACCES, errno.EISDIR):
+            if error.errno not in _NO_FILE:
                 raise
             return False
 
@@ -146,6 +155,14 @@ class RemoteLocation(Location):
 
     def is_reachable(self) -> bool:
         return self._look() is not None
+
+    def is_vacant(self) -> bool:
+        try:
+            return not self.exists()
+        except StorageError as error:
+            if error.errno not in _NO_FILE:
+                raise
+            return False
 
     def is_writable(self) -> bool:
         return False
@@ -175,8 +192,9 @@ class RemoteLocation(Location):
     def walk(self, within: str, *, regular: bool = False) -> Iterator[Self]:
         return (self / name for name in self.service.sizes_under(self))
 
-    def sizes_under(self, within: str) -> dict[Self, int]:
-        return {self / name: size for name, size in self.service.sizes_under(self).items()}
+    def stored_bytes(self, paths: Iterable[Location]) -> int:
+        sizes = self.service.sizes_under(self)
+        return sum(sizes.get(path[len(self) + 1 :], 0) for path in paths)
 
     def glob(self) -> list[Self]:
         fixed = self.parent
@@ -217,7 +235,7 @@ class RemoteLocation(Location):
             raise DamagedError(f"{self} is damaged: it has {status.size} bytes, which is too many")
         return data
 
-    def zarr_store(self, writable: bool) -> Any:
+    def zarr_store(self, within: str, writable: bool = False) -> Any:
         from arraystore.storage.remote.zarr_store import ZarrStore
 
         return ZarrStore(self)

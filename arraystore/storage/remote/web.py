@@ -85,8 +85,10 @@ class Web(RangedService):
     def sizes_under(self, path: str) -> dict[str, int]:
         raise self._unlisted(path)
 
-    def _unlisted(self, path: str) -> UnsupportedError:
-        return UnsupportedError(
-            f"the server of {path} does not list that directory; name each file or array by its own "
-            "URL, or reach a bucket through its own protocol, such as s3://"
+    def _unlisted(self, path: str) -> StorageError:
+        return StorageError(
+            errno.ENOTSUP,
+            "the server does not list this directory; name each file or array by its own URL, or "
+            "reach a bucket through its own protocol, such as s3://",
+            str(path),
         )

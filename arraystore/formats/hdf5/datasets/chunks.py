@@ -119,7 +119,9 @@ def table_for(
     # A chunk takes at least 8 bytes of the file, which bounds the table of a sparse dataset.
     entries = min(math.prod(grid_shape(shape, chunks)), node.file.stamp[1] // 8)
     worth = entries // _READ_COST
-    if entries > _SMALL_TABLE and math.prod(selection.shape) // math.prod(chunks) < worth:
+    # From a server, each chunk that libhdf5 read would cost a round trip.
+    is_costly = entries > _SMALL_TABLE and not node.location.remote
+    if is_costly and math.prod(selection.shape) // math.prod(chunks) < worth:
         count = table + sum(1 for _ in itertools.islice(pieces(selection, chunks), worth))
         if count < worth:
             _tables.keep(key, count)
@@ -136,7 +138,7 @@ class TableSource:
 
     def __init__(self, table: ChunkTable, file: File, label: str) -> None:
         self._table, self._file, self._label = table, file, label
-        self._strides = np.array(strides(table.grid))
+        self._strides, self.remote = np.array(strides(table.grid)), file.remote
 
     def fetch(self, chunks: np.ndarray) -> list[bytes | None]:
         table, file = self._table, self._file

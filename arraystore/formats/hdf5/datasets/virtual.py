@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from h5py import h5d, h5s
 
+from arraystore.formats.hdf5.remote import needs_local_files
 from arraystore.errors import NoSuchFileError, NoSuchMemberError, StaleError, UnsupportedError
 from arraystore.formats.hdf5.datasets.metadata import DatasetNode
 from arraystore.formats.hdf5.file import Hdf5File
@@ -190,6 +191,8 @@ class Virtual:
     def check_library_agrees(self) -> None:
         """Refuse what libhdf5 would read from other files than ours, or silently not at all."""
         for source, name, _, _ in self._mappings:
+            if self._file.path.remote and (name != "." or source.metadata.external):
+                raise needs_local_files(self._file.path)
             if not all(map(os.path.isabs, source.metadata.external)):
                 why = "has external storage, which libhdf5 would seek in the working directory"
             elif source.file.live and not self._file.live:

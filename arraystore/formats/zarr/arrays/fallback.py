@@ -55,14 +55,10 @@ class Fallback:
                 f"{document.path} uses the {unsafe.pop()} codec, and arraystore never loads "
                 "serialised Python objects"
             )
-        # zarr-python would follow a link out of the store, and wait for ever on a pipe.
-        list(document.directory.walk(document.store.boundary, regular=True))
+        store = document.directory.zarr_store(document.store.boundary, document.store.writable)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                store = zarr.storage.LocalStore(
-                    document.directory.local_path(), read_only=not document.store.writable
-                )
                 # Built from the metadata that was checked above, which is not read a second time.
                 plain = {
                     k: v

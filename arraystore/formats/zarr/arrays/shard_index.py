@@ -42,6 +42,12 @@ def slots_of(layout: Layout, chunks: np.ndarray) -> np.ndarray:
     )
 
 
+def largest_chunk(layout: Layout) -> int:
+    """More bytes than any encoding of a chunk takes."""
+    coder = layout.coder
+    return LARGEST_RAGGED_CHUNK + MIB if coder.ragged else 2 * coder.nbytes + 64 * KIB
+
+
 class Shard:
     """An open file with its index: the offset and size of each chunk."""
 
@@ -52,13 +58,11 @@ class Shard:
         offsets, sizes = self.entries.T
         present = (self.entries != ABSENT).any(axis=1)
         end = file.size - (layout.index_bytes if layout.index == "end" else 0)
-        coder = layout.coder
-        largest = LARGEST_RAGGED_CHUNK + MIB if coder.ragged else 2 * coder.nbytes + 64 * KIB
         if (
             present & ((offsets < 0) | (sizes < 0) | (sizes > end) | (offsets > end - sizes))
         ).any():
             raise DamagedError(f"{file.path} is damaged or cut short: its index points outside it")
-        if sizes.max() > largest:
+        if sizes.max() > largest_chunk(layout):
             raise DamagedError(f"{file.path} is damaged: it holds a chunk of {sizes.max()} bytes")
         # A patch always leaves the file longer than it found it, except when it starts from a file
         # that ends with a copy of the index. So only a settled file's size proves it unchanged.

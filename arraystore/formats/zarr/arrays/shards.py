@@ -27,6 +27,7 @@ from arraystore.formats.zarr.arrays.shard_index import (
     ABSENT,
     Shard,
     encode_index,
+    largest_chunk,
     shard_parts,
     slots_of,
 )
@@ -45,6 +46,7 @@ class Shards:
 
     def __init__(self, document: Document, layout: Layout, cache: Cache) -> None:
         self.document, self.layout, self._cache = document, layout, cache
+        self.remote = document.directory.remote
         self.touched: set[int] = set()  # the shards written through this object
         self._per_shard = np.array(layout.per_shard, np.int64)
         self._slot_strides = np.array(strides(layout.per_shard), np.int64)
@@ -93,20 +95,35 @@ class Shards:
             return any(low <= ordinal < high for low, high in private(metadata).get("written", ()))
 
     def fetch(self, chunks: np.ndarray) -> list[bytes | None]:
+        if self.remote and self.layout.index is None and not self.layout.own:
+            with self.document.unreplaced():
+                ordinals = (chunks @ self._shard_strides).tolist()
+                return self.document.directory.each(self._read_whole, ordinals)
         present: list[int] = []
         found = self.document.directory.read_batch(self._ranges(chunks, present))
         if len(found) == len(chunks):
             return [*found]
         return list(map(dict(zip(present, found, strict=True)).get, range(len(chunks))))
 
+    def _read_whole(self, ordinal: int) -> bytes | None:
+        """A chunk that is a file of its own, in one request. Other writers leave out fill values."""
+        with suppress(NoSuchFileError):
+            return self.path(ordinal).read_whole(largest_chunk(self.layout))
+        return None
+
     def _ranges(self, chunks: np.ndarray, present: list[int]) -> Iterator[Ranges]:
         """Where chunks lie, a shard at a time. The positions of those that exist go in `present`."""
         shard, inner = np.divmod(chunks, self._per_shard)
         ordinals, slots = shard @ self._shard_strides, inner @ self._slot_strides
         cuts = [0, *(np.flatnonzero(ordinals[1:] != ordinals[:-1]) + 1).tolist(), len(chunks)]
-        cold = None
-        for start, stop, ordinal in zip(cuts, cuts[1:], ordinals[cuts[:-1]].tolist(), strict=False):
-            if (found := self.open(ordinal)) is None:
+        cold, numbers, opened = None, ordinals[cuts[:-1]].tolist(), self.open
+        if self.remote:
+            known = {n: self.open(n) for n in set(numbers) if n in self._cache}
+            new = list(set(numbers) - set(known))
+            known.update(zip(new, self.document.directory.each(self.open, new), strict=True))
+            opened = known.__getitem__  # type: ignore[assignment]
+        for start, stop, ordinal in zip(cuts, cuts[1:], numbers, strict=False):
+            if (found := opened(ordinal)) is None:
                 continue
             offsets, sizes = found.entries.take(slots[start:stop], 0).T.tolist()
             if ABSENT in sizes:
@@ -121,7 +138,7 @@ class Shards:
             yield found.file, offsets, sizes
 
     def pick(self, rows: list[int], copying: bool) -> list[Buffer | None] | None:
-        if self.layout.shards[1:] != self.layout.coder.shape[1:]:
+        if self.remote or self.layout.shards[1:] != self.layout.coder.shape[1:]:
             return None
         height, current = self.layout.per_shard[0], -1
         stored: list[Buffer | None] = []
