@@ -9,7 +9,7 @@ from arraystore.formats import detect, suffixes
 from arraystore.formats.zarr import consolidated
 from arraystore.formats.zarr.group import group_document, write_group
 from arraystore.group import Opened, wrap
-from arraystore.storage.backends import locate
+from arraystore.storage.backends import StorageOptions, locate, takes_storage_options
 from arraystore.storage.location import Location
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ else:
     Concatenated = Any
 
 
+@takes_storage_options
 def open(
     path: str | os.PathLike[str],
     mode: str = "r",
@@ -35,13 +36,17 @@ def open(
     mmap: bool = True,
     missing: str = "error",
     follow_external: bool = False,
+    storage_options: StorageOptions = None,
+    cache: str | os.PathLike[str] | None = None,
 ) -> Opened:
-    """Open a store, any local Zarr v2 or v3, or a `.npy` or HDF5 file, as a `Group` or `Array`.
+    """Open a store, any Zarr v2 or v3, or a `.npy` or HDF5 file, as a `Group` or `Array`.
 
     `mode` is "r", "r+" to write as well, or "a" to make an empty store if there is none. HDF5 is
     only read. `mmap=False` reads without mapping, for network file systems. `missing="fill"`
     reads an absent shard as fill values. `follow_external` lets an HDF5 file or the symbolic links
     of a store lead to files outside its own directory tree.
+
+    `path` may be a URL, which is only read, with fsspec's `storage_options`.
     """
     if mode not in ("r", "r+", "a"):
         raise UsageError(f"mode must be 'r', 'r+' or 'a', not {mode!r}")
@@ -56,7 +61,9 @@ def open(
             "fill_missing": missing == "fill",
             "follow_external": follow_external,
         }
-        return wrap(detect.open_given(path, writable=mode != "r", **options))
+        return wrap(
+            detect.open_given(full if full.remote else path, writable=mode != "r", **options)
+        )
 
 
 def _handle_absent(path: Location, mode: str) -> None:
@@ -90,6 +97,7 @@ def _handle_absent(path: Location, mode: str) -> None:
             claimed.publish_if_vacant(built)
 
 
+@takes_storage_options
 def concat(
     parts: object,
     *,
@@ -98,6 +106,8 @@ def concat(
     include: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] | None = None,
     weights: Sequence[float] | None = None,
+    storage_options: StorageOptions = None,
+    cache: str | os.PathLike[str] | None = None,
 ) -> Concatenated:
     """Join arrays, or groups of like arrays, without copying.
 

@@ -1,10 +1,10 @@
 import os
 
-import loopback
 import pytest
-import servers
 from hypothesis import HealthCheck, settings
 
+import loopback
+import servers
 from arraystore.engines.chunks import ChunkCoder
 
 loopback.install()

@@ -29,7 +29,7 @@ from arraystore.model.references import readable
 from arraystore.sources.filters import PathFilter
 from arraystore.sources.tree import Tree, TreeObject
 from arraystore.storage import system
-from arraystore.storage.backends import locate
+from arraystore.storage.backends import as_given, locate
 from arraystore.storage.location import Location
 from arraystore.units import checked_int, parse_size, show_size
 
@@ -41,6 +41,7 @@ def run(
     file: str, include: tuple[str, ...], sample: str, seconds: float, workers: int | None,
     directory: str | None, as_json: bool, plot: str | None, follow_external: bool,
 ) -> None:  # fmt: skip
+    file = as_given(file)
     path, size = locate(file), parse_size(sample, "sample")
     workers = checked_int(
         max(2, min(4, system.usable_cpus())) if workers is None else workers, "workers"

@@ -24,6 +24,7 @@ from arraystore.model.nodes import (
 )
 from arraystore.sources.filters import PathFilter
 from arraystore.sources.source import expand
+from arraystore.storage.backends import as_given
 
 
 @dataclass
@@ -108,7 +109,8 @@ def report(
     follow_external: bool,
 ) -> str:
     """Describe each path. The JSON of several, or of a pattern, is an object with one key a path."""
-    names = [name for path in paths for name in list(map(str, expand(path) or ())) or [path]]
+    paths = list(map(as_given, paths))
+    names = [name for path in paths for name in expand(path) or [path]]
     path_filter, described = PathFilter(include, exclude), {}
     for name in names:
         root = detect.open_given(name, follow_external=follow_external)

@@ -7,6 +7,7 @@ codecs: a count, then each item after its length, all as little-endian 32-bit nu
 import math
 import struct
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -17,6 +18,24 @@ from arraystore.storage.file import Buffer, as_bytes
 from arraystore.units import show_size
 
 _NUMBER = struct.Struct("<I")
+
+
+class ChunkSource(Protocol):
+    """Where a format keeps its chunks. Each is named by its coordinates in the chunk grid."""
+
+    remote: bool  # whether each `fetch` waits for a server, so that they had best be few and large
+
+    def fetch(self, chunks: np.ndarray) -> list[bytes | None]:
+        """The stored bytes of each chunk, or None for one that was never written."""
+
+    def pick(self, rows: list[int], copying: bool) -> list[Buffer | None] | None:
+        """A quicker `fetch` of scattered chunks of whole rows, by number; or None to use `fetch`.
+
+        Unless `copying`, they may be views of a mapping.
+        """
+
+    def describe(self, chunk: Sequence[int]) -> str:
+        """Name a chunk and its file, for an error."""
 
 
 class ChunkCoder:

@@ -3,12 +3,10 @@
 import functools
 import itertools
 import os
-import queue
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from contextlib import contextmanager
+from typing import TypeVar
 
 from arraystore.storage import system
 from arraystore.storage.helpers import Helpers as Helpers

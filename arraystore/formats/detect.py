@@ -4,7 +4,13 @@ import os
 from collections.abc import Iterator
 from typing import cast
 
-from arraystore.errors import DamagedError, NoSuchFileError, ReadOnlyError, StaleError, UnknownFormatError
+from arraystore.errors import (
+    DamagedError,
+    NoSuchFileError,
+    ReadOnlyError,
+    StaleError,
+    UnknownFormatError,
+)
 from arraystore.forking import imported
 from arraystore.formats.opener import Opener, Request
 from arraystore.formats.suffixes import FORMATS
@@ -46,7 +52,8 @@ def refuse_if_open_for_writing(path: Location) -> None:
 
 def open_given(given: str | os.PathLike[str], **options: bool) -> Node:
     """Open a user's path. If that is a link, the files that an HDF5 file names lie beside it."""
-    return open_path(locate(given), spelled(given), **options)
+    path = locate(given)
+    return open_path(path, path if path.remote else spelled(given), **options)
 
 
 def open_path(
@@ -55,6 +62,8 @@ def open_path(
     """Open a path with the options of a `Request`. Only a job may open its own `staged` output."""
     if not staged and f"{STAGING_SUFFIX}/" in f"{path}/":
         raise DamagedError(f"{path} belongs to a job that has not finished; run that job again")
+    if path.remote:
+        options["use_map"] = False
     before = _version(path)
     try:
         return _open(Request(path, named or path, **options))

@@ -58,7 +58,7 @@ class Bucket:
 
 
 class Website(http.server.ThreadingHTTPServer):
-    """Serves a directory with ranges and ETags. It also passes for S3 where nothing is listed.
+    """Serves a directory with ranges and ETags. It also passes for a bucket that denies listing.
 
     `fault(request)` may return a status to answer with, or "reset", "short", "shifted", "capped",
     "whole" (ignore the range) or "page" (a login page), or a status and headers.
@@ -90,7 +90,7 @@ class Website(http.server.ThreadingHTTPServer):
     def fail(self, *faults, when=""):
         """Meet the next requests whose path has `when` in it with these faults, one each."""
         waiting = iter(faults)
-        self.fault = lambda request: next(waiting, None) if when in request.path else None
+        self.fault = lambda request: next(waiting, None) if not when or when in request.path else None
 
 
 class _Request(http.server.BaseHTTPRequestHandler):
@@ -120,6 +120,10 @@ class _Request(http.server.BaseHTTPRequestHandler):
         elif isinstance(fault, int | tuple):
             status, headers = fault if isinstance(fault, tuple) else (fault, {})
             self.answer(status, f"<Error><Query>{self.path}</Query></Error>".encode(), headers)
+        elif "list-type=" in self.path:
+            self.answer(403, b"<Error><Code>AccessDenied</Code></Error>")
+        elif "X-Amz-" in self.path and not path.is_file():
+            self.answer(403)
         elif path.is_file():
             self.send_file(path, fault)
         elif not path.is_dir() or not self.server.index_pages:

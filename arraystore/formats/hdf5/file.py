@@ -14,7 +14,14 @@ from h5py import h5f, h5g, h5i, h5l, h5o
 from h5py._objects import phil
 
 from arraystore.caching import cached_property
-from arraystore.errors import ArrayStoreError, DamagedError, NoSuchFileError, StaleError, UnsupportedError, warn
+from arraystore.errors import (
+    ArrayStoreError,
+    DamagedError,
+    NoSuchFileError,
+    StaleError,
+    UnsupportedError,
+    warn,
+)
 from arraystore.formats.hdf5 import library, remote, sharing, values
 from arraystore.formats.hdf5.places import Place
 from arraystore.indexing.selection import Shape

@@ -7,10 +7,10 @@ lie beside the link and not beside its target. So a file is known by both paths.
 import os
 from typing import NamedTuple
 
-from arraystore.storage.remote.urls import is_url
-from arraystore.storage.backends import local
 from arraystore.errors import UnsupportedError
+from arraystore.storage.backends import local
 from arraystore.storage.location import Location, is_within
+from arraystore.storage.remote.urls import is_url
 
 
 def _anchored(path: Location) -> Location:

@@ -48,6 +48,19 @@ def _has_copy(directory: Location) -> bool:
     return False
 
 
+def members(directory: Location, document: Json) -> list[str] | None:
+    """The members that a group's copy names, or None if it has none. Zarr v2 keeps it in a file."""
+    with interpreting(directory):
+        if document["zarr_format"] == 3:
+            paths = document[_FIELD]["metadata"] if document.get(_FIELD) else None
+        elif (path := directory / ".zmetadata").is_file():
+            keys = metadata.parse(metadata.read_raw(path.open()), path)["metadata"]
+            paths = [key for key in keys if "/" in key]
+        else:
+            paths = None
+        return None if paths is None else list({key.partition("/")[0] for key in paths})
+
+
 def holders(directory: Location) -> list[Location]:
     """The groups that keep a copy, from `directory` itself upwards."""
     found = []

@@ -1,6 +1,8 @@
 """A group in a Zarr hierarchy, with the links and named types that Zarr itself lacks."""
 
 from contextlib import AbstractContextManager, suppress
+import errno
+import itertools
 from typing import cast
 
 from arraystore.errors import (
@@ -8,10 +10,12 @@ from arraystore.errors import (
     ExistsError,
     NoSuchFileError,
     NoSuchMemberError,
+    StorageError,
     UnsupportedError,
     UsageError,
     interpreting,
     naming,
+    warn,
 )
 from arraystore.formats.zarr import consolidated, documents, hard_links, names
 from arraystore.formats.zarr.arrays.array import ZarrArray
@@ -112,14 +116,31 @@ class ZarrGroup(StoredNode, GroupNode):
         except PermissionError:
             return name != "lost+found"
 
+    def _listed(self) -> list[str]:
+        """The entries of its directory, or what its metadata records where those are not shown."""
+        if not self.location.remote:
+            return self.location.names()
+        copied = consolidated.members(self.location, self.document.current())
+        try:
+            return [*set(self.location.names()).union(copied or ()).difference(METADATA_FILES)]
+        except StorageError as error:
+            is_recorded = copied is not None or self.table().members
+            if error.errno not in (errno.ENOTSUP, errno.EACCES) or not is_recorded:
+                raise
+        if copied is None:
+            warn(
+                f"the server does not list {self.document.store.root}, so members that were added "
+                "to it after it was converted are not shown"
+            )
+        return copied or []
+
     def names(self) -> list[str]:
         with self.document.unreplaced(), naming(self.location):
-            listed, tables = self.location.names(), self.table()
+            listed, tables = self._listed(), self.table()
             # Recorded members are listed even if their directory is gone, so that loss shows.
             known = {*tables.members, *tables.links}
-            known.update(
-                n for n in [*listed, *tables.directories] if n not in known and self._is_member(n)
-            )
+            others = list({*listed, *tables.directories} - known)
+            known.update(itertools.compress(others, self.location.each(self._is_member, others)))
         first = tables.members if tables.ordered else {}
         return [n for n in [*first, *sorted(known.difference(first))] if not n.startswith(UNNAMED)]
 

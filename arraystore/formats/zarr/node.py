@@ -74,5 +74,5 @@ class StoredNode(Node):
             found["user_block"] = self.document.blob(found["user_block"])
         return found
 
-    def files(self) -> list[Location]:
+    def files(self) -> list[Location] | None:
         return [self.document.path, *(p for p in [self.location / ".zattrs"] if p.exists())]

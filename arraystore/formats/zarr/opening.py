@@ -23,7 +23,10 @@ def _open_directory(store: Store) -> Node:
     node = group.open_node(store, store.root, "/", None)
     assert isinstance(node, StoredNode)
     own, parent = documents.private(node.document.current()), store.root.parent
-    if "id" not in own or own.get("top") or not (parent / "zarr.json").exists():
+    if "id" not in own or own.get("top") or parent == store.root:
+        return node
+    # Access to a remote array may have been granted without access to its group.
+    if not ((parent / "zarr.json").is_file() if parent.remote else (parent / "zarr.json").exists()):
         return node
     above = _open_directory(store._replace(root=parent))
     if not isinstance(above, group.ZarrGroup):

@@ -61,11 +61,8 @@ class Inputs:
 
     def check_unchanged(self) -> None:
         self._ensure_flushed()
-        for path, taken in zip(self.paths or (), self._signatures, strict=True):
-            if signatures.has_changed(path, taken):
-                raise StaleError(
-                    f"{path} changed while it was being read, so nothing was published"
-                )
+        if path := signatures.first_changed(self.paths or [], self._signatures):
+            raise StaleError(f"{path} changed while it was being read, so nothing was published")
 
 
 @dataclass

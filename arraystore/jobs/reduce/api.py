@@ -13,10 +13,12 @@ from arraystore.jobs.transform.splitting import block_cost, read_blocks
 from arraystore.jobs.transform.tiling import MUCH_WORK, Tiling, checked_axes
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.source import Source, fields_of
+from arraystore.storage.backends import StorageOptions, takes_storage_options
 
 T = TypeVar("T")
 
 
+@takes_storage_options
 def reduce(
     func: Callable[[Any], T],
     source: Any,
@@ -28,6 +30,7 @@ def reduce(
     workers: int | None = None,
     memory: int | str | None = None,
     progress: bool = False,
+    storage_options: StorageOptions = None,
 ) -> T:
     """Call `func` on blocks cut along `split_axis`, and merge its results with `combine`.
 

@@ -11,6 +11,7 @@ from arraystore.jobs.verify.dimensions import compare_dimensions
 from arraystore.jobs.verify.structure import StructureComparison
 from arraystore.model.references import readable
 from arraystore.sources.source import Source
+from arraystore.storage.backends import StorageOptions, takes_storage_options
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Report:
         return "\n".join(self.problems) or "ok"
 
 
+@takes_storage_options
 def verify(
     a: Any,
     b: Any = None,
@@ -38,6 +40,7 @@ def verify(
     workers: int | None = None,
     memory: int | str | None = None,
     progress: bool = False,
+    storage_options: StorageOptions = None,
 ) -> Report:
     """Read all of `a`, checking its checksums and files, or compare it with `b`.
 

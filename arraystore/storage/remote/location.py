@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any, BinaryIO, Literal, Self, TypeVar, cast
 
-from arraystore.errors import DamagedError, NoSuchFileError, ReadOnlyError, StorageError, optional
+from arraystore.errors import NoSuchFileError, ReadOnlyError, StorageError, optional
 from arraystore.storage.file import Buffer, File, Status
 from arraystore.storage.location import Location, Ranges, Staging
 from arraystore.storage.remote import file as files
@@ -232,7 +232,7 @@ class RemoteLocation(Location):
     def read_whole(self, largest: int) -> bytes:
         status, data = self.service.look(self, largest)
         if status.size > largest:
-            raise DamagedError(f"{self} is damaged: it has {status.size} bytes, which is too many")
+            raise self._too_large(status.size)
         return data
 
     def zarr_store(self, within: str, writable: bool = False) -> Any:

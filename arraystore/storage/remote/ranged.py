@@ -11,7 +11,6 @@ from urllib.parse import unquote, urlsplit
 
 from arraystore.errors import NoSuchFileError, StorageError, optional
 from arraystore.storage.file import Status
-from arraystore.storage.helpers import holds_h5py_lock
 from arraystore.storage.remote import waves
 from arraystore.storage.remote.service import (
     PassingFault,
@@ -127,7 +126,9 @@ class RangedService(Service):
         if reply.status not in (200, 206):
             raise StorageError(errno.EIO, f"the server answered {reply.cause}", str(path))
 
-    def _get(self, path: str, start: int, stop: int, version: Status | None) -> tuple[Status, bytes]:
+    def _get(
+        self, path: str, start: int, stop: int, version: Status | None
+    ) -> tuple[Status, bytes]:
         headers = {"Range": f"bytes={start}-{stop - 1}"}
         # A weak ETag never matches, so it is only compared afterwards, as a date is.
         if version and (tag := re.match('"[^"]*"', str(version.identity))):

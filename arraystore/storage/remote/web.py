@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
-from arraystore.errors import NoSuchFileError, ReadOnlyError, StorageError, UnsupportedError
+from arraystore.errors import NoSuchFileError, ReadOnlyError, StorageError
 from arraystore.storage.remote.ranged import RangedService, Reply, send
 from arraystore.storage.remote.service import retried
 from arraystore.units import MIB
@@ -50,7 +50,9 @@ class Web(RangedService):
         reply = self._follow(self.url.address(path), path, headers, most)
         if reply.status in (200, 206):
             if "html" in reply.headers.get("Content-Type", "") and _PAGE.match(reply.body):
-                raise StorageError(errno.EISDIR, "the server sent a web page, not a file", str(path))
+                raise StorageError(
+                    errno.EISDIR, "the server sent a web page, not a file", str(path)
+                )
             coding = reply.headers.get("Content-Encoding", "identity")
             if coding != "identity" and not path.endswith(".gz"):
                 message = "its server compresses what it sends, so ranges fail; download it first"

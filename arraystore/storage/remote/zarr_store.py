@@ -13,6 +13,7 @@ from arraystore.storage.location import Location
 
 
 class ZarrStore(Store):
+    is_remote = True
     supports_writes = supports_deletes = supports_partial_writes = supports_listing = False
 
     def __init__(self, directory: Location) -> None:

@@ -14,10 +14,10 @@ from typing import NamedTuple
 import numpy as np
 from h5py import h5d, h5s
 
-from arraystore.formats.hdf5.remote import needs_local_files
 from arraystore.errors import NoSuchFileError, NoSuchMemberError, StaleError, UnsupportedError
 from arraystore.formats.hdf5.datasets.metadata import DatasetNode
 from arraystore.formats.hdf5.file import Hdf5File
+from arraystore.formats.hdf5.remote import needs_local_files
 from arraystore.indexing.selection import Box, Selection, Shape
 from arraystore.storage import system
 from arraystore.storage.backends import local

@@ -307,6 +307,8 @@ class ZarrArray(StoredNode, ArrayNode):
                 plan.coder.fill
             ).any():  # a hole reads as zero, which is then not the fill value
                 return None
+        elif not self.location.lists:
+            return None
         else:
             cells = plan.shards
             ordinals = spans.union(plan.written, spans.of_numbers(version.shards.ordinals()))
@@ -318,12 +320,14 @@ class ZarrArray(StoredNode, ArrayNode):
             raise DamagedError(f"{self.document.path} is damaged: it lists too many shards")
         return cells, np.stack(np.unravel_index(spans.members(ordinals), grid), axis=1)
 
-    def files(self) -> list[Location]:
+    def files(self) -> list[Location] | None:
+        if not self.location.lists:
+            return None
         found = self.location.walk(self.document.store.boundary)
         return sorted(path for path in found if not _NOT_CONTENT.search(path))
 
-    def stored_bytes(self) -> int:
-        return sum(status.stored for path in self.files() if (status := path.status()))
+    def stored_bytes(self) -> int | None:
+        return None if (paths := self.files()) is None else self.location.stored_bytes(paths)
 
     def attributes(self) -> Mapping[str, Attribute]:
         """The stored ones, with xarray's `_FillValue` as a number, wherever xarray has put it."""

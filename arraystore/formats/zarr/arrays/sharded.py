@@ -48,6 +48,8 @@ def check_shape(shards: Shards) -> None:
     """Look for a shard that is listed and present, but past the end. No writer's shrink leaves one."""
     plan, document = shards.layout, shards.document
     count = math.prod(plan.grid)
+    if not document.directory.lists:
+        return
     if not plan.shape or plan.written == spans.below(plan.written, count):
         return
     if any(n >= count and spans.contains(plan.written, n) for n in shards.ordinals()):

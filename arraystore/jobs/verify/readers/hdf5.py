@@ -84,7 +84,7 @@ class Hdf5Reader(Reader[Hdf5Dataset]):
         twin.set_fill_time(h5d.FILL_TIME_NEVER)  # So creating the twin writes nothing.
         for name, offset, size in map(stated.get_external, range(stated.get_external_count())):
             place = self.node.file.place.locate(os.fsdecode(name))
-            twin.set_external(os.fsencode(place.real) if place else name, offset, size)
+            twin.set_external(os.fsencode(place.real.local_path()) if place else name, offset, size)
         with h5py.File(os.urandom(8).hex(), "w", driver="core", backing_store=False) as file:
             kind, space = dataset.get_type().copy(), dataset.get_space()
             return self._read_slab(h5d.create(file.id, b"twin", kind, space, twin), box)

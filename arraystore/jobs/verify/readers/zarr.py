@@ -46,6 +46,8 @@ def _as_array(found: object, dtype: np.dtype) -> np.ndarray:
 def _get(array: Any, box: Box) -> np.ndarray:
     import zarr
 
+    if getattr(array.store, "is_remote", False):  # Its requests need threads to run side by side.
+        return _as_array(array[box], array.dtype)
     try:
         asyncio.get_running_loop()
     except RuntimeError:
@@ -74,7 +76,7 @@ class ZarrReader(Reader[ZarrArray]):
         self._own: Json = own if "id" in own else {}
 
     def __getstate__(self) -> dict[str, object]:
-        return {k: v for k, v in vars(self).items() if k not in ("_array", "_files")}
+        return {k: v for k, v in vars(self).items() if k not in ("_array", "_files", "_store")}
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -87,14 +89,14 @@ class ZarrReader(Reader[ZarrArray]):
                 raise DamagedError(f"zarr-python cannot read {self.label}: {error!r}") from None
 
     def _open(self, **changes: object) -> Any:
-        import zarr
-
         document = self._document | changes
         if document["zarr_format"] == 2:
             del document["node_type"]
-        return _opened(
-            zarr.storage.LocalStore(self.node.location.local_path(), read_only=True), document
-        )
+        return _opened(self._store, document)
+
+    @cached_property
+    def _store(self) -> Any:
+        return self.node.location.zarr_store(self.node.document.store.boundary)
 
     @cached_property
     def _array(self) -> Any:
@@ -113,8 +115,6 @@ class ZarrReader(Reader[ZarrArray]):
 
     def check(self) -> None:
         super().check()
-        # zarr-python would follow a link out of the store, and wait for ever on a pipe.
-        list(self.node.location.walk(self.node.document.store.boundary, regular=True))
         with self._reporting():
             if self._array.shape != self.shape + (self.dtype.itemsize,) * self._has_byte_axis:
                 raise ValueError(f"it finds the shape {self._array.shape}, not {self.shape}")

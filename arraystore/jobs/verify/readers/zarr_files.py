@@ -4,19 +4,18 @@ zarr-python reads a shard that is missing, and a chunk past the end of its file,
 and it cannot say where an array has holes. Nothing here decides what value an element has.
 """
 
-import errno
 import itertools
 import math
-import os
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
 import google_crc32c
 import numpy as np
 
 from arraystore.formats.zarr.documents import Json
 from arraystore.indexing.selection import Box, Shape, grid_shape, strides
+from arraystore.storage.location import Location
 
 _USUAL_INDEX = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
 _ABSENT = (1 << 64) - 1
@@ -26,7 +25,7 @@ _MOST_LISTED = 1 << 20  # Past this many chunks, holes are told by whole files.
 class ZarrFiles:
     """The files of an array that zarr-python has opened. Shapes include any axis of bytes."""
 
-    def __init__(self, directory: str, array: Any, document: Json, own: Json) -> None:
+    def __init__(self, directory: Location, array: Any, document: Json, own: Json) -> None:
         self._directory, self._array, self._own = directory, array, own
         self._key: Callable[[Shape], str] = array.metadata.encode_chunk_key
         self._chunks, self._shards = tuple(array.chunks), tuple(array.shards or array.chunks)
@@ -37,8 +36,8 @@ class ZarrFiles:
         renumbered = across != list(self._grid[1:][: len(across)])
         self._written: list[list[int]] = [] if renumbered else own.get("written", [])
 
-    def _path(self, shard: Shape) -> str:
-        return f"{self._directory}/{self._key(shard)}"
+    def _path(self, shard: Shape) -> Location:
+        return self._directory / self._key(shard)
 
     def _is_written(self, shard: Shape) -> bool:
         ordinal = sum(i * step for i, step in zip(shard, strides(self._grid), strict=True))
@@ -48,14 +47,20 @@ class ZarrFiles:
         """Raise for a file under a box that is missing or cut short."""
         axes = zip(box, self._shards, strict=False)
         spans = [range(part.start // n, (part.stop - 1) // n + 1) for part, n in axes]
-        for shard in itertools.product(*spans, *map(range, self._grid[len(box) :])):
-            if os.path.exists(self._path(shard)):
+
+        def check(shard: Shape) -> None:
+            if self._path(shard).is_reachable():
                 self._occupied(shard, find_holes=False)
             elif not fill_missing and self._is_written(shard):
                 raise ValueError(f"{self._path(shard)} is missing, so data was lost")
 
+        shards = itertools.product(*spans, *map(range, self._grid[len(box) :]))
+        self._directory.each(check, list(shards))
+
     def stored(self) -> tuple[Shape, np.ndarray] | None:
         """A grid and its cells that may hold data: those in files that exist or should."""
+        if not self._directory.lists:
+            return None
         count, shards = math.prod(self._grid), set(self._existing())
         if sum(high - low for low, high in self._written) > len(shards) + _MOST_LISTED:
             raise ValueError("it lists far more shards than it has")
@@ -77,37 +82,34 @@ class ZarrFiles:
         return None if len(places) == math.prod(grid) else (self._chunks, places)
 
     def _existing(self) -> Iterator[Shape]:
-        for folder, _, names in os.walk(self._directory, onerror=_raise, followlinks=True):
-            for name in names:
-                key = os.path.relpath(f"{folder}/{name}", self._directory)
-                shard = tuple(map(int, re.findall(r"\d+", key)))
-                inside = len(shard) == len(self._grid) and all(map(int.__lt__, shard, self._grid))
-                if inside and self._key(shard) == key:
-                    yield shard
+        for path in self._directory.walk("/"):  # Its links have been checked already.
+            key = path[len(self._directory) + 1 :]
+            shard = tuple(map(int, re.findall(r"\d+", key)))
+            inside = len(shard) == len(self._grid) and all(map(int.__lt__, shard, self._grid))
+            if inside and self._key(shard) == key:
+                yield shard
 
     def _occupied(self, shard: Shape, find_holes: bool = True) -> np.ndarray:
         """For each chunk of a file, whether it may hold anything but the fill value."""
         per_shard, path = grid_shape(self._shards, self._chunks), self._path(shard)
-        with open(path, "rb") as file:
-            status, length = os.fstat(file.fileno()), 16 * math.prod(per_shard) + 4
-            if status.st_size < (length if self._sharding else 1):
-                raise ValueError(f"{path} is cut short")
-            if not self._sharding:
-                return np.ones(per_shard, bool)
-            if self._sharding.get("index_location", "end") == "end":
-                file.seek(-length, os.SEEK_END)
-            index = file.read(length)
-            if google_crc32c.value(index[:-4]) != int.from_bytes(index[-4:], "little"):
-                raise ValueError(f"the index of {path} fails its checksum")
-            offsets, sizes = np.frombuffer(index[:-4], "<u8").reshape(-1, 2).T
-            occupied = (offsets != _ABSENT) | (sizes != _ABSENT)
-            if (offsets + sizes)[occupied].max(initial=0) > status.st_size:
-                raise ValueError(f"{path} is cut short")
-            if find_holes and status.st_blocks * 512 < status.st_size and self._zeros_are_fill():
-                starts, ends = offsets[occupied].tolist(), (offsets + sizes)[occupied].tolist()
-                occupied[occupied.copy()] = [
-                    _has_data(file, *s) for s in zip(starts, ends, strict=True)
-                ]
+        file, length = path.open(), 16 * math.prod(per_shard) + 4
+        if file.size < (length if self._sharding else 1):
+            raise ValueError(f"{path} is cut short")
+        if not self._sharding:
+            return np.ones(per_shard, bool)
+        is_last = self._sharding.get("index_location", "end") == "end"
+        index = file.read(file.size - length if is_last else 0, length)
+        if google_crc32c.value(index[:-4]) != int.from_bytes(index[-4:], "little"):
+            raise ValueError(f"the index of {path} fails its checksum")
+        offsets, sizes = np.frombuffer(index[:-4], "<u8").reshape(-1, 2).T
+        occupied = (offsets != _ABSENT) | (sizes != _ABSENT)
+        if (offsets + sizes)[occupied].max(initial=0) > file.size:
+            raise ValueError(f"{path} is cut short")
+        if find_holes and file.status.stored < file.size and self._zeros_are_fill():
+            starts, ends = offsets[occupied].tolist(), (offsets + sizes)[occupied].tolist()
+            occupied[occupied.copy()] = [
+                any(file.data_ranges(*span)) for span in zip(starts, ends, strict=True)
+            ]
         return np.reshape(occupied, per_shard)
 
     def _zeros_are_fill(self) -> bool:
@@ -115,14 +117,3 @@ class ZarrFiles:
         plain = [codec["name"] for codec in self._sharding["codecs"]] == ["bytes"]
         declared = np.asarray(self._array.fill_value).tobytes()
         return plain and "fill" not in self._own and not any(declared)
-
-
-def _has_data(file: BinaryIO, start: int, stop: int) -> bool:
-    try:
-        return os.lseek(file.fileno(), start, os.SEEK_DATA) < stop
-    except OSError as error:
-        return error.errno != errno.ENXIO
-
-
-def _raise(error: OSError) -> None:
-    raise error
