@@ -19,7 +19,7 @@ from arraystore.jobs.update import api as updating
 from arraystore.sources import joining
 from arraystore.sources.filters import PathFilter
 from arraystore.sources.source import Source
-from arraystore.storage.backends import locate, spelled
+from arraystore.storage.backends import as_given, locate, spelled, using
 from arraystore.storage.location import Location, is_within
 from arraystore.units import show_size
 
@@ -83,7 +83,10 @@ def run(
     options |= {"chunks": _chunks(options["chunks"]), "csv": _pairs(options["csv"])}
     if re.fullmatch(r"-?[0-9]+", options["along"] or ""):
         options["along"] = int(options["along"])
-    with _executor(options.pop("executor"), scheduler) as executor:
+    with (
+        _executor(options.pop("executor"), scheduler) as executor,
+        using(options["storage_options"]),
+    ):
         if dry_run:
             click.echo(_dry_run(command, _source(sources), dest, executor, options))
         else:
@@ -129,7 +132,9 @@ def _dry_run(command: str, given: Any, dest: str, executor: Any, options: dict[s
     if others := [p for p in inputs.paths or () if _is_other_file(p, source)]:
         lines += ["other files read:", *(f"  {other}" for other in others)]
     if path.exists():
-        lines.append(f"{dest} exists{', and would be replaced' if options['overwrite'] else ''}")
+        lines.append(
+            f"{as_given(dest)} exists{', and would be replaced' if options['overwrite'] else ''}"
+        )
     else:
         destination.check_room(path, needs.disk_certain)
     return "\n".join(lines)

@@ -1,5 +1,6 @@
 """Commands and flags, and how errors end: one message and an exit status, never a traceback."""
 
+import json
 import os
 import sys
 import warnings
@@ -23,6 +24,29 @@ def _options(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return apply
 
 
+def _storage_options(context: object, flag: object, given: tuple[str, ...]) -> dict[str, Any]:
+    """Each is KEY=VALUE, with JSON for a value that is no text, or else a whole JSON object."""
+    found: dict[str, Any] = {}
+    for text in given:
+        key, equals, value = text.partition("=")
+        try:
+            if text.startswith("{") or not equals:
+                found |= json.loads(text)
+            else:
+                is_json = value in ("true", "false", "null") or value.startswith(("{", "["))
+                found[key] = json.loads(value) if is_json else value
+        except (TypeError, ValueError):  # The text is not quoted, as it may be a secret.
+            raise click.BadParameter("it takes KEY=VALUE or a JSON object") from None
+    return found
+
+
+_remote = click.option(
+    "--storage-options",
+    multiple=True,
+    callback=_storage_options,
+    metavar="KEY=VALUE",
+    help="fsspec's options for URLs, or a JSON object of them. Repeatable.",
+)
 _follow_external = click.option(
     "--follow-external", is_flag=True, help="Let an HDF5 file refer to files outside its directory."
 )
@@ -53,6 +77,7 @@ _job = _options(
     ),
     click.option("--csv", multiple=True, metavar="KEY=VALUE", help="How to read CSV. Repeatable."),
     _follow_external,
+    _remote,
     click.option("--overwrite", is_flag=True, help="Replace DEST if it is a store or array file."),
     click.option(
         "--update",
@@ -119,20 +144,24 @@ def export(**options: Any) -> None:
 @click.option("--attrs", is_flag=True, help="Show attributes.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @_follow_external
+@_remote
 def info(**options: Any) -> None:
     """Show the tree of a store or file, with shapes, types, chunks, sizes and read paths.
 
     PATH may be a pattern, such as 'runs/*.h5'.
     """
     from arraystore.cli import info
+    from arraystore.storage.backends import using
 
-    click.echo(info.report(**options))
+    with using(options.pop("storage_options")):
+        click.echo(info.report(**options))
 
 
 @commands.command()
 @click.argument("a")
 @click.argument("b", required=False)
 @_follow_external
+@_remote
 @_resources
 def verify(a: str, b: str | None, **options: Any) -> None:
     """Read all of A, or compare it with B. Exits with 0 if all is well, 1 if not, 2 on trouble."""
@@ -159,11 +188,14 @@ def verify(a: str, b: str | None, **options: Any) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.option("--plot", metavar="FILE.png", help="Draw the results too.")
 @_follow_external
+@_remote
 def bench(**options: Any) -> None:
     """Try each format on a sample of FILE, and recommend one."""
     from arraystore.cli import bench
+    from arraystore.storage.backends import using
 
-    bench.run(**options)
+    with using(options.pop("storage_options")):
+        bench.run(**options)
 
 
 def _complain(message: object, label: str = "error") -> None:

@@ -21,7 +21,7 @@ from arraystore.sources.joining.groups import Groups
 from arraystore.sources.streams import Stream
 from arraystore.sources.tree import Outside, Tree, TreeObject
 from arraystore.sources.xarray.objects import from_xarray, is_xarray
-from arraystore.storage.backends import locate, spelled
+from arraystore.storage.backends import as_given, locate, spelled
 from arraystore.storage.location import Location, is_within
 from arraystore.virtual.by_rows import by_rows
 from arraystore.virtual.memory import MemoryArray, MemoryGroup
@@ -111,7 +111,7 @@ def named_parts(parts: Any, follow_external: bool = False) -> Iterator[tuple[str
         )
     for number, part in enumerate(parts):
         node = as_node(part, follow_external)
-        name = str(os.fspath(part) if is_path(part) else node.location or number)
+        name = str(as_given(part) if is_path(part) else node.location or number)
         inside = node.location and node.name != "/" and not node.location.endswith(node.name)
         yield f"{name}:{node.name[1:]}" if inside else name, node
 
@@ -151,13 +151,13 @@ class Source:
         self.stream: Stream | None = None
         self._earlier: Tree | None = None
         self.outside: Outside | None = None  # set by a job whose destination has objects already
-        self.label = os.fspath(given) if is_path(given) else "the source"
+        self.label = as_given(given) if is_path(given) else "the source"
         listed = isinstance(given, list | tuple) and len(given) > 0
         self._names: Sequence[str] | None = None
         if is_path(given):
             self._names = expand(given)
         elif listed and all(map(is_path, given)):
-            self._names = [path for each in given for path in expand(each) or [os.fspath(each)]]
+            self._names = [path for each in given for path in expand(each) or [as_given(each)]]
         self._many = self._names is not None or (listed and all(map(_is_stored, given)))
         # The files or directories named, if the source is given by path.
         named = self._names or ([given] if is_path(given) else [])
@@ -182,7 +182,7 @@ class Source:
     def part_names(self) -> list[str]:
         """Its `paths` as the user spelled them, if those are joined."""
         if self._names is None:
-            return [os.fspath(self._given)] if self._join and self.paths else []
+            return [as_given(self._given)] if self._join and self.paths else []
         return list(map(str, self._names))
 
     def joined_onto(self, earlier: Tree, numbers: list[int], along: Along) -> "Source":

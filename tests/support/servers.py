@@ -90,7 +90,9 @@ class Website(http.server.ThreadingHTTPServer):
     def fail(self, *faults, when=""):
         """Meet the next requests whose path has `when` in it with these faults, one each."""
         waiting = iter(faults)
-        self.fault = lambda request: next(waiting, None) if not when or when in request.path else None
+        self.fault = lambda request: (
+            next(waiting, None) if not when or when in request.path else None
+        )
 
 
 class _Request(http.server.BaseHTTPRequestHandler):

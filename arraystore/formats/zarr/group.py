@@ -1,8 +1,8 @@
 """A group in a Zarr hierarchy, with the links and named types that Zarr itself lacks."""
 
-from contextlib import AbstractContextManager, suppress
 import errno
 import itertools
+from contextlib import AbstractContextManager, suppress
 from typing import cast
 
 from arraystore.errors import (

@@ -17,11 +17,12 @@ from arraystore.jobs.update.api import update_file, update_store
 from arraystore.sources.filters import PathFilter, Patterns
 from arraystore.sources.source import Source
 from arraystore.sources.xarray.objects import with_coordinates
-from arraystore.storage.backends import locate, spelled
+from arraystore.storage.backends import StorageOptions, locate, spelled, takes_storage_options
 
 Path = str | os.PathLike[str]
 
 
+@takes_storage_options
 def convert(
     source: Any,
     dest: Path,
@@ -42,6 +43,7 @@ def convert(
     workers: int | None = None,
     memory: int | str | None = None,
     progress: bool = False,
+    storage_options: StorageOptions = None,
 ) -> Any:
     """Copy `source` into a store, or a plain file if `dest` ends in `.npy`, and return it opened.
 
@@ -70,6 +72,7 @@ def convert(
     return wrap(detect.open_path(path))
 
 
+@takes_storage_options
 def export(
     source: Any,
     dest: Path,
@@ -88,6 +91,7 @@ def export(
     workers: int | None = None,
     memory: int | str | None = None,
     progress: bool = False,
+    storage_options: StorageOptions = None,
 ) -> Any:
     """Copy `source`, anything that `convert` takes, into an HDF5 file, and return it opened.
 

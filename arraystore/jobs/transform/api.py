@@ -22,8 +22,10 @@ from arraystore.jobs.transform.tiled import TiledTransform
 from arraystore.jobs.transform.tiling import Tiling, per_axis
 from arraystore.sources.source import Source, fields_of
 from arraystore.sources.xarray.objects import is_xarray
+from arraystore.storage.backends import StorageOptions, takes_storage_options
 
 
+@takes_storage_options
 def transform(
     func: Callable[[Any], Any],
     source: object,
@@ -42,6 +44,7 @@ def transform(
     workers: int | None = None,
     memory: int | str | None = None,
     progress: bool = False,
+    storage_options: StorageOptions = None,
 ) -> Opened:
     """Call `func` on blocks cut along `split_axis`, join the results along it, and return `dest` opened.
 

@@ -7,15 +7,15 @@ import time
 import traceback
 
 import h5py
-import loopback
 import numpy as np
 import pytest
-import servers
 import zarr
-from backends import ALL
 
 import arraystore as ars
+import loopback
+import servers
 from arraystore.storage.remote import ranged, s3, service
+from backends import ALL
 
 DATA = np.random.default_rng(0).integers(1, 1 << 30, (6, 5000)).astype("i4")
 FAULTS = [429, 500, 503, "reset", "short", "shifted"]
@@ -131,7 +131,7 @@ def test_a_store_replaced_in_a_bucket_is_never_mixed_with_the_old(bucket, tmp_pa
             array[1]
 
 
-@pytest.mark.parametrize("kind", KINDS[:-2])
+@pytest.mark.parametrize("kind", KINDS[:5])
 def test_a_server_that_ignores_ranges_is_not_misread(kind, remote, website):
     website.fault = lambda request: "whole"
     with pytest.raises(OSError, match="does not answer requests for ranges"):
