@@ -1,17 +1,49 @@
 """From what the user typed to a `Location`: the one place that chooses a back end."""
 
+import functools
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, ParamSpec, TypeVar
 
 from arraystore.errors import UsageError, WrongTypeError, naming
 from arraystore.storage.file import File, Status
 from arraystore.storage.local.files import status_of
 from arraystore.storage.local.location import LocalLocation
 from arraystore.storage.location import Location
+from arraystore.storage.remote.urls import is_url
 
+P, R = ParamSpec("P"), TypeVar("R")
+StorageOptions = Mapping[str, Any] | None  # fsspec's, which each file system defines for itself
+_options: ContextVar[tuple[Mapping[str, Any], object]] = ContextVar("options", default=({}, None))
 NOWHERE: Location = LocalLocation("")  # for output that has not been given its place yet
+
+
+@contextmanager
+def using(storage_options: object, cache: object = None) -> Iterator[None]:
+    """Give these options to the URLs that are located within the block, which then keep them."""
+    if not isinstance(storage_options, Mapping | None):
+        raise WrongTypeError(
+            f"storage_options must be a dict, not {type(storage_options).__name__}"
+        )
+    token = _options.set((storage_options or {}, cache))
+    try:
+        yield
+    finally:
+        _options.reset(token)
+
+
+def takes_storage_options(call: Callable[P, R]) -> Callable[P, R]:
+    """Apply a public function's `storage_options` and `cache` to every URL among its arguments."""
+
+    @functools.wraps(call)
+    def wrapped(*arguments: P.args, **options: P.kwargs) -> R:
+        with using(options.get("storage_options"), options.get("cache")):
+            return call(*arguments, **options)
+
+    return wrapped
 
 
 def local(path: str) -> Location:
@@ -42,7 +74,20 @@ def spelled(given: str | bytes | os.PathLike[str]) -> Location:
     """A path or a pattern as the user gave it, with its links, and perhaps relative."""
     if isinstance(given, Location):
         return given
-    return local(os.path.expanduser(os.fsdecode(given)))
+    text = os.fsdecode(given)
+    if not is_url(text) or os.path.exists(text):
+        return local(os.path.expanduser(text))
+    if text.startswith("file://"):
+        return local(text.removeprefix("file://"))
+    from arraystore.storage.remote import location
+
+    return location.locate(text, *_options.get())
+
+
+def as_given(given: str | os.PathLike[str]) -> str:
+    """A user's path, to be shown or stored. A URL becomes a location, whose text has no secret."""
+    path = spelled(given)
+    return path if path.remote else os.fspath(given)
 
 
 def locate(given: object) -> Location:
@@ -52,6 +97,4 @@ def locate(given: object) -> Location:
     text = os.fsdecode(given)
     if not text or "\0" in text:
         raise UsageError(f"{text!r} cannot be a path")
-    if "://" in text and not os.path.exists(text):
-        raise UsageError(f"{text} is a URL, and arraystore reads and writes local paths only")
     return spelled(given).resolved()

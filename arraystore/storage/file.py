@@ -53,6 +53,10 @@ class File:
     indirect = False  # whether its path can come to mean other bytes with no trace on this file
     layered = False  # whether it may take another identity when it is first written
     mappable = False
+    remote = (
+        False  # whether each read waits for a server, so that ranges are best asked for together
+    )
+    head_size = 0  # how many of its first bytes `read` has at hand
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an open file cannot be pickled")

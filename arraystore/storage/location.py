@@ -10,18 +10,20 @@ import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import BinaryIO, Literal, NamedTuple, Self
+from typing import Any, BinaryIO, Literal, NamedTuple, Self, TypeVar
 
-from arraystore.errors import UnsupportedError
+from arraystore.errors import DamagedError, UnsupportedError
+from arraystore.forking import imported
 from arraystore.storage.file import Buffer, File, Status
 
+T, R = TypeVar("T"), TypeVar("R")
 STAGING_SUFFIX = ".arraystore-partial"
 Ranges = tuple[File, list[int], list[int]]  # a file, with offsets and sizes
 
 
 def is_within(path: str, directory: str) -> bool:
     """Whether one resolved path is another or lies under it."""
-    return path == directory or path.startswith(directory.rstrip("/") + "/")
+    return f"{path}/".startswith(directory.rstrip("/") + "/")
 
 
 def hidden_beside(path: str, suffix: str) -> str:
@@ -44,6 +46,8 @@ class Location(str):
     """It prints, sorts and hashes as its path. Extend it with `/`: an f-string loses the back end."""
 
     __slots__ = ()
+    remote = False  # whether each call waits for a server
+    lists = True  # whether its directories can be listed in full
 
     def at(self, path: str) -> Self:
         """Another path in the same back end, with the same options."""
@@ -61,8 +65,16 @@ class Location(str):
     def name(self) -> str:
         return os.path.basename(self)
 
-    def _lacks(self, what: str) -> UnsupportedError:
+    def lacks(self, what: str) -> UnsupportedError:
         return UnsupportedError(f"this needs {what}, which {self} lacks; work on a local copy")
+
+    def each(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """The results of calls that use this back end, made side by side if it is `remote`."""
+        return list(map(work, items))
+
+    def linked(self, url: str) -> "Location":
+        """A URL that this file names."""
+        raise self.lacks("URLs")
 
     # Status and listing. Only those named `is_...` take an error for an absence.
 
@@ -92,6 +104,14 @@ class Location(str):
         """Whether there is a file, a directory or a link, even one that dangles."""
         return self.status() is not None
 
+    def first_file(self, names: Sequence[str]) -> Self | None:
+        """The first of these entries of a directory that exists."""
+        return next((path for name in names if (path := self / name).exists()), None)
+
+    def stored_bytes(self, paths: Iterable["Location"]) -> int:
+        """The space that some files under this directory take."""
+        return sum(status.stored for path in paths if (status := path.status()))
+
     def directory_id(self, layered: bool) -> DirectoryId:
         return DirectoryId()
 
@@ -107,7 +127,22 @@ class Location(str):
 
     def local_path(self) -> str:
         """The path for a library that opens it by itself."""
-        raise self._lacks("a path on a local disk")
+        raise self.lacks("a path on a local disk")
+
+    def zarr_store(self, within: str, writable: bool = False) -> Any:
+        """A directory as zarr-python reads it, with no link that leads out of `within`."""
+        # zarr-python would follow such a link, and wait for ever on a pipe.
+        list(self.walk(within, regular=True))
+        return imported("zarr").storage.LocalStore(self.local_path(), read_only=not writable)
+
+    def read_whole(self, largest: int) -> bytes:
+        """All of a small file, in one request. One of more than `largest` bytes is damaged."""
+        if (file := self.open()).size > largest:
+            raise self._too_large(file.size)
+        return file.read(0, file.size)
+
+    def _too_large(self, size: int) -> DamagedError:
+        return DamagedError(f"{self} is damaged: it has {size} bytes, which is too many")
 
     def read_batch(self, requests: Iterable[Ranges]) -> list[bytes]:
         """Read ranges of several files of this back end, which may fetch them all at once."""
@@ -150,25 +185,25 @@ class Location(str):
         self, *, create: bool = True, neighbour: str = "", directory: bool = False
     ) -> AbstractContextManager[None]:
         """Hold the lock of a file or `directory`. A new lock file is as open as its `neighbour`."""
-        raise self._lacks("file locks")
+        raise self.lacks("file locks")
 
     def move(self, dest: "Location", *, replace: bool = False) -> None:
         """Rename in one step, and make the new name durable."""
-        raise self._lacks("renaming")
+        raise self.lacks("renaming")
 
     def build_tree(
         self, build: Callable[[Self], Sequence[str]], confirm: Callable[[], object], neighbour: str
     ) -> None:
         """Make a directory appear whole. `build` fills a hidden one, and returns what to sync."""
-        raise self._lacks("renaming")
+        raise self.lacks("renaming")
 
     def remove_tree(self, group: str, markers: Iterable[str]) -> None:
         """Take a directory out of `group` in one step, if need be by removing its `markers` first."""
-        raise self._lacks("renaming")
+        raise self.lacks("renaming")
 
     def clone(self, dest: "Location") -> None:
         """Copy a file to a new name, as cheaply as can be."""
-        raise self._lacks("cloning")
+        raise self.lacks("cloning")
 
     def share_as(self, dest: "Location") -> None:
         """Give a file that will not change a second name: a hard link, or else a clone."""
@@ -176,11 +211,11 @@ class Location(str):
 
     def make_private_directory(self) -> None:
         """Make a directory that only this user may enter, unless the name is taken."""
-        raise self._lacks("directories")
+        raise self.lacks("directories")
 
     def discard(self, *, if_empty: bool = False) -> None:
         """Remove an unpublished file or tree, if there is one."""
-        raise self._lacks("directories")
+        raise self.lacks("directories")
 
     # Links and permissions.
 
