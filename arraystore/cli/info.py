@@ -110,7 +110,7 @@ def report(
 ) -> str:
     """Describe each path. The JSON of several, or of a pattern, is an object with one key a path."""
     paths = list(map(as_given, paths))
-    names = [name for path in paths for name in expand(path) or [path]]
+    names = [name for path in paths for name in list[str](expand(path) or ()) or [path]]
     path_filter, described = PathFilter(include, exclude), {}
     for name in names:
         root = detect.open_given(name, follow_external=follow_external)

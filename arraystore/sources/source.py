@@ -157,7 +157,9 @@ class Source:
         if is_path(given):
             self._names = expand(given)
         elif listed and all(map(is_path, given)):
-            self._names = [path for each in given for path in expand(each) or [as_given(each)]]
+            self._names = [
+                path for each in given for path in list[str](expand(each) or ()) or [as_given(each)]
+            ]
         self._many = self._names is not None or (listed and all(map(_is_stored, given)))
         # The files or directories named, if the source is given by path.
         named = self._names or ([given] if is_path(given) else [])

@@ -15,7 +15,8 @@ from arraystore.storage.local.location import LocalLocation
 from arraystore.storage.location import Location
 from arraystore.storage.remote.urls import is_url
 
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 StorageOptions = Mapping[str, Any] | None  # fsspec's, which each file system defines for itself
 _options: ContextVar[tuple[Mapping[str, Any], object]] = ContextVar("options", default=({}, None))
 NOWHERE: Location = LocalLocation("")  # for output that has not been given its place yet

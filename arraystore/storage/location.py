@@ -16,7 +16,8 @@ from arraystore.errors import DamagedError, UnsupportedError
 from arraystore.forking import imported
 from arraystore.storage.file import Buffer, File, Status
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 STAGING_SUFFIX = ".arraystore-partial"
 Ranges = tuple[File, list[int], list[int]]  # a file, with offsets and sizes
 

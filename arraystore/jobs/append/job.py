@@ -172,7 +172,7 @@ def _carry_out(addition: Addition, claimed: Staging, job: Job) -> None:
     def build(runner: Runner, work: Location) -> tuple[Location, list[Location]]:
         with naming(job.dest):
             # No lock holds back writes to a memmap array, and its new file would lack them.
-            copied = Inputs([path for old in sink.rewritten.values() for path in old.files()])
+            copied = Inputs([path for old in sink.rewritten.values() for path in old.files() or ()])
             unsynced = run_copy(plan, runner, work / "out", work / "scratch", None)
             copied.check_unchanged()
         return work / "out", unsynced

@@ -20,7 +20,8 @@ from arraystore.storage.remote.urls import WEB, Url
 from arraystore.storage.remote.web import Web
 from arraystore.units import KIB, MIB
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 _HEAD = 32 * KIB
 _STREAM_BUFFER = 4 * MIB
 # A directory may show as these: a bucket that may not be listed denies access to what is absent.

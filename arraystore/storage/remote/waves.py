@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from arraystore.storage.helpers import Helpers, holds_h5py_lock
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 MOST_REQUESTS = 64  # in one wave
 _helpers: dict[int, Helpers] = {}
 
