@@ -177,9 +177,9 @@ class RemoteLocation(Location):
                     raise
                 return error
 
-        found = [look(names[0])]
+        found: list[Self | StorageError | None] = [look(names[0])]
         if not isinstance(found[0], Location):
-            found += waves.each(look, names[1:])
+            found = [*found, *waves.each(look, names[1:])]
         for path in found:
             if isinstance(path, Location):
                 return path
