@@ -169,23 +169,19 @@ class RemoteLocation(Location):
         return False
 
     def first_file(self, names: Sequence[str]) -> Self | None:
-        def look(name: str) -> Self | StorageError | None:
-            try:
-                return self / name if (self / name)._look() else None
-            except StorageError as error:
-                if error.errno != errno.EACCES:
-                    raise
-                return error
+        denials = []
 
-        found: list[Self | StorageError | None] = [look(names[0])]
-        if not isinstance(found[0], Location):
-            found = [*found, *waves.each(look, names[1:])]
-        for path in found:
-            if isinstance(path, Location):
-                return path
-        if denial := next((error for error in found if isinstance(error, StorageError)), None):
-            raise denial
-        return None
+        def is_there(name: str) -> bool:
+            try:
+                return (self / name).is_reachable()
+            except ReadOnlyError as error:
+                denials.append(error)
+                return False
+
+        found = [True] if is_there(names[0]) else [False, *waves.each(is_there, names[1:])]
+        if denials and not any(found):
+            raise denials[0]
+        return self / names[found.index(True)] if any(found) else None
 
     def names(self) -> list[str]:
         return list(self.service.entries(self))
