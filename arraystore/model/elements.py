@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from arraystore.engines.chunks import frame, unframe
 from arraystore.errors import OutOfRangeError, UsageError, WrongTypeError
 from arraystore.indexing.selection import Shape
 from arraystore.model import dtypes
-from arraystore.model.references import Reference
+from arraystore.model.references import Reference, RegionRecord
 from arraystore.storage.file import as_bytes
 
 
@@ -143,7 +143,7 @@ def _unpacked_reference(item: bytes) -> Reference:
         parts = None
     match parts:
         case [str(path), None | dict() as region]:
-            return Reference(path, region)
+            return Reference(path, cast(RegionRecord | None, region))
     raise ValueError("it holds a malformed reference")
 
 

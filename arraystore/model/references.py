@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
@@ -25,6 +25,15 @@ def readable(text: str) -> str:
     return text.replace(UNNAMED, "(unnamed)")
 
 
+class RegionRecord(TypedDict, total=False):
+    """The elements that a region reference selects, as JSON. It has one of these keys."""
+
+    all: bool
+    points: list[list[int]]
+    slab: list[list[int]]  # the starts, strides, counts and blocks of a regular hyperslab
+    blocks: list[list[list[int]]]  # the first and last corner of each
+
+
 @dataclass(frozen=True)
 class Reference:
     """An HDF5 object or region reference. `group[ref]` is its target, `array[ref]` its region.
@@ -33,7 +42,7 @@ class Reference:
     """
 
     path: str = ""
-    region: dict[str, Any] | None = None
+    region: RegionRecord | None = None
 
     def __bool__(self) -> bool:
         return bool(self.path)
@@ -42,7 +51,7 @@ class Reference:
         return hash(self.path)
 
 
-def region_key(reference: Reference, shape: Shape) -> Any:
+def region_key(reference: Reference, shape: Shape) -> tuple[np.ndarray | slice, ...]:
     """A NumPy index that reads a region in the shape that h5py gives it."""
     region = reference.region
     if region is None:
@@ -59,7 +68,7 @@ def region_key(reference: Reference, shape: Shape) -> Any:
         points = np.array(region["points"], np.intp).reshape(-1, len(shape))
         return tuple(points.T) if len(points) else (slice(0, 0),) * len(shape)
     cells = [
-        np.indices(np.subtract(last, first) + 1).reshape(len(first), -1).T + first
+        np.indices((np.subtract(last, first) + 1).tolist()).reshape(len(first), -1).T + first
         for first, last in region["blocks"]
     ]
     points = np.unique(np.concatenate(cells), axis=0)

@@ -4,14 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from arraystore.model.attributes import Attribute
-from arraystore.model.nodes import (
-    ArrayNode,
-    ExternalLink,
-    GroupNode,
-    Node,
-    SoftLink,
-    join_path,
-)
+from arraystore.model.nodes import ArrayNode, ExternalLink, GroupNode, Node, SoftLink, join_path
 
 
 @dataclass(eq=False)

@@ -16,7 +16,7 @@ from arraystore.errors import UnsupportedError
 from arraystore.formats.hdf5 import library, types
 from arraystore.indexing.selection import Shape
 from arraystore.model import dtypes, elements
-from arraystore.model.references import Reference
+from arraystore.model.references import Reference, RegionRecord
 
 Transfer = Callable[[h5t.TypeID, np.ndarray], object]  # reads or writes a buffer of a memory type
 
@@ -126,7 +126,7 @@ def _to_image(
     return image
 
 
-def describe_region(space: h5s.SpaceID) -> dict[str, Any]:
+def describe_region(space: h5s.SpaceID) -> RegionRecord:
     """A dataspace's selection as JSON."""
     kind = space.get_select_type()
     if kind == h5s.SEL_ALL:
@@ -140,7 +140,7 @@ def describe_region(space: h5s.SpaceID) -> dict[str, Any]:
     return {"blocks": space.get_select_hyper_blocklist().tolist()}
 
 
-def select_region(space: h5s.SpaceID, region: dict[str, Any]) -> None:
+def select_region(space: h5s.SpaceID, region: RegionRecord) -> None:
     """The inverse of `describe_region`."""
     if "all" in region:
         return

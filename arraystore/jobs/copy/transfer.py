@@ -13,7 +13,7 @@ from arraystore.jobs.planning.plan import ArrayPlan, Plan, dask_array
 from arraystore.jobs.runtime.budget import COPIES
 from arraystore.jobs.runtime.runner import Accept, Runner
 from arraystore.jobs.runtime.tasks import Task, TaskResult
-from arraystore.jobs.sinks.base import Target
+from arraystore.jobs.sinks.base import Filled, Target
 from arraystore.model import dtypes
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.streams import Stream
@@ -120,7 +120,7 @@ def run_copy(
 
     try:
         sink.start(plan.tree, path)
-        filled: dict = {
+        filled: Filled = {
             a.item: (a.shape, None if a.places is None else list(a.boxes())) for a in plan.arrays
         }
         if stream is not None:

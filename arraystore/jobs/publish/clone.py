@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from arraystore.errors import ReadOnlyError, StaleError, UnsupportedError, naming
-from arraystore.formats.hdf5.sharing import refuse_if_open_for_writing
+from arraystore.formats.detect import refuse_if_open_for_writing
 from arraystore.storage import signatures
 from arraystore.storage.file import Status
 from arraystore.storage.location import Location

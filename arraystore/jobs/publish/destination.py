@@ -17,7 +17,6 @@ from arraystore.errors import (
     naming,
 )
 from arraystore.formats import detect
-from arraystore.formats.hdf5.sharing import refuse_if_open_for_writing
 from arraystore.formats.zarr import consolidated, documents
 from arraystore.storage.location import Location, Staging, is_within
 from arraystore.units import show_size
@@ -53,7 +52,7 @@ def check_replaceable(dest: Location, overwrite: bool, note: str = "") -> None:
 def _check_kind(dest: Location) -> None:
     kind = detect.kind_of(dest) if dest.is_dir() or dest.is_file() else "other"
     if kind == "hdf5" or (kind is None and dest.is_file()):  # its header may be unwritten
-        refuse_if_open_for_writing(dest)
+        detect.refuse_if_open_for_writing(dest)
     empty = kind is None and not (dest.names() if dest.is_dir() else dest.open().size)
     if not empty and kind not in ("zarr", "npy", "hdf5"):
         raise ExistsError(

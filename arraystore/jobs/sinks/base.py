@@ -1,7 +1,7 @@
 """What the pipeline needs from a kind of destination."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from arraystore.jobs.runtime.tasks import TaskResult
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.tree import Tree, TreeObject
 from arraystore.storage.location import Location
+
+# For each array of a finished output: its shape and, if not all of it was put, the boxes that were.
+Filled = Mapping[TreeObject, tuple[Shape, list[Box] | None]]
 
 
 class Hints(NamedTuple):
@@ -51,7 +54,7 @@ class Sink:
 
     writes_in_workers = True
     activity = "copying"  # the title of the progress bar
-    options: Any = None  # what the user chose, as part of a job's fingerprint
+    options: object = None  # what the user chose, as part of a job's fingerprint
 
     def target(self, item: TreeObject, hints: Hints) -> Target:
         raise NotImplementedError
@@ -65,16 +68,8 @@ class Sink:
     def accept(self, item: TreeObject, done: TaskResult) -> None:
         """Take the result of a `put`."""
 
-    def finish(
-        self,
-        tree: Tree,
-        filled: Mapping[TreeObject, tuple[Shape, list[Box] | None]],
-        mark: str | None,
-    ) -> list[Location]:
-        """Complete the output, given each array's shape and, if not all of it, the boxes put.
-
-        Return the files that have yet to be synced.
-        """
+    def finish(self, tree: Tree, filled: Filled, mark: str | None) -> list[Location]:
+        """Complete the output, and return the files that have yet to be synced."""
         raise NotImplementedError
 
     def abandon(self) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from h5py import h5t
 
 from arraystore.engines.chunks import ChunkCoder
 from arraystore.engines.codecs import Blosc
@@ -18,7 +19,7 @@ from arraystore.formats.hdf5.writing.writer import Storage, Writer
 from arraystore.indexing import spans
 from arraystore.indexing.selection import Box, Shape, boxes, chunk_box, grid_shape, strides
 from arraystore.jobs.runtime.tasks import TaskResult
-from arraystore.jobs.sinks.base import Hints, Sink, Target, chunks_by_item
+from arraystore.jobs.sinks.base import Filled, Hints, Sink, Target, chunks_by_item
 from arraystore.model import elements
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode, TypeNode, join_path
@@ -185,7 +186,7 @@ class Hdf5Sink(Sink):
         self._made_up: list[str] = []
         self._make_members(writer, tree.root)
 
-    def _kind(self, writer: Writer, element: Element, origin: dict[str, Any]) -> Any:
+    def _kind(self, writer: Writer, element: Element, origin: dict[str, Any]) -> h5t.TypeID:
         """The type to create something with: a committed one if it had one."""
         named = origin.get("named_type")
         if named is None:
@@ -257,12 +258,7 @@ class Hdf5Sink(Sink):
             for part, values in parts:
                 writer.write_box(path, part, self._planned[item][1], values)
 
-    def finish(
-        self,
-        tree: Tree,
-        filled: Mapping[TreeObject, tuple[Shape, list[Box] | None]],
-        mark: str | None,
-    ) -> list[Location]:
+    def finish(self, tree: Tree, filled: Filled, mark: str | None) -> list[Location]:
         writer = self._writer
         assert writer is not None
         for item in tree.objects:

@@ -1,16 +1,15 @@
 """Output into a plain `.npy` file. The header is written last, so a partial file never loads."""
 
 import math
-from collections.abc import Mapping
 
 import numpy as np
 
 from arraystore.errors import UsageError, warn
 from arraystore.formats import npy
 from arraystore.formats.zarr.arrays.blueprint import put_rows
-from arraystore.indexing.selection import Box, Shape
+from arraystore.indexing.selection import Box
 from arraystore.jobs.runtime.tasks import TaskResult
-from arraystore.jobs.sinks.base import Hints, Sink, Target
+from arraystore.jobs.sinks.base import Filled, Hints, Sink, Target
 from arraystore.model import dtypes
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.tree import Tree, TreeObject
@@ -60,12 +59,7 @@ class NpySink(Sink):
     def start(self, tree: Tree, path: Location) -> None:
         self._target.path = path
 
-    def finish(
-        self,
-        tree: Tree,
-        filled: Mapping[TreeObject, tuple[Shape, list[Box] | None]],
-        mark: str | None,
-    ) -> list[Location]:
+    def finish(self, tree: Tree, filled: Filled, mark: str | None) -> list[Location]:
         target, (shape, _) = self._target, filled[tree.arrays[0]]
         file = target.path.open("a")
         file.truncate(target.offset + math.prod(shape) * target.dtype.itemsize)

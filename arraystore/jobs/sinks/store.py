@@ -1,30 +1,32 @@
 """Output into a store. Nothing has metadata, and so nothing opens, until all data is there."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from arraystore.conventions import netcdf
-from arraystore.errors import warn
 from arraystore.formats import chunking
 from arraystore.formats.chunking import Chunks
 from arraystore.formats.zarr import attributes, documents, names
 from arraystore.formats.zarr.arrays.blueprint import Blueprint, axis_names
 from arraystore.formats.zarr.group import group_document, write_group
+from arraystore.formats.zarr.metadata import Json
 from arraystore.indexing import blocks, spans
 from arraystore.indexing.selection import Box, Shape, chunk_box, grid_shape, run_shape
 from arraystore.jobs.publish.manifest import Manifest
 from arraystore.jobs.runtime.tasks import TaskResult
-from arraystore.jobs.sinks.base import Hints, Sink, Target, chunks_by_item
+from arraystore.jobs.sinks.base import Filled, Hints, Sink, Target, chunks_by_item
 from arraystore.model import dtypes
-from arraystore.model.nodes import ArrayNode, ExternalLink, SoftLink, TypeNode
-from arraystore.sources.joining.report import some
+from arraystore.model.attributes import Attribute
+from arraystore.model.nodes import ExternalLink, SoftLink, TypeNode
 from arraystore.sources.tree import Tree, TreeObject
-from arraystore.sources.xarray import trees
+from arraystore.sources.xarray.directories import (
+    directories_of,
+    owned_by,
+    warn_of_renamed_variables,
+)
 from arraystore.storage.backends import NOWHERE
 from arraystore.storage.file import as_bytes
 from arraystore.storage.location import Location
@@ -65,7 +67,12 @@ class StoreTarget(Target):
         return self.unit, self.blueprint.chunks, self.blueprint.codec
 
     def finish(
-        self, shape: Shape, put: list[Box] | None, names: list[str], attrs: Any, binary: bool
+        self,
+        shape: Shape,
+        put: list[Box] | None,
+        names: list[str],
+        attrs: Mapping[str, Attribute],
+        binary: bool,
     ) -> list[Location]:
         written = [[0, count]] if (count := self.file_count(shape) - 1) else []
         if self.occupied is not None:
@@ -98,7 +105,7 @@ class StoreSink(Sink):
 
     def check(self, tree: Tree) -> None:
         self._chosen = chunks_by_item(self._chunks, tree)
-        _warn_of_renamed_variables(tree)
+        warn_of_renamed_variables(tree)
 
     def target(self, item: TreeObject, hints: Hints) -> Target:
         node, usual = item.array, Layout(self._format, self._chosen.get(item), self._compression)
@@ -142,8 +149,8 @@ class StoreSink(Sink):
             directory.make_directories()
             if item in self._targets:
                 self._targets[item].directory = directory
-            owned = _owned(item)
-            for name, inner in _directories(owned).items():
+            owned = owned_by(item)
+            for name, inner in directories_of(owned).items():
                 if inner != name:
                     self._renamed.setdefault(item, {})[name] = inner
                 self._directories[owned[name]] = directory / inner
@@ -153,15 +160,10 @@ class StoreSink(Sink):
         if done.note:
             self._binary.add(item)
 
-    def finish(
-        self,
-        tree: Tree,
-        filled: Mapping[TreeObject, tuple[Shape, list[Box] | None]],
-        mark: str | None,
-    ) -> list[Location]:
+    def finish(self, tree: Tree, filled: Filled, mark: str | None) -> list[Location]:
         paths = []
         for item in reversed(tree.objects):  # the root last
-            own: dict[str, Any] = {"hdf5": dict(item.origin)} if item.origin else {}
+            own: Json = {"hdf5": dict(item.origin)} if item.origin else {}
             if "user_block" in item.origin:
                 own["hdf5"]["user_block"] = documents.keep_blob(
                     item.origin["user_block"], self._directories[item]
@@ -185,7 +187,7 @@ class StoreSink(Sink):
                 paths += self._finish_group(item, own)
         return paths
 
-    def _finish_group(self, item: TreeObject, own: dict[str, Any]) -> list[Location]:
+    def _finish_group(self, item: TreeObject, own: Json) -> list[Location]:
         directory, paths = self._directories[item], []
         links = {name: _link(m) for name, m in item.members.items() if not item.owns(name)}
         renamed = self._renamed.get(item)
@@ -204,42 +206,6 @@ def _link(member: TreeObject | SoftLink | ExternalLink) -> dict[str, str]:
     if isinstance(member, ExternalLink):
         return member._asdict()
     return {"hard" if isinstance(member, TreeObject) else "soft": member.path}
-
-
-def _owned(group: TreeObject) -> dict[str, TreeObject]:
-    return {n: m for n, m in group.members.items() if isinstance(m, TreeObject) and group.owns(n)}
-
-
-def _warn_of_renamed_variables(tree: Tree) -> None:
-    """xarray knows a variable by its directory, which cannot always have the variable's name."""
-    renamed = [
-        f"{owned[name].path[1:]!r} as {inner!r}"
-        for owned in map(_owned, tree.objects)
-        for name, inner in _directories(owned).items()
-        if inner.startswith("~") and "/" not in inner and trees.is_variable(owned[name])
-    ]
-    if renamed:
-        warn(
-            "some names cannot be directories on every file system, so xarray will show "
-            f"{some(renamed)}. arraystore and an export keep the names; in xarray, use rename()"
-        )
-
-
-def _directories(members: dict[str, TreeObject]) -> dict[str, str]:
-    """Where each member of a group goes, so that xarray lists the variables that netCDF would."""
-    arrays = {name: m.attributes for name, m in members.items() if isinstance(m.node, ArrayNode)}
-    bare = {name for name, found in arrays.items() if netcdf.is_bare_dimension(found)}
-    found, taken, taken_below = {}, set[str](), set[str]()
-    # Of two names that differ only in case, a coordinate keeps its own, as its dimension needs it.
-    alike = Counter(map(names.folded, members))
-    first = {n for n in arrays if alike[names.folded(n)] > 1 and trees.is_coordinate(members[n])}
-    for name in sorted(members, key=lambda name: name not in first):
-        short = name.removeprefix(netcdf.NON_COORDINATE)
-        if name in bare:
-            found[name] = f"{names.DIMENSIONS}/{names.directory_for(name, taken_below)}"
-        else:
-            found[name] = names.directory_for(short if short in bare else name, taken)
-    return found
 
 
 def _with_smaller_shards(

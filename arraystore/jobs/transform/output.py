@@ -1,7 +1,6 @@
 """What a transform's destination is, and what it inherits when it is the source itself."""
 
 from collections.abc import Hashable, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -69,7 +68,7 @@ def _stored_array(node: Node) -> Hashable:
     return base.location if isinstance(base, NpyArray) else base.identity
 
 
-def _arrays(node: Node) -> set[Any]:
+def _arrays(node: Node) -> set[Hashable]:
     return {item.node.identity for item in Tree(node).arrays}
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from arraystore.errors import UsageError
 from arraystore.indexing import blocks
@@ -179,6 +179,19 @@ def part_directory(directory: Location, number: int, field: int) -> Location:
     return directory / f"parts/{number // 1000}/{number}.{field}"
 
 
+Field = list[Any]  # One result's type as JSON, and the lengths of its other axes.
+Fields = dict[str, Field]
+
+
+class BlockNote(TypedDict):
+    """What the journal keeps of a block's results."""
+
+    length: int
+    fields: Fields
+    placed: NotRequired[bool]  # whether they are in the output already
+    item_bytes: NotRequired[dict[str, float]]
+
+
 @dataclass
 class BlockTask:
     """Calls the function on a block, and writes the result.
@@ -190,7 +203,7 @@ class BlockTask:
     func: Callable[[Any], Any]
     grid: Grid
     directory: Location
-    expected: Mapping[str, tuple[Target, Any]] | None = None  # each field's target and description
+    expected: Mapping[str, tuple[Target, Field]] | None = None
 
     def __call__(
         self, number: int, inputs: Mapping[str | None, tuple[ArrayNode, Box]]
@@ -213,7 +226,7 @@ class BlockTask:
             ]
             for path, values in result.items()
         }
-        note = {"length": length, "fields": fields}
+        note: BlockNote = {"length": length, "fields": fields}
         fits = length == grid.rows_out or number == grid.count - 1
         expected = self.expected or {}
         if expected and fits and fields == {path: spec for path, (_, spec) in expected.items()}:

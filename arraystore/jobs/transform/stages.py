@@ -18,7 +18,10 @@ from arraystore.jobs.runtime.tasks import Task, TaskResult
 from arraystore.jobs.sinks import scratch
 from arraystore.jobs.transform.output import Output
 from arraystore.jobs.transform.splitting import (
+    BlockNote,
     BlockTask,
+    Field,
+    Fields,
     Grid,
     along,
     block_cost,
@@ -81,7 +84,7 @@ class Transform:
                 )
                 self.tiles[name] = Tiles(node, needed, budget.largest_block)
                 budget.require(self.tiles[name].cost, f"cannot read {node.label}: one chunk")
-        self.notes: dict[int, dict[str, Any]] = {}
+        self.notes: dict[int, BlockNote] = {}
 
     def build(self, runner: Runner, work: Location) -> tuple[Location, list[Location]]:
         self.task = BlockTask(self.func, self.grid, work / "scratch")
@@ -171,7 +174,7 @@ class Transform:
         self.cost = min(self.budget.memory, max(self.cost, 3 * result_bytes))
         return plan
 
-    def _is_in_step(self, number: int, fields: dict[str, Any]) -> bool:
+    def _is_in_step(self, number: int, fields: Fields) -> bool:
         note = self.notes[number]
         if number == self.grid.count - 1 and not note["length"]:
             return True
@@ -179,7 +182,7 @@ class Transform:
         return fits and note["fields"] == fields == self.notes[0]["fields"]
 
     def _finish_direct(
-        self, runner: Runner, plan: Plan, fields: dict[str, Any], complete: bool
+        self, runner: Runner, plan: Plan, fields: Fields, complete: bool
     ) -> list[Location]:
         rows, last = self.grid.rows_out, self.grid.count - 1
 
@@ -202,7 +205,7 @@ class Transform:
         filled = {array.item: ((length, *array.shape[1:]), None) for array in plan.arrays}
         return plan.sink.finish(plan.tree, filled, None)
 
-    def _fields(self) -> dict[str, Any]:
+    def _fields(self) -> Fields:
         """The type and other axes of each output, on which all blocks that gave rows must agree."""
         filled = [number for number in sorted(self.notes) if self.notes[number]["length"]] or [0]
         fields = dict(self.notes[filled[0]]["fields"])
@@ -227,7 +230,7 @@ class Transform:
         shape = self._shape(others, note["length"])
         return scratch.Saved(directory, shape, dtypes.from_json(dtype))
 
-    def _joined(self, path: str, fields: dict[str, Any], placed: ArrayNode | None) -> ArrayNode:
+    def _joined(self, path: str, fields: Fields, placed: ArrayNode | None) -> ArrayNode:
         dtype, pieces = dtypes.from_json(fields[path][0]), list[ArrayNode]()
         for number, note in sorted(self.notes.items()):
             if placed is not None and note.get("placed") and note["length"]:
@@ -250,7 +253,7 @@ class Transform:
         return joined
 
 
-def _holds(wide: list[Any], narrow: list[Any]) -> bool:
+def _holds(wide: Field, narrow: Field) -> bool:
     """Whether one block's type and other axes can take another's: longer strings, or ragged rows."""
     (wide_type, wide_axes), (narrow_type, narrow_axes) = wide, narrow
     if wide == narrow:
@@ -268,7 +271,7 @@ def _holds(wide: list[Any], narrow: list[Any]) -> bool:
     )
 
 
-def shown_fields(fields: dict[str, Any]) -> str:
+def shown_fields(fields: Fields) -> str:
     return ", ".join(
         ("" if path == "/" else f"{path[1:]}: ")
         + f"{dtypes.show(dtypes.from_json(dtype))} with other axes {tuple(others)}"

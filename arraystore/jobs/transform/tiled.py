@@ -19,7 +19,7 @@ from arraystore.jobs.runtime.runner import Runner
 from arraystore.jobs.runtime.tasks import Task, TaskResult
 from arraystore.jobs.sinks import scratch
 from arraystore.jobs.transform.output import Output
-from arraystore.jobs.transform.splitting import block_cost, part_directory, read_blocks
+from arraystore.jobs.transform.splitting import Fields, block_cost, part_directory, read_blocks
 from arraystore.jobs.transform.stages import shown_fields, stage_sources
 from arraystore.jobs.transform.tiling import MUCH_WORK, Tiling
 from arraystore.model import dtypes, parts
@@ -131,7 +131,7 @@ class TiledTransform:
                     f"{describe(number)}, but to {known[at]} for a block beside it"
                 )
 
-    def _joined(self, directory: Location, path: str, fields: dict[str, Any]) -> ArrayNode:
+    def _joined(self, directory: Location, path: str, fields: Fields) -> ArrayNode:
         (dtype, others), field = fields[path], sorted(fields).index(path)
         element, nodes = dtypes.from_json(dtype), list[ArrayNode]()
         for number in range(self.tiling.count):

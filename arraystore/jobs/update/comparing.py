@@ -22,7 +22,7 @@ from arraystore.jobs.copy.transfer import run_copy
 from arraystore.jobs.planning.plan import ArrayPlan, Plan
 from arraystore.jobs.runtime.runner import Runner
 from arraystore.jobs.runtime.tasks import TaskResult
-from arraystore.jobs.sinks.base import Hints, Sink, Target
+from arraystore.jobs.sinks.base import Filled, Hints, Sink, Target
 from arraystore.jobs.update import likeness
 from arraystore.model import elements
 from arraystore.model.nodes import ArrayNode
@@ -93,12 +93,7 @@ class _Comparison(Sink):
     def accept(self, item: TreeObject, done: TaskResult) -> None:
         self.found.setdefault(item, []).append(np.array(done.note, np.int64))
 
-    def finish(
-        self,
-        tree: Tree,
-        filled: Mapping[TreeObject, tuple[Shape, list[Box] | None]],
-        mark: str | None,
-    ) -> list[Location]:
+    def finish(self, tree: Tree, filled: Filled, mark: str | None) -> list[Location]:
         return []
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from h5py import h5t
 
 from arraystore.engines.chunks import ChunkCoder
 from arraystore.errors import ArrayStoreError, warn
@@ -21,14 +22,14 @@ from arraystore.indexing.selection import Box, Shape, chunk_box, grid_shape
 from arraystore.jobs.planning.plan import Plan
 from arraystore.jobs.runtime.budget import Budget
 from arraystore.jobs.runtime.tasks import TaskResult
-from arraystore.jobs.sinks.base import Hints, Target
+from arraystore.jobs.sinks.base import Filled, Hints, Target
 from arraystore.jobs.sinks.hdf5 import Hdf5Sink, Hdf5Target
 from arraystore.jobs.update.attributes import Changes
 from arraystore.jobs.update.comparing import cell_of, ordinals_of
 from arraystore.jobs.update.matching import Match, Placement
 from arraystore.jobs.update.referrers import Referrers
 from arraystore.model import dtypes
-from arraystore.model.references import UNNAMED
+from arraystore.model.references import UNNAMED, Reference
 from arraystore.sources.tree import Tree, TreeObject
 from arraystore.storage.location import Location
 
@@ -157,20 +158,15 @@ class UpdateSink(Hdf5Sink):
             editor.unlink(path)
         editor.link(path, self._made[member] if isinstance(member, TreeObject) else member)
 
-    def _early(self, writer: Writer, reference: Any) -> Any:
+    def _early(self, writer: Writer, reference: Reference) -> Reference:
         return super()._early(writer, reference) if reference.path in self._items else reference
 
-    def _kind(self, writer: Writer, element: Element, origin: dict[str, Any]) -> Any:
+    def _kind(self, writer: Writer, element: Element, origin: dict[str, Any]) -> h5t.TypeID:
         named = origin.get("named_type")
         old = named and named not in self._items and self._editor.committed_type(named, element)
         return old or super()._kind(writer, element, origin)
 
-    def finish(
-        self,
-        tree: Tree,
-        filled: Mapping[TreeObject, tuple[Shape, list[Box] | None]],
-        mark: str | None,
-    ) -> list[Location]:
+    def finish(self, tree: Tree, filled: Filled, mark: str | None) -> list[Location]:
         editor, referrers = self._editor, self._referrers
         for item in self._items.values():
             self._write_attributes(editor, self._made[item], item.attributes)

@@ -39,14 +39,14 @@ class Storage:
     filters: list[filters.Filter]
 
 
-def _space(shape: Shape | None, maxshape: Sequence[int | None] | None = None) -> Any:
+def _space(shape: Shape | None, maxshape: Sequence[int | None] | None = None) -> h5s.SpaceID:
     if not shape:
         return h5s.create(h5s.NULL if shape is None else h5s.SCALAR)
     limits = maxshape and tuple(h5s.UNLIMITED if n is None else n for n in maxshape)
     return h5s.create_simple(shape, limits)
 
 
-def _tracking(creation: Any, origin: dict[str, Any]) -> Any:
+def _tracking(creation: h5p.PropOCID, origin: dict[str, Any]) -> h5p.PropOCID:
     creation.set_obj_track_times(False)
     if origin.get("ordered_attributes"):
         creation.set_attr_creation_order(_TRACKED)
@@ -86,8 +86,8 @@ class Writer:
     def _begin(self, path: Location, identifier: h5f.FileID) -> None:
         self.path, self.id, self._unsent = path, identifier, 0
         self._prefix = os.urandom(16).hex()
-        self._types: dict[Any, Any] = {}
-        self._dataset: tuple[str, Any] | None = None
+        self._types: dict[str, h5t.TypeID] = {}
+        self._dataset: tuple[str, library.ObjectID] | None = None
 
     @contextmanager
     def writing(self, what: str) -> Iterator[None]:
@@ -114,18 +114,18 @@ class Writer:
     def _name(self, path: str) -> bytes:
         return library.encoded(path.replace(UNNAMED, self._prefix))
 
-    def _naming(self, path: str) -> tuple[bytes, Any]:
+    def _naming(self, path: str) -> tuple[bytes, h5p.PropLCID]:
         options = h5p.create(h5p.LINK_CREATE)
         is_ascii = path.rpartition("/")[2].isascii()
         options.set_char_encoding(h5t.CSET_ASCII if is_ascii else h5t.CSET_UTF8)
         return self._name(path), options
 
-    def _open(self, path: str) -> Any:
+    def _open(self, path: str) -> library.ObjectID:
         if self._dataset is None or self._dataset[0] != path:
             self._dataset = path, h5o.open(self.id, self._name(path))
         return self._dataset[1]
 
-    def named_type(self, key: Any, element: Element, origin: dict[str, Any]) -> Any:
+    def named_type(self, key: str, element: Element, origin: dict[str, Any]) -> h5t.TypeID:
         """A committed type, made on first use. It may be linked later, to keep creation order."""
         if key not in self._types:
             kind = self._types[key] = element.kind.copy()
@@ -133,7 +133,7 @@ class Writer:
             library.call("H5Tcommit_anon", self.id, kind, creation, library.DEFAULT)
         return self._types[key]
 
-    def link(self, path: str, target: Any) -> None:
+    def link(self, path: str, target: h5t.TypeID | str | SoftLink | ExternalLink) -> None:
         """Link to a committed type, to the path of an object, or as a soft or external link."""
         name, options = self._naming(path)
         root = h5g.open(self.id, b"/")
@@ -155,7 +155,7 @@ class Writer:
         path: str,
         shape: Shape | None,
         element: Element,
-        kind: Any,
+        kind: h5t.TypeID,
         storage: Storage,
         fill: np.ndarray,
         declared: np.ndarray | None,
@@ -187,14 +187,14 @@ class Writer:
             return ChunkCoder(storage.chunks + element.type_shape, fill, chain)
         return None
 
-    def _write_fill(self, creation: Any, element: Element, fill: np.ndarray) -> None:
-        def transfer(memory: Any, image: np.ndarray) -> None:
+    def _write_fill(self, creation: h5p.PropDCID, element: Element, fill: np.ndarray) -> None:
+        def transfer(memory: h5t.TypeID, image: np.ndarray) -> None:
             library.call("H5Pset_fill_value", creation, memory, image)
 
         values.write(transfer, element.kind, element.element, fill, self._raw_reference)
 
     def attribute(
-        self, path: str, name: str, attribute: Attribute, element: Element, kind: Any
+        self, path: str, name: str, attribute: Attribute, element: Element, kind: h5t.TypeID
     ) -> None:
         found = attribute.values
         space = _space(None if found is None else element.extent(found.shape))
@@ -238,7 +238,7 @@ class Writer:
         if shape:
             space.select_hyperslab(tuple(s.start for s in box[: dataset.rank]), shape)
 
-        def transfer(memory: Any, image: np.ndarray) -> None:
+        def transfer(memory: h5t.TypeID, image: np.ndarray) -> None:
             if element.dtype.hasobject:
                 library.call(
                     "H5Dwrite", dataset, memory, _space(shape), space, library.DEFAULT, image

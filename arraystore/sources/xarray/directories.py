@@ -1,0 +1,47 @@
+"""Where the members of a group go in a store, so that xarray lists them as netCDF would."""
+
+from collections import Counter
+
+from arraystore.conventions import netcdf
+from arraystore.errors import warn
+from arraystore.formats.zarr import names
+from arraystore.model.nodes import ArrayNode
+from arraystore.sources.joining.report import some
+from arraystore.sources.tree import Tree, TreeObject
+from arraystore.sources.xarray import trees
+
+
+def owned_by(group: TreeObject) -> dict[str, TreeObject]:
+    return {n: m for n, m in group.members.items() if isinstance(m, TreeObject) and group.owns(n)}
+
+
+def warn_of_renamed_variables(tree: Tree) -> None:
+    """xarray knows a variable by its directory, which cannot always have the variable's name."""
+    renamed = [
+        f"{owned[name].path[1:]!r} as {inner!r}"
+        for owned in map(owned_by, tree.objects)
+        for name, inner in directories_of(owned).items()
+        if inner.startswith("~") and "/" not in inner and trees.is_variable(owned[name])
+    ]
+    if renamed:
+        warn(
+            "some names cannot be directories on every file system, so xarray will show "
+            f"{some(renamed)}. arraystore and an export keep the names; in xarray, use rename()"
+        )
+
+
+def directories_of(members: dict[str, TreeObject]) -> dict[str, str]:
+    """The directory of each member of a group, by its name."""
+    arrays = {name: m.attributes for name, m in members.items() if isinstance(m.node, ArrayNode)}
+    bare = {name for name, found in arrays.items() if netcdf.is_bare_dimension(found)}
+    found, taken, taken_below = {}, set[str](), set[str]()
+    # Of two names that differ only in case, a coordinate keeps its own, as its dimension needs it.
+    alike = Counter(map(names.folded, members))
+    first = {n for n in arrays if alike[names.folded(n)] > 1 and trees.is_coordinate(members[n])}
+    for name in sorted(members, key=lambda name: name not in first):
+        short = name.removeprefix(netcdf.NON_COORDINATE)
+        if name in bare:
+            found[name] = f"{names.DIMENSIONS}/{names.directory_for(name, taken_below)}"
+        else:
+            found[name] = names.directory_for(short if short in bare else name, taken)
+    return found
