@@ -10,7 +10,7 @@ from typing import cast
 from arraystore.errors import UnsupportedError, UsageError, naming
 from arraystore.formats import chunking, detect
 from arraystore.formats.chunking import Chunks
-from arraystore.formats.zarr import documents
+from arraystore.formats.zarr import documents, editing
 from arraystore.formats.zarr.arrays.array import ZarrArray
 from arraystore.formats.zarr.arrays.blueprint import Blueprint
 from arraystore.formats.zarr.group import ZarrGroup
@@ -259,8 +259,4 @@ def _link(group: ZarrGroup, placement: Placement, match: Match) -> None:
         link = {"hard": match.root.find(member.path).name}
     else:
         link = member._asdict() if isinstance(member, ExternalLink) else {"soft": member.path}
-    with group.document.edit() as document:
-        own = ensure_private(document)
-        own.setdefault("links", {})[placement.name] = link
-        if "members" in own:
-            own["members"].append(placement.name)
+    editing.add_link(group, placement.name, link)
