@@ -1,0 +1,80 @@
+"""Names and links of h5py's groups, looked at without crossing into other files."""
+
+import os
+from typing import Any
+
+from h5py import h5, h5l, h5p
+
+from arraystore.errors import UsageError
+from arraystore.h5py.objects import no_low_level
+from arraystore.h5py.sessions.session import Name, Options, Real
+from arraystore.model.nodes import MOST_LINKS_IN_A_ROW
+
+_PREFIXES = ("efile_prefix", "virtual_prefix")
+
+
+def _decoded(name: bytes) -> Name:
+    try:
+        return name.decode()
+    except UnicodeDecodeError:
+        return name
+
+
+def names(group: Real) -> list[Any]:
+    """The members in h5py's order, in one pass. Its own iterator starts anew for each name."""
+    found: list[bytes] = []
+    tracked = group.id.get_create_plist().get_link_creation_order() & h5p.CRT_ORDER_TRACKED
+    index = h5.INDEX_CRT_ORDER if tracked else h5.INDEX_NAME
+    group.id.links.iterate(found.append, idx_type=index, order=h5.ITER_INC)
+    return list(map(_decoded, found))
+
+
+def first_external(group: Real, path: bytes, last: bool) -> tuple[str, bytes] | None:
+    """The file of the first external link on a path, and the path to go on with there.
+
+    The path's final name counts only with `last`. A path that leads nowhere gives None.
+    """
+    links, done = group.id.links, b"/" if path.startswith(b"/") else b""
+    rest = [name for name in path.split(b"/") if name not in (b"", b".")]
+    jumps = 0
+    while len(rest) > (not last) and jumps <= MOST_LINKS_IN_A_ROW:
+        here = done + rest.pop(0)
+        try:
+            kind = links.get_info(here).type
+        except (KeyError, RuntimeError, ValueError):
+            return None
+        if kind == h5l.TYPE_EXTERNAL:
+            filename, inner = links.get_val(here)
+            return os.fsdecode(filename), b"/".join([inner, *rest])
+        if kind == h5l.TYPE_SOFT:
+            target = links.get_val(here)
+            rest = [name for name in target.split(b"/") if name not in (b"", b".")] + rest
+            done, jumps = b"/" if target.startswith(b"/") else done, jumps + 1
+        else:
+            done = here + b"/"
+    return None
+
+
+def options_for(own_mode: str, mode: str | None, locking: Any, swmr: bool | None) -> Options:
+    """How to open the files that links lead to, from the arguments of `Group.get`."""
+    if mode not in (None, "r", "r+"):
+        raise RuntimeError(f"Unsupported link access mode: {mode}")
+    if own_mode == "r" and mode == "r+":
+        raise UsageError("a file that is only read cannot open its external links for writing")
+    return {
+        name: value for name, value in (("locking", locking), ("swmr", swmr)) if value is not None
+    }
+
+
+def access_options(arguments: Options) -> Options | None:
+    """Those of a dataset's arguments that must be given again each time that it is opened."""
+    if arguments.get("dapl") is not None:
+        raise no_low_level("dapl")
+    names = (*_PREFIXES, "rdcc_nbytes", "rdcc_nslots", "rdcc_w0")
+    given = {name: arguments[name] for name in names if arguments.get(name) is not None}
+    return given | {name: os.fsencode(given[name]) for name in _PREFIXES if name in given} or None
+
+
+def seeks_files(access: Options | None) -> bool:
+    """Whether a dataset was told where to seek its external or its virtual data."""
+    return access is not None and not access.keys().isdisjoint(_PREFIXES)

@@ -1,0 +1,237 @@
+"""Keep a store and its skeleton alike. The skeleton is an HDF5 file with all but the elements.
+
+h5py makes each change on the skeleton, by its own rules, and the change is then repeated on the
+store. Arrays of references have their elements in the skeleton too, where they are addresses.
+"""
+
+import posixpath
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+
+import h5py
+from h5py import h5g, h5l
+
+from arraystore.errors import NoSuchMemberError, UnsupportedError
+from arraystore.formats import chunking
+from arraystore.formats.hdf5 import library
+from arraystore.formats.hdf5.group import borrow
+from arraystore.formats.zarr import editing
+from arraystore.formats.zarr.arrays.array import ZarrArray
+from arraystore.formats.zarr.arrays.blueprint import Blueprint
+from arraystore.formats.zarr.group import ZarrGroup, open_node
+from arraystore.h5py.sessions.session import Name, Real, raw, text
+from arraystore.indexing import blocks
+from arraystore.indexing.selection import Box, Selection, Shape
+from arraystore.jobs.publish import destination
+from arraystore.jobs.sinks.base import Hints
+from arraystore.jobs.sinks.hdf5 import Hdf5Sink
+from arraystore.model import dtypes, sizes
+from arraystore.model.nodes import ArrayNode, Node, TypeNode, join_path, split_path
+from arraystore.sources.tree import Tree
+from arraystore.storage.file import as_bytes
+from arraystore.storage.location import Location
+
+_LARGEST_MAPPED = 1 << 41
+_ITEM_BYTES = 256  # what a variable-length element is taken to weigh
+
+
+def make_skeleton(root: Node, path: Location) -> None:
+    tree, sink = Tree(root), Hdf5Sink(None, None)
+    tree.refuse_unreadable(root.label)
+    sink.check(tree)
+    for item in tree.arrays:
+        if "type" not in item.origin and (shape := item.array.shape) and 0 not in shape[1:]:
+            # Every array of a store can grow, which in HDF5 takes chunks.
+            chunks = item.array.chunks or chunking.chunks_for(
+                "blocks", shape, item.array.dtype.itemsize
+            )
+            item.origin = item.origin | {"chunks": chunks, "maxshape": [None, *shape[1:]]}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they are about filters, and no element meets those here
+        hints = Hints(_ITEM_BYTES, blocks.USUAL_BLOCK)
+        targets = {item: sink.target(item, hints) for item in tree.arrays}
+    try:
+        sink.start(tree, path)
+        for item, target in targets.items():
+            node = item.array
+            for box in stored_boxes(node, target.unit) if dtypes.has_references(node.dtype) else ():
+                values = tree.relocated(node, node.read_box(box), node.dtype)
+                sink.accept(item, target.put(box, values))
+        sink.finish(tree, {}, None)
+    except BaseException:
+        sink.abandon()
+        raise
+
+
+def stored_boxes(node: ArrayNode, unit: Shape | None = None) -> Iterator[Box]:
+    """Boxes of a few MiB that cover all that has been written of an array."""
+    shape, itemsize = node.shape, sizes.item_memory(node.dtype, node.dtype.itemsize)
+    least = unit or node.chunks or (1,) * len(shape)
+    block = blocks.grown(least, shape, itemsize, blocks.USUAL_BLOCK)
+    return blocks.each_box(shape, block, blocks.occupied(shape, block, node.stored()))
+
+
+def _blueprint(node: ArrayNode, shape: Shape, chunks: Shape | None, codec: str) -> Blueprint:
+    return chunking.blueprint_for(
+        shape,
+        node.dtype,
+        node.fill,
+        format="zarr" if chunks else "memmap",
+        chunks=chunks,
+        compression=codec if chunks else None,
+        itemsize=_ITEM_BYTES if node.dtype.hasobject else None,
+    )
+
+
+def _copy(source: ArrayNode, dest: Node) -> None:
+    """Copy the elements that two arrays both have room for."""
+    assert isinstance(dest, ZarrArray)
+    for whole in stored_boxes(source):
+        box = tuple(
+            slice(s.start, min(s.stop, n), 1) for s, n in zip(whole, dest.shape, strict=True)
+        )
+        if all(s.start < s.stop for s in box):
+            dest.write(Selection.of_box(box), source.read_box(box))
+
+
+def _rebuild(old: ZarrArray, blueprint: Blueprint) -> None:
+    """Replace an array in one step by one of another shape, with its elements and attributes."""
+    with old.location.claim() as claimed:
+        claimed.adopt(None)
+        (built := claimed.work / "out").make_directories()
+        blueprint.create(built, posixpath.basename(old.name))
+        new = open_node(old.document.store, built, old.name, old.root())
+        assert isinstance(new, ZarrArray)
+        _copy(old, new)
+        new.change_attributes(dict(old.attributes()))
+        with new.document.edit() as edited:
+            edited["dimension_names"] = old.document.current().get("dimension_names")
+        built.sync([built, *built.walk(built)])
+        destination.publish(claimed, built, True)
+
+
+class Mirror:
+    """Repeats on a store what has been done to its skeleton. Paths are absolute."""
+
+    def __init__(self, root: ZarrGroup, skeleton: h5py.File) -> None:
+        self._root, self._skeleton = root, skeleton
+
+    def _parent(self, path: str) -> tuple[ZarrGroup, str]:
+        *above, name = split_path(path)
+        group = self._root.find("/".join(above))
+        assert isinstance(group, ZarrGroup)
+        return group, name
+
+    def first_missing(self, path: str) -> str | None:
+        """The start of a path, up to the first name that the store lacks."""
+        names = split_path(path)
+        for count in range(1, len(names) + 1):
+            start = "/" + "/".join(names[:count])
+            try:
+                group, name = self._parent(start)
+            except (NoSuchMemberError, AssertionError):
+                return None  # h5py will refuse the path
+            if group.entry(name) is None:
+                return start
+        return None
+
+    def add(self, path: str) -> None:
+        """Add a link of the skeleton to the store, with everything new that it leads to."""
+        self._add(self._skeleton_node(), path)
+
+    def _skeleton_node(self) -> Node:
+        return borrow(self._skeleton, follow_external=False)
+
+    def _add(self, top: Node, path: str) -> None:
+        group, name = self._parent(path)
+        link = self._skeleton.get(library.encoded(path), getlink=True)
+        if isinstance(link, h5py.SoftLink):
+            editing.add_link(group, name, {"soft": link.path})
+        elif isinstance(link, h5py.ExternalLink):
+            editing.add_link(group, name, {"file": link.filename, "path": text(link.path)})
+        elif known := self._stored_elsewhere(real := self._skeleton[library.encoded(path)]):
+            editing.add_link(group, name, {"hard": known.name})
+        else:
+            source = top.find(path)  # type: ignore[attr-defined]
+            made = self._make(group, name, source, real)
+            if attributes := dict(source.attributes()):
+                made.change_attributes(attributes)
+            for member in real if isinstance(real, h5py.Group) else ():
+                self._add(top, join_path(path, text(member)))
+
+    def _stored_elsewhere(self, real: Real) -> Node | None:
+        """The store's node for an object that has other hard links."""
+        if h5g.get_objinfo(real.id).nlink < 2 and real != self._skeleton:
+            return None
+        address = library.address(real.id)
+
+        def stored(name: bytes, link: Real) -> Node | None:
+            if link.type == h5l.TYPE_HARD and link.u == address:
+                with suppress(NoSuchMemberError):
+                    return self._root.find(text(name))
+            return None
+
+        is_root = real == self._skeleton
+        return self._root if is_root else self._skeleton.id.links.visit(stored, info=True)
+
+    def _make(self, group: ZarrGroup, name: str, source: Node, real: Real) -> Node:
+        if not isinstance(source, ArrayNode):
+            made, origin = group.add(name), source.origin()
+            kind = {"dtype": dtypes.to_json(source.dtype)} if isinstance(source, TypeNode) else {}
+            if origin or kind:
+                editing.record(made, {"hdf5": origin} | kind)
+            return group.find(name)
+        if real.is_virtual or real.external:
+            raise UnsupportedError(
+                "a store holds its own elements, so it cannot have virtual datasets or external "
+                "storage; use an HDF5 file, or arraystore.concat"
+            )
+        origin = source.origin()
+        # Without filters an array is mapped, unless its fill value would have to be written out.
+        mapped = not origin.get("filters") and not source.dtype.hasobject
+        mapped = mapped and source.nbytes < _LARGEST_MAPPED and not as_bytes(source.fill).any()
+        codec = "zstd" if origin.get("filters") else "none"
+        blueprint = _blueprint(source, source.shape, None if mapped else source.chunks, codec)
+        blueprint.extra = {"hdf5": origin} | ({"null": True} if source.null else {})
+        blueprint.check()
+        made = group.add(name, blueprint)
+        if real.id.get_storage_size():
+            _copy(source, made)
+        return made
+
+    def remove(self, path: str) -> None:
+        group, name = self._parent(path)
+        group.remove(name)
+        editing.forget_moves(self._root)
+
+    def move(self, path: str, new_path: str) -> None:
+        """Move a member. h5py has made the groups on the way to its new name."""
+        while missing := self.first_missing(posixpath.dirname(new_path.rstrip("/"))):
+            group, name = self._parent(missing)
+            group.add(name)
+        editing.move(*self._parent(path), *self._parent(new_path))
+
+    def copy_attributes(self, real: Real, names: tuple[Name, ...]) -> None:
+        found = borrow(real, follow_external=False).attributes()
+        changes = {name: found.get(name) for name in map(text, map(raw, names))}
+        self._root.find(text(real.name)).change_attributes(changes)
+
+    def copy_elements(self, real: Real, box: Box) -> None:
+        source, dest = borrow(real, follow_external=False), self._root.find(text(real.name))
+        assert isinstance(source, ArrayNode) and isinstance(dest, ZarrArray)
+        box += tuple(slice(0, n, 1) for n in real.dtype.shape)
+        dest.write(Selection.of_box(box), source.read_box(box))
+
+    def resize(self, real: Real) -> None:
+        node, shape = self._root.find(text(real.name)), real.shape + real.dtype.shape
+        assert isinstance(node, ZarrArray)
+        if shape[1:] == node.shape[1:]:
+            node.resize(shape[0])
+            return
+        origin = {key: value for key, value in node.origin().items() if key != "allocated"}
+        compressed = origin.get("filters") or "type" not in origin
+        blueprint = _blueprint(node, shape, node.chunks, "zstd" if compressed else "none")
+        blueprint.extra = {"hdf5": origin}
+        blueprint.check()
+        _rebuild(node, blueprint)
