@@ -1,286 +1,30 @@
-"""An array in a Zarr hierarchy: picks the engine, and follows other processes' changes."""
+"""An array in a Zarr hierarchy: what it tells jobs and `info`, on top of reading and writing."""
 
 import math
 import re
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from arraystore.conventions import xarray
-from arraystore.engines.chunked import Chunked
 from arraystore.engines.codecs import Codec
-from arraystore.engines.mapped import Region
 from arraystore.errors import (
     DamagedError,
-    NoSuchFileError,
-    UnsupportedError,
-    UsageError,
-    interpreting,
 )
-from arraystore.formats import npy
 from arraystore.formats.zarr import documents
-from arraystore.formats.zarr.arrays import datatypes, layout, memmap, sharded
-from arraystore.formats.zarr.arrays.fallback import Fallback
-from arraystore.formats.zarr.arrays.layout import Layout
-from arraystore.formats.zarr.arrays.shards import Shards
-from arraystore.formats.zarr.documents import Document, Json
-from arraystore.formats.zarr.node import StoredNode
+from arraystore.formats.zarr.arrays import memmap, sharded
+from arraystore.formats.zarr.arrays.writing import ArrayWriter
 from arraystore.indexing import spans
-from arraystore.indexing.keys import checked_index, checked_indices
-from arraystore.indexing.selection import Selection, Shape, box_shape, boxes, whole_box
-from arraystore.model import dtypes, elements
+from arraystore.indexing.selection import Shape
 from arraystore.model.attributes import Attribute
-from arraystore.model.nodes import ArrayNode, GroupNode
-from arraystore.model.runs import Runs
-from arraystore.storage.cache import Cache
 from arraystore.storage.file import as_bytes
 from arraystore.storage.location import Location
 
 _NOT_CONTENT = re.compile(r"/\.(lock[^/]*|[^/]*\.tmp)$")
-# Less than any other Zarr writer takes to open an array and resize it.
-_RECHECK_SECONDS = 0.00025
 
 
-class _Version:
-    """One version of the metadata, with the files that were opened under it."""
-
-    def __init__(self, document: Document, metadata: Json) -> None:
-        self.metadata, self.open, self.recheck_at = metadata, Cache(), 0.0
-        with interpreting(document.path):
-            self.layout = layout.parse(metadata)
-            self.mappable = self.layout is not None and memmap.claims_mapping(self.layout)
-        if self.layout is None:
-            self.fallback = Fallback(document)
-            self.shape, self.dtype = self.fallback.shape, self.fallback.dtype
-        else:
-            self.shards = Shards(document, self.layout, self.open)
-            self.engine = Chunked(self.layout.shape, self.layout.coder, self.shards)
-            self.shape, self.dtype = self.layout.shape, self.layout.dtype
-
-
-class ZarrArray(StoredNode, ArrayNode):
-    def __init__(self, document: Document, name: str, top: GroupNode | None) -> None:
-        super().__init__(document, name, top)
-        self._version: _Version | None = None
-        version = self._current()
-        self.dtype = version.dtype
-        self.null = bool(documents.private(version.metadata).get("null"))
-        self.route = "mapped" if document.store.use_map else "pread"
-        self.uses_fallback = version.layout is None  # whether zarr-python reads it for us
-        if version.layout is None:
-            self.chunks, self.route = version.fallback.chunks, "zarr-python"
-        elif not version.mappable:
-            self.chunks, self.route = version.layout.coder.shape, "chunked"
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_version": None}
-
-    def _current(self) -> _Version:
-        metadata, version = self.document.current(), self._version
-        if version is None or version.metadata is not metadata:
-            version = self._version = _Version(self.document, metadata)
-        return version
-
-    def _open_region(self, version: _Version, writing: bool = False) -> Region | None:
-        """The rows of a memmap array, or None if the chunked engine has to read them."""
-        if not version.mappable:
-            return None
-        region: Region | None = version.open.get("rows+" if writing else "rows")
-        if region is not None and region.file.detached():
-            region = version.open.get("rows+")  # A file that is open for writing is the live one.
-        # A mapping shows every write to its file, so only the file's size and name can fail it.
-        if region is not None and region.file.reaches(region.end):
-            return region
-        assert version.layout is not None
-        store = self.document.store
-        try:
-            file = store.open(version.shards.path(0), writing)
-        except NoSuchFileError:
-            return None  # the chunked engine says what that means
-        self.document.confirm()
-        region = memmap.region_of(file, version.layout, store.use_map)
-        return region and version.open.keep("rows+" if writing else "rows", region)
-
-    def region(self) -> Region | None:
-        """The rows of a memmap array, found to be current by one `fstat` of the data file.
-
-        Each of our own changes of length or of elements moves that file's times. Other Zarr writers
-        may replace only the metadata, so that is looked at too, every `_RECHECK_SECONDS`.
-        """
-        version = self._version
-        if version is not None:
-            if not version.mappable and self.chunks is not None:
-                return None
-            if (known := version.open.get("settled")) is not None:
-                region, unchanged = known
-                if unchanged():
-                    if (now := time.monotonic()) < version.recheck_at:
-                        return region
-                    if self._current() is version and not region.file.detached():
-                        version.recheck_at = now + _RECHECK_SECONDS
-                        return region
-        return self._find_region()
-
-    def _find_region(self) -> Region | None:
-        """The rows, which are kept for `region` once any change must move their file's times."""
-        version = self._current()
-        version.open.pop("settled", None)
-        region = self._open_region(version)
-        unchanged = region and region.file.watch()
-        if unchanged and self._current() is version and self._open_region(version) is region:
-            version.open.keep("settled", (region, unchanged))
-        return region
-
-    @property
-    def shape(self) -> Shape:
-        return self._current().shape
-
-    @property
-    def fill(self) -> np.ndarray:
-        version = self._current()
-        return (
-            version.fallback.fill
-            if version.layout is None
-            else self._unpack(version.layout.coder.fill)
-        )
-
-    def _unpack(self, packed: np.ndarray) -> np.ndarray:
-        try:
-            return elements.unpack(packed, self.dtype)
-        except ValueError as error:
-            raise DamagedError(f"an element of {self.location} is damaged: {error}") from None
-
-    def read(self, selection: Selection) -> np.ndarray:
-        version = self._current()
-        if region := self._open_region(version):
-            return region.read(selection)
-        if version.layout is None:
-            return version.fallback.read(selection)
-        try:
-            return self._unpack(version.engine.read(selection))
-        except MemoryError:
-            chunk = version.layout.coder
-            if not chunk.ragged and chunk.count <= math.prod(selection.shape):
-                raise  # it is the selection that is too large
-            raise UnsupportedError(
-                f"too little memory to decode the chunks of shape {chunk.shape} that "
-                f"{self.document.path} declares"
-            ) from None
-
-    def row(self, index: int) -> np.ndarray:
-        version = self._current()
-        if version.layout is not None and not version.mappable and 0 not in version.shape:
-            found = version.engine.row(checked_index(index, version.shape[0]))
-            if found is not None:
-                return self._unpack(found)
-        return super().row(index)
-
-    def take_runs(self, rows: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Runs:
-        version, size = self._current(), dtypes.base_of(self.dtype).itemsize
-        if version.layout is not None:
-            rows = checked_indices(rows, version.shape[0])
-            if found := version.engine.byte_runs(rows, starts * size, stops * size):
-                lengths, odd_bytes = np.divmod(found[1], size)
-                if not odd_bytes.any():
-                    return Runs(found[0], lengths)
-        return super().take_runs(rows, starts, stops)
-
-    def _writable_region(self) -> tuple[_Version, Region | None]:
-        """The current version, after repairing what a killed change of length left behind."""
-        version = self._current()
-        first_write = "rows+" not in version.open
-        region = self._open_region(version, writing=True)
-        if region and version.layout and first_write and not memmap.is_tidy(region, version.layout):
-            with self._resizing() as (version, plan, region):
-                if region and not memmap.is_tidy(region, plan):
-                    memmap.set_length(self.document, region, plan, plan.shape[0])
-        return version, region
-
-    def write(self, selection: Selection, block: np.ndarray) -> None:
-        version, region = self._writable_region()
-        if region:
-            region.write(selection, block)
-        elif version.layout is None:
-            version.fallback.write(selection, block)
-        else:
-            shards = self._write_chunks(version, version.layout, selection, block)
-            sharded.record_written(shards, self._layout)
-
-    def _layout(self) -> Layout:
-        plan = self._current().layout
-        if plan is None or plan.chunks_unset:
-            raise UnsupportedError(f"convert {self.location} before changing its length")
-        return plan
-
-    def _write_chunks(
-        self, version: _Version, plan: Layout, selection: Selection, block: np.ndarray
-    ) -> Shards:
-        """Write through the chunked engine, and return what knows the shards touched."""
-        packed = elements.pack(block, self.dtype)
-        if version.metadata.get("data_type") == datatypes.TEXT and not elements.is_utf8(packed):
-            self._declare_binary(plan)
-        shards = Shards(self.document, plan, version.open)
-        Chunked(plan.shape, plan.coder, shards).write(selection, packed, shards, plan.shards)
-        return shards
-
-    def _declare_binary(self, plan: Layout) -> None:
-        """Other readers reject `vlen-utf8` that is not UTF-8. `vlen-bytes` has the same framing."""
-        if "dtype" not in plan.own:
-            raise UsageError(f"{self.location} holds UTF-8 text, and these bytes are not UTF-8")
-        with self.document.edit() as edited:
-            steps = (
-                edited["codecs"][0]["configuration"]["codecs"] if plan.index else edited["codecs"]
-            )
-            steps[0]["name"], edited["data_type"] = "vlen-bytes", datatypes.BYTES
-            edited["fill_value"] = datatypes.fill_to_json(plan.coder.fill, datatypes.BYTES)
-
-    @contextmanager
-    def _resizing(self) -> Iterator[tuple[_Version, Layout, Region | None]]:
-        with self.document.locked():
-            plan, version = self._layout(), self._current()
-            yield version, plan, self._open_region(version, writing=True)
-
-    def append(self, rows: np.ndarray) -> None:
-        with self._resizing() as (version, plan, region):
-            start, length = plan.shape[0], plan.shape[0] + len(rows)
-            selection = Selection.of_box((slice(start, length), *whole_box(plan.shape[1:])))
-            if region:
-                memmap.set_length(
-                    self.document, region, plan, length, lambda r: _stream(r, start, rows)
-                )
-                return
-            if plan.written != spans.below(plan.written, math.prod(plan.grid)):
-                sharded.commit(self.document, plan, start)
-                plan = self._layout()
-            grown = replace(plan, shape=(length, *plan.shape[1:]))
-            shards = self._write_chunks(version, grown, selection, rows)
-            sharded.commit(self.document, self._layout(), length, shards.touched)
-
-    def resize(self, length: int) -> None:
-        with self._resizing() as (version, plan, region):
-            if math.prod(filter(None, (length, *plan.shape[1:]))) * self.dtype.itemsize >= 1 << 62:
-                raise UsageError(f"{length} rows are more than any file system can hold")
-            if region:
-                memmap.set_length(self.document, region, plan, length)
-                return
-            sharded.commit(self.document, plan, min(length, plan.shape[0]))
-            sharded.clear_past_end(Shards(self.document, self._layout(), version.open))
-            sharded.commit(self.document, self._layout(), length)
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        with self.document.lock(".lock-user"):
-            self.document.confirm()
-            yield
-
-    def memmap(self) -> np.ndarray | None:
-        region = self._writable_region()[1] if self.writable else self._open_region(self._current())
-        return npy.map_region(region, self.writable) if region else None
-
+class ZarrArray(ArrayWriter):
     def codec(self) -> Codec | None:
         """Its compressor, if it has one that the engines know."""
         plan = self._current().layout
@@ -371,15 +115,3 @@ class ZarrArray(StoredNode, ArrayNode):
             if version.mappable and (shard := version.shards.open(0)):
                 memmap.check_rewritten(shard, plan)
             memmap.check_shape(self.document.store.open(path), plan, self.document.path)
-
-
-def _stream(region: Region, start: int, rows: np.ndarray) -> None:
-    """Write appended rows, sending each stretch to the disk while the next one is copied."""
-    step = max(1, (4 << 20) // region.row_bytes)
-    for box in boxes(rows.shape, (step, *rows.shape[1:])):
-        first, count = start + box[0].start, box_shape(box)[0]
-        region.write(Selection.of_box((slice(first, first + count), *box[1:])), rows[box])
-        if len(rows) > step:
-            region.file.start_writeback(
-                region.offset + first * region.row_bytes, count * region.row_bytes
-            )
