@@ -41,8 +41,8 @@ for x, y in ars.Loader((joined, joined), 8):
     loss = (x - y).mean().item()
 
 reveal_type(ars.open("a")["x"].shape)
-reveal_type(ars.open("a").attrs)
-reveal_type(ars.transform(abs, "a", "b")["x"][:])
+reveal_type(ars.convert("a", "b").attrs)
+reveal_type(ars.export("a", "b")["x"][:])
 reveal_type(ars.concat("*.h5").parts)
 reveal_type(ars.concat([data]).windows(2).rows())
 reveal_type(next(iter(ars.Loader(data)))["x"].shape)

@@ -3,12 +3,12 @@
 import os
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 from arraystore.conventions import netcdf
 from arraystore.formats import detect, suffixes
 from arraystore.formats.chunking import Chunks
-from arraystore.group import wrap
+from arraystore.group import Opened, wrap
 from arraystore.jobs.append import job as appending
 from arraystore.jobs.copy.conversion import copy, hdf5_sink, store_sink
 from arraystore.jobs.publish.job import Job
@@ -24,7 +24,7 @@ Path = str | os.PathLike[str]
 
 @takes_storage_options
 def convert(
-    source: Any,
+    source: object,
     dest: Path,
     *,
     format: str | None = None,
@@ -34,17 +34,17 @@ def convert(
     along: str | int | None = None,
     chunks: Chunks = None,
     compression: str | None = None,
-    csv: Mapping[str, Any] | None = None,
+    csv: Mapping[str, object] | None = None,
     follow_external: bool = False,
     overwrite: bool = False,
     update: bool = False,
     append: bool = False,
-    executor: Any = None,
+    executor: object = None,
     workers: int | None = None,
     memory: int | str | None = None,
     progress: bool = False,
     storage_options: StorageOptions = None,
-) -> Any:
+) -> Opened:
     """Copy `source` into a store, or a plain file if `dest` ends in `.npy`, and return it opened.
 
     `source` is a path, a list or pattern of paths to join, a `Group` or `Array`, an h5py object,
@@ -74,7 +74,7 @@ def convert(
 
 @takes_storage_options
 def export(
-    source: Any,
+    source: object,
     dest: Path,
     *,
     include: Patterns = None,
@@ -83,16 +83,16 @@ def export(
     along: str | int | None = None,
     chunks: Chunks = None,
     compression: str | None = None,
-    csv: Mapping[str, Any] | None = None,
+    csv: Mapping[str, object] | None = None,
     follow_external: bool = False,
     overwrite: bool = False,
     update: bool | Literal["in-place"] = False,
-    executor: Any = None,
+    executor: object = None,
     workers: int | None = None,
     memory: int | str | None = None,
     progress: bool = False,
     storage_options: StorageOptions = None,
-) -> Any:
+) -> Opened:
     """Copy `source`, anything that `convert` takes, into an HDF5 file, and return it opened.
 
     Datasets get back their original types, chunks and filters, unless `chunks` or `compression`

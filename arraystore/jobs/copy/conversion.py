@@ -4,9 +4,8 @@ from contextlib import suppress
 
 from arraystore.conventions import anndata
 from arraystore.errors import ExistsError, StaleError, StorageError, UsageError, naming, warn
-from arraystore.formats import suffixes
+from arraystore.formats import detect, suffixes
 from arraystore.formats.chunking import Chunks
-from arraystore.formats.hdf5 import sharing
 from arraystore.jobs.copy.transfer import run_copy
 from arraystore.jobs.planning.plan import Plan
 from arraystore.jobs.publish import destination
@@ -65,7 +64,7 @@ def in_group(tree: Tree) -> Tree:
 def survey(source: Source) -> tuple[Tree, Inputs]:
     """List a source's objects and files. Which files it reads is known only once it is open."""
     for path in source.paths:
-        sharing.ensure_flushed(path)
+        detect.ensure_flushed(path)
     before = {path: path.status() for path in source.paths if path.is_file()}
     tree = source.survey()
     inputs = Inputs(source.files(tree))

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from arraystore.errors import (
     StaleError,
@@ -13,7 +12,7 @@ from arraystore.errors import (
     naming,
     storage_error,
 )
-from arraystore.formats.hdf5 import sharing
+from arraystore.formats import detect
 from arraystore.jobs.publish import destination
 from arraystore.jobs.runtime.budget import Budget
 from arraystore.jobs.runtime.journal import Journal
@@ -26,7 +25,7 @@ from arraystore.storage.location import Location, Staging
 Build = Callable[[Runner, Location], tuple[Location, list[Location]]]
 
 
-def digest(*facts: Any) -> str:
+def digest(*facts: object) -> str:
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:40]
 
 
@@ -44,9 +43,9 @@ class Inputs:
         return {path: signature for path, signature in pairs if signature is not None}
 
     def _ensure_flushed(self) -> None:
-        """What an HDF5 writer has yet to flush changes no signature."""
+        """What a writer has yet to flush changes no signature."""
         for path in self.paths or ():
-            sharing.ensure_flushed(path)
+            detect.ensure_flushed(path)
 
     def fingerprint(self, *options: object, times_only: bool = False) -> str | None:
         """A digest of the files' state and of the options' reprs.
