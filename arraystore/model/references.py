@@ -7,7 +7,7 @@ from typing import TypedDict
 import numpy as np
 
 from arraystore.errors import UsageError
-from arraystore.indexing.selection import Shape
+from arraystore.indexing.selection import Key, Shape
 
 # An HDF5 object may have no name, and be reached only by references. Its path is that of an
 # unlisted member of the root group, whose name starts with a character that no real name has.
@@ -51,7 +51,7 @@ class Reference:
         return hash(self.path)
 
 
-def region_key(reference: Reference, shape: Shape) -> tuple[np.ndarray | slice, ...]:
+def region_key(reference: Reference, shape: Shape) -> Key:
     """A NumPy index that reads a region in the shape that h5py gives it."""
     region = reference.region
     if region is None:
