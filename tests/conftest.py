@@ -28,8 +28,7 @@ def stays_on_loopback():
 
 @pytest.fixture(scope="session")
 def s3_endpoint():
-    with servers.moto() as endpoint:
-        yield endpoint
+    return servers.moto()
 
 
 @pytest.fixture

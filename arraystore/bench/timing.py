@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from arraystore.storage.backends import local
+from arraystore.storage.backends import local, spelled
 
 
 class Timing(NamedTuple):
@@ -60,6 +60,8 @@ def files_under(path: str) -> list[str]:
 
 def chill(path: str) -> bool:
     """Drop a file or directory from the page cache. Return whether that worked for most of it."""
+    if spelled(path).remote:
+        return False
     outcomes = [
         (file.size, file.drop_cache()) for file in (local(p).open() for p in files_under(path))
     ]

@@ -30,7 +30,9 @@ def holds_h5py_lock() -> bool:
 class Helpers:
     """Threads that lend a hand when they are free. Nobody ever waits for one to become free."""
 
-    def __init__(self) -> None:
+    def __init__(self, least: int = 0) -> None:
+        """`least` threads start at once, for calls that overlap or are made within one another."""
+        self._least = least
         self._calls: queue.SimpleQueue[tuple[Any, Callable[[], None]] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
 
@@ -45,7 +47,7 @@ class Helpers:
     def _join_in(self, work: Callable[[], None], count: int) -> None:
         """Call `work` here, and at the same time on up to `count` helpers. It must not raise."""
         with suppress(RuntimeError):  # no thread can start while the interpreter shuts down
-            while len(self._threads) < count:
+            while len(self._threads) < max(count, self._least):
                 thread = threading.Thread(target=self._serve, name="arraystore", daemon=True)
                 thread.start()
                 self._threads.append(thread)

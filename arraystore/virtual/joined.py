@@ -12,6 +12,7 @@ from arraystore.indexing.selection import Box, Key, Selection, blank
 from arraystore.model import capabilities
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode
+from arraystore.storage.helpers import holds_h5py_lock
 from arraystore.virtual.derived import Derived
 from arraystore.virtual.views import derived_origin
 
@@ -87,7 +88,16 @@ class Joined(Derived):
         if len(first) == 1:
             return first[0][0].read(first[0][1]).astype(self.dtype, copy=False)
         block = blank(selection.shape, self.dtype)
-        for part, inner, outer in itertools.chain(first, split):
+        split, place = itertools.chain(first, split), first[0][0].location if first else None
+        # Remote parts are read side by side, unless other threads would wait for h5py's lock.
+        if place and place.remote and not holds_h5py_lock():
+
+            def read(piece: tuple[ArrayNode, Selection, Key]) -> None:
+                block[piece[2]] = piece[0].read(piece[1])
+
+            place.each(read, list(split))
+            return block
+        for part, inner, outer in split:
             block[outer] = part.read(inner)
         return block
 

@@ -9,6 +9,7 @@ import tensorstore
 import zarr
 
 import arraystore as ars
+import servers
 
 
 def small(values, size=3):
@@ -92,6 +93,22 @@ def joined(values, folder):
     return ars.concat(parts)
 
 
+def remote(local, in_bucket=False):
+    """The same files, read from a web server or from S3."""
+
+    def make(values, folder):
+        local(values, folder)
+        path = next(folder.glob("a.*"))
+        if in_bucket:
+            bucket = servers.Bucket(servers.moto())
+            found = ars.open(bucket.put(path), storage_options=bucket.options)
+        else:
+            found = ars.open(servers.served(path))
+        return found if isinstance(found, ars.Array) else found["x"]
+
+    return make
+
+
 WRITABLE = {
     "memmap": ours(),
     "memmap-pread": ours(mmap=False),
@@ -116,4 +133,8 @@ ALL = WRITABLE | {
     "hdf5-gzip": hdf5(chunked=True, compression="gzip", shuffle=True, fletcher32=True),
     "hdf5-zstd-rows": hdf5(chunked=True, rows=True, **hdf5plugin.Zstd()),
     "hdf5-lzf": hdf5(chunked=True, compression="lzf"),
+    "s3-zarr": remote(ours(tiles=True), in_bucket=True),
+    "web-memmap": remote(ours()),
+    "web-hdf5-gzip": remote(hdf5(chunked=True, compression="gzip")),
+    "web-foreign-v3": remote(by_zarr_python()),
 }

@@ -1,7 +1,7 @@
 """Servers on loopback: moto as S3, and a web server that can be told to fail."""
 
-import contextlib
 import email.utils
+import functools
 import hashlib
 import http.server
 import logging
@@ -9,6 +9,7 @@ import os
 import re
 import socket
 import struct
+import tempfile
 import threading
 import urllib.parse
 from pathlib import Path
@@ -16,18 +17,29 @@ from pathlib import Path
 KEY, SECRET = "dummy-key-id", "dummy-secret-key"
 
 
-@contextlib.contextmanager
+@functools.cache
 def moto():
-    """The endpoint of a new S3 server."""
+    """The endpoint of an S3 server, which runs until this process ends."""
     from moto.server import ThreadedMotoServer
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
-    try:
-        yield "http://{}:{}".format(*server.get_host_and_port())
-    finally:
-        server.stop()
+    return "http://{}:{}".format(*server.get_host_and_port())
+
+
+@functools.cache
+def _shared_website():
+    root = tempfile.TemporaryDirectory()
+    return Website(root.name), root
+
+
+def served(path):
+    """A URL for a local file or tree, on a web server that runs until this process ends."""
+    website, _ = _shared_website()
+    (link := website.root / os.urandom(6).hex()).symlink_to(path)
+    website.requests.clear()
+    return website.put(link)
 
 
 def s3_options(endpoint):

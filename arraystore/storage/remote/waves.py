@@ -39,7 +39,7 @@ def each(work: Callable[[T], R], items: Sequence[T], most: int = MOST_REQUESTS) 
     def call(number: int) -> None:
         results[number] = work(items[number])
 
-    helpers = _helpers.get(os.getpid()) or _helpers.setdefault(os.getpid(), Helpers())
+    helpers = _helpers.get(os.getpid()) or _helpers.setdefault(os.getpid(), Helpers(MOST_REQUESTS))
     with waiting():
         helpers.share(call, iter(range(len(items))), min(most, len(items)) - 1)
     return results

@@ -6,6 +6,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import threading
 import warnings
 import zipfile
 
@@ -23,7 +24,7 @@ from backends import ALL
 
 DATA = np.random.default_rng(0).integers(0, 99, (9, 5, 4)).astype("f4")
 KEYS = [np.s_[...], 4, np.s_[[8, 0, 0, 3]], np.s_[2:7], np.s_[::-2, 1:, [3, 0]], np.s_[1, 2, 3]]
-STORED = sorted(set(ALL) - {"view", "joined"})
+STORED = [kind for kind in ALL if not kind.startswith(("view", "joined", "s3", "web"))]
 ROWS = np.random.default_rng(1).integers(0, 99, (4000, 512)).astype("i4")
 
 
@@ -178,6 +179,14 @@ def test_a_chunk_index_is_fetched_in_few_waves(libver, website, tmp_path, monkey
         opened(website, tmp_path / "a.h5")["x"][[7, 3999]], ROWS[[7, 3999]]
     )
     assert len(list(filter(None, waves))) <= 12  # where the older index alone has 70 nodes
+
+
+def test_the_parts_of_a_join_are_asked_at_once(website, tmp_path):
+    for number in range(4):
+        np.save(tmp_path / f"{number}.npy", [number] * 2)
+    joined, together = ars.concat(website.endpoint + "/*.npy"), threading.Barrier(4, timeout=20)
+    website.fault = lambda request: together.wait() * 0 or None
+    assert joined[[6, 0, 3, 4]].tolist() == [3, 0, 1, 2]
 
 
 def send_rows(arrays, queue):

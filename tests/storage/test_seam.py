@@ -1,0 +1,64 @@
+"""Only `storage` knows where bytes live. The code that reads and writes data goes through it."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import arraystore
+
+PACKAGE = Path(arraystore.__file__).parent
+FOLDERS = ["conventions", "engines", "formats", "jobs", "model", "sources", "virtual"]
+# Each of these is a function, or a module of them, that touches files or knows a back end.
+FORBIDDEN = {
+    *("open", "io.open", "glob.glob", "glob.iglob", "mmap.mmap", "np.memmap", "np.save"),
+    *("fcntl", "pathlib", "shutil", "tempfile", "fsspec", "s3fs", "urllib3", "urllib.request"),
+    *("arraystore.storage.local", "arraystore.storage.remote.location"),
+    *(
+        f"os.path.{name}"
+        for name in ["exists", "lexists", "isfile", "isdir", "islink", "realpath", "getsize"]
+    ),
+    *(
+        f"os.{name}"
+        for name in ["open", "stat", "lstat", "fstat", "access", "listdir", "scandir", "walk"]
+    ),
+    *(
+        f"os.{name}"
+        for name in ["rename", "replace", "remove", "unlink", "link", "symlink", "chmod", "utime"]
+    ),
+    *(
+        f"os.{name}"
+        for name in ["mkdir", "makedirs", "rmdir", "pread", "pwrite", "fsync", "lseek", "truncate"]
+    ),
+}
+# It looks for libhdf5's plugins among the installed packages, which are no data.
+EXCEPTIONS = {"formats/hdf5/filters.py": ["pathlib.Path"]}
+
+
+def ways_round(source):
+    used = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Call):
+            used.add(ast.unparse(node.func))
+        elif isinstance(node, ast.Attribute) and ast.unparse(node).startswith("os."):
+            used.add(ast.unparse(node))
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            used.update(prefix + alias.name for alias in node.names)
+    return sorted(n for n in used if any(f"{n}.".startswith(f"{bad}.") for bad in FORBIDDEN))
+
+
+def test_nothing_goes_round_storage():
+    paths = [path for folder in FOLDERS for path in (PACKAGE / folder).rglob("*.py")]
+    found = {str(path.relative_to(PACKAGE)): ways_round(path.read_text()) for path in paths}
+    assert {name: ways for name, ways in found.items() if ways} == EXCEPTIONS
+
+
+@pytest.mark.parametrize(
+    "code",
+    ["open(p)", "map(os.path.exists, p)", "from os import stat", "import shutil as s",
+     "from arraystore.storage.local import files"],
+)  # fmt: skip
+def test_the_check_sees_each_way_round(code):
+    assert ways_round(code)
+    assert not ways_round("path.open().read(0, os.getpid())")
