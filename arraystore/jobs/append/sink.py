@@ -1,10 +1,11 @@
 """Output into the next generation of a store: each array is kept, extended or written anew."""
 
+import operator
 from collections.abc import Mapping
 
 import numpy as np
 
-from arraystore.errors import warn
+from arraystore.errors import UsageError, warn
 from arraystore.formats import chunking, detect
 from arraystore.formats.zarr import documents
 from arraystore.formats.zarr.arrays import growth
@@ -51,6 +52,7 @@ class AppendSink(StoreSink):
         super().__init__(None, None, None)
         self._store, self._joined, self._manifest = store, joined, manifest
         self.removed, self._added = _changes_of_structure(store, joined)
+        _refuse_loss_of_rows(store, joined, [p for p in self.removed if p not in self._added])
         self._old = {o.path: o for o in store.objects if not _is_under(o.path, self.removed)}
         self._tails: dict[TreeObject, _Tail] = {}
         self.rewritten: dict[TreeObject, ZarrArray] = {}
@@ -182,6 +184,26 @@ def _changes_of_structure(store: Tree, joined: Tree) -> tuple[list[str], list[st
     changed = [path for path in before | after if before.get(path) != after.get(path)]
     outermost = [path for path in changed if path.rpartition("/")[0] not in changed]
     return [p for p in outermost if p in before], [p for p in outermost if p in after]
+
+
+def _refuse_loss_of_rows(store: Tree, joined: Tree, dropped: list[str]) -> None:
+    """One odd file must not cost all the earlier ones a field, or some of its columns."""
+    shapes = {item.path: item.array.shape for item in joined.arrays}
+    lost = [
+        item.path
+        for item in store.objects
+        if parts.NAMES in item.attributes
+        and (_is_under(item.path, dropped) or _is_narrower(shapes.get(item.path), item))
+    ]
+    if lost:
+        raise UsageError(
+            f"cannot append: the new files lack all or some of {some(lost)}, which the store would "
+            "lose. Add that to them, or delete it from the store first"
+        )
+
+
+def _is_narrower(shape: Shape | None, old: TreeObject) -> bool:
+    return shape is not None and any(map(operator.lt, shape, old.array.shape))
 
 
 def _is_under(path: str, others: list[str]) -> bool:

@@ -39,6 +39,10 @@ def test_an_atlas_that_grew_reads_as_anndata_joins_it(layout, tmp_path):
     assert held[...].tolist() == wanted.X.data.tolist()  # It was extended, and not replaced.
     assert [part.name[-6:] for part in store["obsm/umap"].parts] == ["0.h5ad", "1.h5ad", "2.h5ad"]
     assert ars.verify(store).ok
+    del (lacking := sample(3)).obs["kind"]
+    lacking.write_h5ad(tmp_path / "3.h5ad")
+    with pytest.raises(ValueError, match=r"/obs/kind\S*, which the store would lose"):
+        ars.convert(tmp_path / "*.h5ad", tmp_path / "s", append=True)
     sample(3, "abce").write_h5ad(tmp_path / "3.h5ad")
     with pytest.raises(ValueError, match="different genes"):
         ars.convert(tmp_path / "*.h5ad", tmp_path / "s", append=True)
