@@ -119,6 +119,9 @@ def test_other_writers_are_refused_while_a_file_is_open_and_readers_see_the_last
         f["x"][0] = 2
         with pytest.raises(BlockingIOError):
             h5py.File(path, "r+")
+        for how in ("update", "overwrite"):
+            with pytest.raises(ars.ArrayStoreError, match="pending changes would be lost"):
+                ars.export({"x": [3]}, path, **{how: True})
         code = "import arraystore.h5py as h5py; print(h5py.File('a.h5')['x'][0]); h5py.File('a.h5', 'a')"
         done = subprocess.run(
             [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True

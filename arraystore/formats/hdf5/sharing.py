@@ -7,15 +7,18 @@ A writer in SWMR mode holds no lock. It marks the superblock, and keeps the file
 import multiprocessing
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 
 from arraystore.errors import StorageError, UnsupportedError
 from arraystore.storage.backends import local
 from arraystore.storage.file import File
-from arraystore.storage.location import Location
+from arraystore.storage.location import Location, hidden_beside
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _FIRST_PROCESS = os.getpid()
+_publishing_pending = ContextVar("publishing_pending", default=False)
 _SWMR_WRITE = 4  # among the consistency flags, which are byte 11 of a version 3 superblock
 
 
@@ -51,8 +54,29 @@ def _refuse_other_process(file: File, note: str = "") -> None:
         )
 
 
+def pending_directory(path: Location) -> Location:
+    """Where changes gather while `arraystore.h5py` has a file open. Its "owner" file is then locked."""
+    return path.at(hidden_beside(path, ".arraystore-pending"))
+
+
+@contextmanager
+def publishing_pending() -> Iterator[None]:
+    """Mark a block in which `arraystore.h5py` itself replaces the file that it has open."""
+    token = _publishing_pending.set(True)
+    try:
+        yield
+    finally:
+        _publishing_pending.reset(token)
+
+
 def refuse_if_open_for_writing(path: Location) -> None:
     """Refuse to replace a file that another process is writing, in SWMR mode or not."""
+    owner = None if _publishing_pending.get() else _opened(pending_directory(path) / "owner")
+    if owner and owner.is_locked():
+        raise UnsupportedError(
+            f"{path} is open for writing through arraystore.h5py, whose pending changes would be "
+            "lost; close it first, or make the change through that File"
+        )
     if (file := _opened(path)) and in_swmr_mode(file):
         _refuse_other_process(file, ". If its writer was killed, 'h5clear -s' removes the mark")
     elif file and file.is_locked():

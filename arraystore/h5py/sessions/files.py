@@ -16,6 +16,7 @@ import numpy as np
 
 from arraystore.errors import NoSuchFileError, StaleError, naming, warn
 from arraystore.formats.hdf5 import library
+from arraystore.formats.hdf5.sharing import publishing_pending
 from arraystore.h5py import elements
 from arraystore.h5py.reader import Reader
 from arraystore.h5py.sessions.blocks import Blocks
@@ -60,6 +61,7 @@ class Hdf5Session(Drafting):
         self._published: tuple[str, h5py.File] | None = None  # with the epoch that it belongs to
         self._blocks: dict[int, Blocks] = {}
 
+    @publishing_pending()
     def _begin(self, mode: str, options: Options) -> None:
         report_abandoned(self.path, Pending(self.path))
         self._guard_file()
@@ -255,6 +257,7 @@ class Hdf5Session(Drafting):
         if self.pending.journal.names:
             self._publish_draft()
 
+    @publishing_pending()
     def _publish_draft(self) -> None:
         pending, state = self.pending, self.pending.state
         original, renamed = _original(state), None

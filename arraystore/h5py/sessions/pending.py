@@ -19,8 +19,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from arraystore.errors import ExistsError, NoSuchFileError, StorageError, naming
+from arraystore.formats.hdf5.sharing import pending_directory
 from arraystore.storage.file import File
-from arraystore.storage.location import Location, hidden_beside
+from arraystore.storage.location import Location
 
 _STATE_BYTES = 512
 
@@ -74,7 +75,7 @@ class Pending:
     """One process's view of the hidden files. Changing them needs `locked`, or sole use."""
 
     def __init__(self, path: Location) -> None:
-        self.directory = path.at(hidden_beside(path, ".arraystore-pending"))
+        self.directory = pending_directory(path)
         self.draft, self.pages = path.at(f"{self.directory}.h5"), self.directory / "pages"
         self.blocks = self.directory / "blocks"
         self.state, self.journal = State(), Journal()
