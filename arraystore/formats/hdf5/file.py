@@ -168,13 +168,14 @@ class Hdf5File:
             if writing:
                 self.borrowed, self.flusher = Handle(file.id), os.getpid()
             return self
+        return cls.through_library(file, group, place)
+
+    @classmethod
+    def through_library(cls, file: h5py.File, group: GroupClass, place: Place) -> "Hdf5File":
+        """Leave every read to libhdf5, so that the file need not be flushed, or lie on a disk."""
         self = cls.__new__(cls)
-        self.place, self.path, self.use_map, self.watching = (
-            place,
-            local(str(file.filename)),
-            False,
-            True,
-        )
+        self.place, self.path = place, local(str(file.filename))
+        self.use_map, self.watching = False, True
         self._group, self.version = group, os.urandom(12)
         self.borrowed, self.on_disk = Handle(file.id), False
         return self

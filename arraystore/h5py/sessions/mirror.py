@@ -15,7 +15,9 @@ from h5py import h5g, h5l
 from arraystore.errors import NoSuchMemberError, UnsupportedError
 from arraystore.formats import chunking
 from arraystore.formats.hdf5 import library
-from arraystore.formats.hdf5.group import borrow
+from arraystore.formats.hdf5.file import Hdf5File
+from arraystore.formats.hdf5.group import Hdf5Group
+from arraystore.formats.hdf5.places import Place
 from arraystore.formats.zarr import editing
 from arraystore.formats.zarr.arrays.array import ZarrArray
 from arraystore.formats.zarr.arrays.blueprint import Blueprint
@@ -27,8 +29,9 @@ from arraystore.jobs.publish import destination
 from arraystore.jobs.sinks.base import Hints
 from arraystore.jobs.sinks.hdf5 import Hdf5Sink
 from arraystore.model import dtypes, sizes
-from arraystore.model.nodes import ArrayNode, Node, TypeNode, join_path, split_path
+from arraystore.model.nodes import ArrayNode, GroupNode, Node, TypeNode, join_path, split_path
 from arraystore.sources.tree import Tree
+from arraystore.storage.backends import local
 from arraystore.storage.file import as_bytes
 from arraystore.storage.location import Location
 
@@ -140,10 +143,11 @@ class Mirror:
         """Add a link of the skeleton to the store, with everything new that it leads to."""
         self._add(self._skeleton_node(), path)
 
-    def _skeleton_node(self) -> Node:
-        return borrow(self._skeleton, follow_external=False)
+    def _skeleton_node(self) -> GroupNode:
+        place = Place.of(local(self._skeleton.filename), True)
+        return Hdf5File.through_library(self._skeleton, Hdf5Group, place).root()
 
-    def _add(self, top: Node, path: str) -> None:
+    def _add(self, top: GroupNode, path: str) -> None:
         group, name = self._parent(path)
         link = self._skeleton.get(library.encoded(path), getlink=True)
         if isinstance(link, h5py.SoftLink):
@@ -153,7 +157,7 @@ class Mirror:
         elif known := self._stored_elsewhere(real := self._skeleton[library.encoded(path)]):
             editing.add_link(group, name, {"hard": known.name})
         else:
-            source = top.find(path)  # type: ignore[attr-defined]
+            source = top.find(path)
             made = self._make(group, name, source, real)
             if attributes := dict(source.attributes()):
                 made.change_attributes(attributes)
@@ -213,12 +217,12 @@ class Mirror:
         editing.move(*self._parent(path), *self._parent(new_path))
 
     def copy_attributes(self, real: Real, names: tuple[Name, ...]) -> None:
-        found = borrow(real, follow_external=False).attributes()
+        found = self._skeleton_node().find(text(real.name)).attributes()
         changes = {name: found.get(name) for name in map(text, map(raw, names))}
         self._root.find(text(real.name)).change_attributes(changes)
 
     def copy_elements(self, real: Real, box: Box) -> None:
-        source, dest = borrow(real, follow_external=False), self._root.find(text(real.name))
+        source, dest = self._skeleton_node().find(text(real.name)), self._root.find(text(real.name))
         assert isinstance(source, ArrayNode) and isinstance(dest, ZarrArray)
         box += tuple(slice(0, n, 1) for n in real.dtype.shape)
         dest.write(Selection.of_box(box), source.read_box(box))
