@@ -117,7 +117,10 @@ def _copy_of(token: str, session: Session, filename: str, mode: str, home: str) 
 def open_path(filename: str, mode: str, options: Options) -> Handle:
     if mode not in _MODES:
         raise UsageError("Invalid mode; must be one of r, r+, w, w-, x, a")
-    locate(filename)  # This refuses what cannot be a path.
+    if (location := locate(filename)).remote:
+        raise UsageError(
+            f"{location} is a URL, and arraystore.h5py opens local paths only; use arraystore.open"
+        )
     named = spelled(filename).absolute()
     with Exclusive():
         session = (_for_reading if mode == "r" else _for_writing)(named, mode, options)
