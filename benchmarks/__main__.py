@@ -16,6 +16,7 @@ def main():
         report,
         sampling,
         scaling,
+        scripts,
         sparse,
         updating,
         verifying,
@@ -27,6 +28,7 @@ def main():
     cases |= updating.CASES
     cases |= sampling.CASES
     cases |= joining.CASES
+    cases |= scripts.CASES
     cases |= sparse.CASES
     cases |= reducing.CASES
     known = " ".join(cases).split()

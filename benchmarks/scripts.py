@@ -1,0 +1,127 @@
+"""Ordinary h5py scripts, run with h5py and with `arraystore.h5py`. Every side syncs what it writes."""
+
+import functools
+import multiprocessing
+import shutil
+
+import h5py
+import numpy as np
+
+import arraystore.h5py as ours
+from arraystore.bench.timing import race
+from benchmarks.harness import MIB, OURS, Row, remove, sensor, sync
+
+ROW = (32, 32, 3)
+
+
+def frames():
+    return sensor(ROW, "u1", 24 * MIB)
+
+
+def small_datasets(f):
+    for i in range(500):
+        f.create_dataset(f"runs/{i}", data=np.arange(16)).attrs["seed"] = i
+
+
+def attributes(f):
+    for i in range(500):
+        f.attrs[f"a{i % 50}"] = f.attrs.get(f"a{i % 50}", 0) + 1
+
+
+def row_writes(f):
+    out = f.create_dataset("out", (4000, *ROW), "u1")
+    for i, row in enumerate(frames()[:4000]):
+        out[i] = row
+
+
+def slab_writes(f):
+    out = f.create_dataset("out", frames().shape, "u1")
+    for start in range(0, len(out), 512):
+        out[start : start + 512] = frames()[start : start + 512]
+
+
+def growing(f):
+    out = f.create_dataset("out", (0, *ROW), "u1", maxshape=(None, *ROW))
+    for start in range(0, 4000, 16):
+        out.resize(start + 16, axis=0)
+        out[start:] = frames()[start : start + 16]
+
+
+def row_reads(f):
+    for name in ("plain", "packed"):
+        dataset = f[name]
+        for i in range(len(dataset)):
+            dataset[i]
+
+
+def whole_read(f):
+    f["packed"][...]
+
+
+def smoothed(block):
+    return np.fft.irfft2(np.fft.rfft2(block, axes=(1, 2)) * 0.5, axes=(1, 2)).astype("f4")
+
+
+def _read_and_smooth(path, rows):
+    with h5py.File(path, locking=False) as f:
+        return smoothed(f["packed"][rows])
+
+
+def _smooth_into(source, out, rows):
+    out[rows] = smoothed(source[rows])
+
+
+def pool(f):
+    """h5py's workers reopen a copy of the file and send their results to the one writer."""
+    source = f["packed"]
+    out = f.create_dataset("out", source.shape, "f4")
+    slabs = [slice(start, start + 128) for start in range(0, len(source), 128)]
+    with multiprocessing.get_context("fork").Pool() as workers:
+        if isinstance(f, ours.File):
+            workers.starmap(_smooth_into, [(source, out, rows) for rows in slabs])
+            return
+        read = functools.partial(_read_and_smooth, f"{f.filename}.original")
+        for rows, block in zip(slabs, workers.imap(read, slabs), strict=True):
+            out[rows] = block
+
+
+SCRIPTS = [
+    ("500 small datasets with attributes", small_datasets, "w"),
+    ("500 attributes read and set", attributes, "w"),
+    ("4,000 rows written one by one", row_writes, "w"),
+    ("the same into an existing file", row_writes, "r+"),
+    ("slabs of 1.5 MB written", slab_writes, "w"),
+    ("250 times resize and write", growing, "w"),
+    ("rows read one by one", row_reads, "r"),
+    ("gzip read whole", whole_read, "r"),
+    ("a Pool writes its results", pool, "r+"),
+]
+
+
+def scripts(folder):
+    path, original = folder / "a.h5", folder / "a.h5.original"
+    with h5py.File(original, "w") as f:
+        f["plain"] = frames()
+        f.create_dataset("packed", data=frames(), chunks=(64, *ROW), compression="gzip")
+
+    def contestant(library, script, mode):
+        def work():
+            with library.File(path, mode) as f:
+                script(f)
+            if library is h5py and mode != "r":
+                sync(path)
+
+        def prepare(repeat):
+            remove(path)
+            if mode != "w":
+                sync(shutil.copy(original, path))
+            return work
+
+        return prepare
+
+    for label, script, mode in SCRIPTS:
+        sides = {OURS: contestant(ours, script, mode), "h5py": contestant(h5py, script, mode)}
+        yield Row(f"h5py script: {label}", frames().nbytes, race(sides, 3))
+
+
+CASES = {"scripts": scripts}
