@@ -11,6 +11,7 @@ from arraystore.conventions import scales
 from arraystore.errors import ArrayStoreError
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode, Node
+from arraystore.model.origin import Origin
 from arraystore.model.references import Reference
 
 # In lower case. Arrays that disagree on one of these cannot be joined.
@@ -53,7 +54,7 @@ def as_read(attribute: Attribute) -> object:
     return plain[0] if isinstance(plain, list) and len(plain) == 1 else plain
 
 
-def padding_of(node: ArrayNode, origin: Mapping[str, object]) -> np.ndarray:
+def padding_of(node: ArrayNode, origin: Origin) -> np.ndarray:
     """What netCDF reads where a variable is shorter than its dimension."""
     default = _DEFAULT_FILLS.get(node.dtype.str[1:])
     return node.fill if "fill" in origin or default is None else np.array(default, node.dtype)

@@ -11,6 +11,7 @@ import numpy as np
 
 from arraystore.errors import ArrayStoreError, WrongTypeError
 from arraystore.model import dtypes, elements, lists
+from arraystore.model.origin import Origin
 from arraystore.model.references import Reference
 
 
@@ -23,7 +24,7 @@ class Attribute:
 
     values: Any
     dtype: np.dtype | None = None
-    origin: dict[str, Any] = field(default_factory=dict)
+    origin: Origin = field(default_factory=Origin)
 
     @classmethod
     def of(cls, value: Any) -> "Attribute":

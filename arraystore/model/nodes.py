@@ -13,6 +13,7 @@ from arraystore.errors import NoSuchMemberError, ReadOnlyError
 from arraystore.indexing.selection import Box, Selection
 from arraystore.model import elements
 from arraystore.model.attributes import Attribute
+from arraystore.model.origin import Origin
 from arraystore.model.references import Reference
 from arraystore.model.shortcuts import ShortCuts
 from arraystore.storage.location import Location
@@ -57,7 +58,7 @@ class Node:
         """Set attributes, and delete those given as None."""
         raise self.read_only()
 
-    def origin(self) -> dict[str, Any]:
+    def origin(self) -> Origin:
         """What an export needs in order to restore the HDF5 object, as JSON."""
         return {}
 

@@ -1,10 +1,10 @@
 """One object that a survey has found: its node, and what the copy is to know of it."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, ExternalLink, GroupNode, Node, SoftLink, join_path
+from arraystore.model.origin import Origin
 
 
 @dataclass(eq=False)
@@ -14,7 +14,7 @@ class TreeObject:
     node: Node
     path: str
     attributes: dict[str, Attribute]
-    origin: dict[str, Any]
+    origin: Origin
     members: dict[str, "TreeObject | SoftLink | ExternalLink"] = field(default_factory=dict)
     dimensions: list[str | None] | None = None  # Names for its axes in place of the node's own.
 

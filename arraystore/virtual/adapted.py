@@ -1,7 +1,6 @@
 """Arrays that a join passes on: with other metadata, or with their times in other units."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from arraystore.conventions.times import Rebasing
 from arraystore.indexing.selection import Selection, Shape
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode
+from arraystore.model.origin import Origin
 from arraystore.storage.location import Location
 from arraystore.virtual.derived import Derived
 
@@ -31,7 +31,7 @@ class Adapted(Derived):
     def dimension_names(self) -> list[str | None] | None:
         return self.base.dimension_names()
 
-    def origin(self) -> dict[str, Any]:
+    def origin(self) -> Origin:
         return self.base.origin()
 
     def recipe(self) -> object:

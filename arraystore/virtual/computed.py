@@ -1,14 +1,13 @@
 """An array whose elements are computed from those of others, at the moment that they are read."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from arraystore.indexing.selection import Selection
 from arraystore.model.nodes import ArrayNode
+from arraystore.model.origin import Origin, derived_origin, only
 from arraystore.virtual.derived import Derived
-from arraystore.virtual.views import derived_origin
 
 
 class Computed(Derived):
@@ -28,9 +27,8 @@ class Computed(Derived):
         values = self.rule(*(base.read(selection) for base in self.bases))
         return np.asarray(values, self.dtype, order="C")
 
-    def origin(self) -> dict[str, Any]:
-        origin = derived_origin(self.bases[0].origin(), same_rank=True)
-        return {key: origin[key] for key in ("chunks", "filters") if key in origin}
+    def origin(self) -> Origin:
+        return only(derived_origin(self.bases[0].origin(), same_rank=True), "chunks", "filters")
 
     def recipe(self) -> object:
         settings = [

@@ -12,9 +12,9 @@ from arraystore.indexing.selection import Box, Key, Selection, blank
 from arraystore.model import capabilities
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode
+from arraystore.model.origin import Origin, derived_origin, only
 from arraystore.storage.helpers import holds_h5py_lock
 from arraystore.virtual.derived import Derived
-from arraystore.virtual.views import derived_origin
 
 
 class Joined(Derived):
@@ -157,12 +157,12 @@ class Joined(Derived):
     def dimension_names(self) -> list[str | None] | None:
         return self.parts[0].dimension_names()
 
-    def origin(self) -> dict[str, Any]:
+    def origin(self) -> Origin:
         alike = all(part.dtype == self.dtype for part in self.parts)
         first = self.parts[0].origin()
         origin = derived_origin(first, same_rank=True)
         if not alike:
-            origin = {k: v for k, v in origin.items() if k in ("chunks", "filters")}
+            origin = only(origin, "chunks", "filters")
         if "chunks" in origin and None in first.get("maxshape", ()):
             origin["maxshape"] = first["maxshape"]  # so that an unlimited dimension stays so
         return origin

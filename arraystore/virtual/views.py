@@ -13,6 +13,7 @@ from arraystore.indexing.selection import Selection
 from arraystore.model import capabilities, parts
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode
+from arraystore.model.origin import Origin, derived_origin
 from arraystore.virtual.derived import Derived
 
 
@@ -27,14 +28,6 @@ def write_map(node: ArrayNode, index: IndexMap, values: np.ndarray) -> None:
     if 0 not in index.shape:
         transfer = Transfer(index)
         capabilities.writable(node).write(transfer.selection, transfer.to_block(values))
-
-
-def derived_origin(origin: dict[str, Any], same_rank: bool) -> dict[str, Any]:
-    """What still holds of an array's HDF5 origin once its shape is no longer the same."""
-    kept = ["ordered_attributes"]
-    if "type_shape" not in origin:
-        kept += ["type", "fill", *(["chunks", "filters"] if same_rank else [])]
-    return {key: origin[key] for key in kept if key in origin}
 
 
 class View(Derived):
@@ -139,7 +132,7 @@ class View(Derived):
     def change_attributes(self, changes: Mapping[str, Attribute | None]) -> None:
         self.base.change_attributes(changes)
 
-    def origin(self) -> dict[str, Any]:
+    def origin(self) -> Origin:
         origin = derived_origin(self.base.origin(), len(self.shape) == len(self.base.shape))
         axes = [c.axis for c in self.index.coordinates if isinstance(c, Stride)]
         if len(axes) == len(origin.get("chunks", ())) > 1:  # each extent follows its axis

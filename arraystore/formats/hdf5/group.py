@@ -2,7 +2,6 @@
 
 import os
 import threading
-from typing import Any
 
 import h5py
 from h5py import h5, h5g, h5l, h5p
@@ -21,6 +20,7 @@ from arraystore.model.nodes import (
     SoftLink,
     join_path,
 )
+from arraystore.model.origin import Origin
 from arraystore.model.references import UNNAMED
 from arraystore.storage.backends import local
 from arraystore.storage.location import Location
@@ -87,7 +87,7 @@ class Hdf5Group(Hdf5Node, GroupNode):
     def link_files(self, link: ExternalLink) -> list[Location]:
         return self.file.place.candidates(link.file)
 
-    def origin(self) -> dict[str, Any]:
+    def origin(self) -> Origin:
         origin = super().origin()
         with library.reading(self.label):
             if _tracks_links(self.open()):

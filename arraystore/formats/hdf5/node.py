@@ -13,13 +13,14 @@ from arraystore.formats.hdf5.file import Hdf5File
 from arraystore.model import dtypes
 from arraystore.model.attributes import Attribute, LazyAttributes
 from arraystore.model.nodes import GroupNode, Node, TypeNode
+from arraystore.model.origin import Origin
 from arraystore.model.references import readable
 from arraystore.storage.location import Location
 
 
-def type_origin(kind: h5t.TypeID, file: Hdf5File) -> dict[str, Any]:
+def type_origin(kind: h5t.TypeID, file: Hdf5File) -> Origin:
     """A type's exact form, and its path if it is an object of the file."""
-    origin = {"type": types.encode(kind)}
+    origin: Origin = {"type": types.encode(kind)}
     if kind.committed():
         origin["named_type"] = file.handle().path_of(library.address(kind))
     return origin
@@ -84,9 +85,9 @@ class Hdf5Node(Node):
     def attributes(self) -> Mapping[str, Attribute]:
         return _Attributes(self)
 
-    def origin(self) -> dict[str, Any]:
+    def origin(self) -> Origin:
         with library.reading(self.label):
-            identifier, origin = self.open(), dict[str, Any]()
+            identifier, origin = self.open(), Origin()
             if self._orders_attributes:
                 origin["ordered_attributes"] = True
             if comment := library.comment(identifier):
@@ -107,7 +108,7 @@ class Hdf5Type(Hdf5Node, TypeNode):
         with library.reading(self.label):
             return types.dtype_of(self.open())
 
-    def origin(self) -> dict[str, Any]:
+    def origin(self) -> Origin:
         return super().origin() | {"type": types.encode(self.open())}
 
     def problem(self) -> str | None:

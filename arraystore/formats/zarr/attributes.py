@@ -7,7 +7,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from arraystore.conventions import netcdf, scales, xarray
 from arraystore.errors import interpreting
@@ -16,6 +16,7 @@ from arraystore.formats.zarr.documents import Document
 from arraystore.formats.zarr.metadata import GROUP_ATTRIBUTE, Json, ensure_private
 from arraystore.model import dtypes, elements
 from arraystore.model.attributes import Attribute, LazyAttributes
+from arraystore.model.origin import Origin
 from arraystore.storage.location import Location
 
 _HIDDEN = object()
@@ -54,7 +55,7 @@ class StoredAttributes(LazyAttributes):
             if record["shape"] is not None:
                 data = self._source.blob(record["data"])
                 values = elements.from_bytes(data, dtype).reshape(record["shape"])
-            return Attribute(values, dtype, dict(record.get("hdf5", {})))
+            return Attribute(values, dtype, cast(Origin, dict(record.get("hdf5", {}))))
 
 
 def _mark(plain: object) -> str:

@@ -6,6 +6,7 @@ Each leaves a store that opens at every step. The caller must be the only one wh
 import base64
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from arraystore.errors import naming
 from arraystore.formats.zarr.arrays.array import ZarrArray
@@ -16,6 +17,7 @@ from arraystore.indexing import blocks
 from arraystore.indexing.selection import Selection
 from arraystore.model import dtypes, elements
 from arraystore.model.nodes import Node, join_path
+from arraystore.model.origin import with_type_moved
 from arraystore.model.references import Reference
 
 
@@ -89,9 +91,7 @@ def _update_paths(node: StoredNode, current: Callable[[str], str]) -> None:
     def moved(reference: Reference) -> Reference:
         return Reference(current(reference.path), reference.region)
 
-    def with_type(origin: Json) -> Json:
-        named = origin.get("named_type")
-        return origin | {"named_type": current(named)} if named else origin
+    with_type = partial(with_type_moved, new_path=current)
 
     for name, attribute in dict(node.attributes()).items():
         values, dtype = attribute.values, attribute.dtype

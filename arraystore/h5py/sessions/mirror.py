@@ -30,6 +30,7 @@ from arraystore.jobs.sinks.base import Hints
 from arraystore.jobs.sinks.hdf5 import Hdf5Sink
 from arraystore.model import dtypes, sizes
 from arraystore.model.nodes import ArrayNode, GroupNode, Node, TypeNode, join_path, split_path
+from arraystore.model.origin import Origin
 from arraystore.sources.tree import Tree
 from arraystore.storage.backends import local
 from arraystore.storage.file import as_bytes
@@ -49,7 +50,7 @@ def make_skeleton(root: Node, path: Location) -> None:
             chunks = item.array.chunks or chunking.chunks_for(
                 "blocks", shape, item.array.dtype.itemsize
             )
-            item.origin = item.origin | {"chunks": chunks, "maxshape": [None, *shape[1:]]}
+            item.origin = item.origin | Origin(chunks=list(chunks), maxshape=[None, *shape[1:]])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they are about filters, and no element meets those here
         hints = Hints(_ITEM_BYTES, blocks.USUAL_BLOCK)

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 
-from arraystore.conventions import anndata
 from arraystore.errors import ExistsError, StaleError, StorageError, UsageError, naming, warn
 from arraystore.formats import detect, suffixes
 from arraystore.formats.chunking import Chunks
@@ -19,10 +18,8 @@ from arraystore.jobs.sinks.store import StoreSink
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.source import Source
 from arraystore.sources.tree import Tree
-from arraystore.sources.xarray import trees
 from arraystore.storage.location import Location
 from arraystore.virtual.by_rows import sorting_in
-from arraystore.virtual.memory import MemoryGroup
 
 
 def store_sink(dest: str, format: str | None, chunks: Chunks, compression: str | None) -> Sink:
@@ -51,16 +48,6 @@ def _refuse_table_name(dest: str) -> None:
         )
 
 
-def in_group(tree: Tree) -> Tree:
-    """An HDF5 file's root is a group, so a lone array goes in one, under its name or as "data"."""
-    node = tree.root.node
-    if not isinstance(node, ArrayNode):
-        return tree
-    return Tree(
-        MemoryGroup.of({node.name.rpartition("/")[2] or tree.root.origin.get("name", "data"): node})
-    )
-
-
 def survey(source: Source) -> tuple[Tree, Inputs]:
     """List a source's objects and files. Which files it reads is known only once it is open."""
     for path in source.paths:
@@ -82,13 +69,7 @@ def prepare(source: Source, sink: Sink, job: Job) -> tuple[Plan, Inputs]:
     destination.check_apart(
         job.dest, [*(inputs.paths or ()), *(item.node.location for item in tree.objects)]
     )
-    if isinstance(sink, StoreSink):
-        anndata.warn_of_records((item.path, item.node) for item in tree.objects)
-    if not sink.writes_in_workers:
-        is_lone_array, tree = isinstance(tree.root.node, ArrayNode), in_group(tree)
-        trees.for_hdf5(tree, job.dest, is_lone_array)
-    else:
-        trees.for_store(tree)
+    tree = sink.arranged(tree, job.dest)
     if isinstance(tree.root.node, ArrayNode) and (name := tree.root.node.name.rpartition("/")[2]):
         tree.root.origin["name"] = name
     return Plan(tree, sink, job.budget), inputs

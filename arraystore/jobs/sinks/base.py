@@ -11,7 +11,9 @@ from arraystore.indexing.selection import Box, Shape
 from arraystore.jobs.runtime.tasks import TaskResult
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.tree import Tree, TreeObject
+from arraystore.sources.xarray import trees
 from arraystore.storage.location import Location
+from arraystore.virtual.memory import MemoryGroup
 
 # For each array of a finished output: its shape and, if not all of it was put, the boxes that were.
 Filled = Mapping[TreeObject, tuple[Shape, list[Box] | None]]
@@ -56,6 +58,11 @@ class Sink:
     activity = "copying"  # the title of the progress bar
     options: object = None  # what the user chose, as part of a job's fingerprint
 
+    def arranged(self, tree: Tree, dest: Location) -> Tree:
+        """A source's tree as this kind of destination is to hold it."""
+        trees.for_store(tree)
+        return tree
+
     def target(self, item: TreeObject, hints: Hints) -> Target:
         raise NotImplementedError
 
@@ -90,3 +97,13 @@ def chunks_by_item(chunks: Chunks, tree: Tree) -> dict[TreeObject, Chunks]:
     if isinstance(chunks, tuple | list):  # if it fits none, each says so in turn
         chosen = [item for item in chosen if len(item.array.shape) == len(chunks)] or chosen
     return dict.fromkeys(chosen, chunks)
+
+
+def in_group(tree: Tree) -> Tree:
+    """An HDF5 file's root is a group, so a lone array goes in one, under its name or as "data"."""
+    node = tree.root.node
+    if not isinstance(node, ArrayNode):
+        return tree
+    return Tree(
+        MemoryGroup.of({node.name.rpartition("/")[2] or tree.root.origin.get("name", "data"): node})
+    )

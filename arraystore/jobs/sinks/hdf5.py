@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from h5py import h5t
@@ -19,12 +18,14 @@ from arraystore.formats.hdf5.writing.writer import Storage, Writer
 from arraystore.indexing import spans
 from arraystore.indexing.selection import Box, Shape, boxes, chunk_box, grid_shape, strides
 from arraystore.jobs.runtime.tasks import TaskResult
-from arraystore.jobs.sinks.base import Filled, Hints, Sink, Target, chunks_by_item
+from arraystore.jobs.sinks.base import Filled, Hints, Sink, Target, chunks_by_item, in_group
 from arraystore.model import elements
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode, TypeNode, join_path
+from arraystore.model.origin import Origin
 from arraystore.model.references import UNNAMED, Reference
 from arraystore.sources.tree import Tree, TreeObject
+from arraystore.sources.xarray import trees
 from arraystore.storage.location import Location
 
 
@@ -88,6 +89,10 @@ class Hdf5Sink(Sink):
         self._planned: dict[TreeObject, tuple[Hdf5Target, Element, Storage]] = {}
         self._growing: set[TreeObject] = set()
         self._writer: Writer | None = None
+
+    def arranged(self, tree: Tree, dest: Location) -> Tree:
+        trees.for_hdf5(grouped := in_group(tree), dest, isinstance(tree.root.node, ArrayNode))
+        return grouped
 
     def check(self, tree: Tree) -> None:
         self._chosen = chunks_by_item(self._chunks, tree)
@@ -186,7 +191,7 @@ class Hdf5Sink(Sink):
         self._made_up: list[str] = []
         self._make_members(writer, tree.root)
 
-    def _kind(self, writer: Writer, element: Element, origin: dict[str, Any]) -> h5t.TypeID:
+    def _kind(self, writer: Writer, element: Element, origin: Origin) -> h5t.TypeID:
         """The type to create something with: a committed one if it had one."""
         named = origin.get("named_type")
         if named is None:

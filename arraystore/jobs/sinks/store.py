@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from arraystore.conventions import anndata
 from arraystore.formats import chunking
 from arraystore.formats.chunking import Chunks
 from arraystore.formats.zarr import attributes, documents, names
@@ -102,6 +103,10 @@ class StoreSink(Sink):
         self._directories: dict[TreeObject, Location] = {}
         self._renamed: dict[TreeObject, dict[str, str]] = {}
         self._binary: set[TreeObject] = set()
+
+    def arranged(self, tree: Tree, dest: Location) -> Tree:
+        anndata.warn_of_records((item.path, item.node) for item in tree.objects)
+        return super().arranged(tree, dest)
 
     def check(self, tree: Tree) -> None:
         self._chosen = chunks_by_item(self._chunks, tree)

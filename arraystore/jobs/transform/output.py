@@ -13,24 +13,25 @@ from arraystore.formats.npy import NpyArray
 from arraystore.formats.zarr.arrays.array import ZarrArray
 from arraystore.group import Group
 from arraystore.indexing.maps import IndexMap, Stride
-from arraystore.jobs.copy.conversion import hdf5_sink, in_group, store_sink
+from arraystore.jobs.copy.conversion import hdf5_sink, store_sink
 from arraystore.jobs.publish import destination
 from arraystore.jobs.publish.job import Inputs
 from arraystore.jobs.publish.losses import warn_of_lost_members
-from arraystore.jobs.sinks.base import Sink
+from arraystore.jobs.sinks.base import Sink, in_group
 from arraystore.jobs.sinks.store import Layout, StoreSink
 from arraystore.jobs.transform.labels import Labels
 from arraystore.jobs.transform.parts import carry
 from arraystore.jobs.transform.splitting import Grid
 from arraystore.model import dtypes, parts
 from arraystore.model.nodes import ArrayNode, GroupNode, Node, SoftLink, join_path
+from arraystore.model.origin import derived_origin, without
 from arraystore.sources.streams import as_root
 from arraystore.sources.tree import Tree, TreeObject
 from arraystore.sources.xarray import trees
 from arraystore.storage.backends import locate
 from arraystore.storage.location import Location, is_within
 from arraystore.virtual.memory import MemoryGroup
-from arraystore.virtual.views import View, derived_origin
+from arraystore.virtual.views import View
 
 
 def path_of(dest: object) -> Location:
@@ -212,6 +213,6 @@ def _inherit(old: Tree, new: Tree) -> None:
             if dtypes.to_json(item.node.dtype) == dtypes.to_json(was.node.dtype):
                 item.node.given_fill = was.node.fill
             else:
-                item.origin = {k: v for k, v in item.origin.items() if k not in ("type", "fill")}
+                item.origin = without(item.origin, "type", "fill")
         elif type(item.node) is MemoryGroup and isinstance(was.node, GroupNode):
             item.origin = was.origin

@@ -25,6 +25,7 @@ from arraystore.jobs.update.spooling import spool
 from arraystore.jobs.update.steps import Comparison, survey
 from arraystore.model import dtypes
 from arraystore.model.nodes import GroupNode
+from arraystore.model.origin import only
 from arraystore.sources.source import Source
 from arraystore.sources.tree import TreeObject
 from arraystore.storage import signatures
@@ -163,7 +164,7 @@ def _follow_the_file(match: Match) -> None:
         for item in waiting:
             assert isinstance(item, TreeObject)
             orders = ["ordered_attributes", *["ordered"] * isinstance(item.node, GroupNode)]
-            item.origin = {key: True for key in orders if origin.get(key)} | item.origin
+            item.origin = only(origin, *orders) | item.origin
             sizes = (getattr(a.typed().values, "nbytes", 0) for a in item.attributes.values())
             if max(sizes, default=0) > _LARGEST_OLD_ATTRIBUTE // 2:
                 item.origin["ordered_attributes"] = True  # which brings a header that has no limit

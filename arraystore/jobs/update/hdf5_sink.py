@@ -5,7 +5,6 @@ New objects are built under made-up names, and get their own only once all value
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 from h5py import h5t
@@ -29,6 +28,7 @@ from arraystore.jobs.update.comparing import cell_of, ordinals_of
 from arraystore.jobs.update.matching import Match, Placement
 from arraystore.jobs.update.referrers import Referrers
 from arraystore.model import dtypes
+from arraystore.model.origin import Origin
 from arraystore.model.references import UNNAMED, Reference
 from arraystore.sources.tree import Tree, TreeObject
 from arraystore.storage.location import Location
@@ -161,7 +161,7 @@ class UpdateSink(Hdf5Sink):
     def _early(self, writer: Writer, reference: Reference) -> Reference:
         return super()._early(writer, reference) if reference.path in self._items else reference
 
-    def _kind(self, writer: Writer, element: Element, origin: dict[str, Any]) -> h5t.TypeID:
+    def _kind(self, writer: Writer, element: Element, origin: Origin) -> h5t.TypeID:
         named = origin.get("named_type")
         old = named and named not in self._items and self._editor.committed_type(named, element)
         return old or super()._kind(writer, element, origin)

@@ -1,19 +1,17 @@
 """Whether a type, some values or an attribute of the source is what the destination has already."""
 
 import json
-from typing import Any
 
 import numpy as np
 
 from arraystore.model import dtypes, elements
 from arraystore.model.attributes import Attribute
+from arraystore.model.origin import Origin
 
 _STRINGS = ("text", "string")
 
 
-def same_type(
-    new: np.dtype, new_origin: dict[str, Any], old: np.dtype, old_origin: dict[str, Any]
-) -> bool:
+def same_type(new: np.dtype, new_origin: Origin, old: np.dtype, old_origin: Origin) -> bool:
     """Whether values can go into the old type unchanged, and nothing says that they need another.
 
     Two recorded HDF5 types must agree exactly. An array from elsewhere says nothing of byte order,

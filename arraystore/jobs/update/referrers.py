@@ -19,6 +19,7 @@ from arraystore.jobs.update.matching import Match, lookup, walk
 from arraystore.model import dtypes, elements
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, Node
+from arraystore.model.origin import Origin
 from arraystore.model.references import UNNAMED, Reference, is_unnamed
 from arraystore.sources.tree import TreeObject
 from arraystore.storage.location import is_within
@@ -29,7 +30,7 @@ class Rewrite:
     """Values with references, to be written over the block of a dataset that they came from."""
 
     node: ArrayNode
-    origin: dict[str, object]
+    origin: Origin
     blocks: list[tuple[Box, np.ndarray]] = field(default_factory=list)
 
 

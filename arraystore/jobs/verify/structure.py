@@ -1,13 +1,12 @@
 """Compare all but the elements of two trees: members, links, types, shapes and attributes."""
 
-from typing import Any
-
 import numpy as np
 
 from arraystore.jobs.verify.differences import essence, first_difference
 from arraystore.model import dtypes
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, TypeNode, join_path
+from arraystore.model.origin import Origin
 from arraystore.sources.tree import Tree, TreeObject, member_kind
 
 _SIDES = ("first", "second")
@@ -83,7 +82,7 @@ class StructureComparison:
                     f"{path}: the fill value differs: {left.fill} against {right.fill}"
                 )
 
-    def _compare_types(self, path: str, a: np.dtype, b: np.dtype, *origins: dict[str, Any]) -> bool:
+    def _compare_types(self, path: str, a: np.dtype, b: np.dtype, *origins: Origin) -> bool:
         if essence(a) != essence(b):
             names = [dtypes.show(dtype) for dtype in (a, b)]
             self._differs(

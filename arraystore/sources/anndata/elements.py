@@ -7,7 +7,6 @@ referred to its categories by an attribute. Before 0.8 most elements did not sta
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from arraystore.indexing.selection import Box, Selection, gather_boxes, whole_bo
 from arraystore.model import dtypes, elements
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode, Node
+from arraystore.model.origin import Origin
 from arraystore.sources.tree import TreeObject
 from arraystore.virtual.adapted import Adapted, Shared
 from arraystore.virtual.computed import Computed
@@ -154,7 +154,7 @@ class _Field(Adapted):
     def dimension_names(self) -> None:
         return None
 
-    def origin(self) -> dict[str, Any]:
+    def origin(self) -> Origin:
         return {}
 
     def recipe(self) -> object:

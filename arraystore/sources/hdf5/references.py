@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from arraystore.model.nodes import (
     ArrayNode,
     Node,
 )
+from arraystore.model.origin import with_type_moved
 from arraystore.model.references import Reference, is_unnamed
 from arraystore.sources.objects import TreeObject
 
@@ -61,10 +62,7 @@ class Relocation:
         return elements.map_references(values, dtype, moved)
 
     def relocate_metadata(self, item: TreeObject) -> None:
-        def with_type(origin: dict[str, Any]) -> dict[str, Any]:
-            named = origin.get("named_type")
-            return origin | {"named_type": self._new_path(item.node, named)} if named else origin
-
+        with_type = partial(with_type_moved, new_path=partial(self._new_path, item.node))
         item.origin = with_type(item.origin)
         if (fill := _fill_references(item)) is not None:
             data = elements.to_bytes(self.relocated(item.node, fill, fill.dtype), fill.dtype)

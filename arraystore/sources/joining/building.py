@@ -1,7 +1,6 @@
 """Make the joined nodes from the gathered columns, once the parts are known to agree."""
 
 import json
-from typing import Any
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from arraystore.indexing.maps import IndexMap
 from arraystore.model import dtypes, parts
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import Entry, GroupNode, Node
+from arraystore.model.origin import Origin, only
 from arraystore.sources.anndata.joining import join_elements
 from arraystore.sources.joining import attributes, indices, series
 from arraystore.sources.joining.attributes import Varying
@@ -32,10 +32,10 @@ class _JoinedGroup(MemoryGroup):
 
     def __init__(self, shared: dict[str, Attribute], first: TreeObject) -> None:
         super().__init__(shared)
-        self._origin = {k: v for k, v in first.origin.items() if k.startswith("ordered")}
+        self._origin = only(first.origin, "ordered", "ordered_attributes")
 
-    def origin(self) -> dict[str, Any]:
-        return dict(self._origin)
+    def origin(self) -> Origin:
+        return self._origin.copy()
 
 
 def build(root: Column, report: Report) -> Node:

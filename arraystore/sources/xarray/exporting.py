@@ -5,6 +5,7 @@ A tree that came from HDF5 with all its dimension scales is left exactly as it i
 
 import posixpath
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 from h5py import h5t
@@ -16,6 +17,7 @@ from arraystore.formats import chunking
 from arraystore.formats.hdf5 import types
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode
+from arraystore.model.origin import Origin
 from arraystore.sources.joining.report import some
 from arraystore.sources.tree import Tree, TreeObject
 from arraystore.sources.xarray.names import chosen_names, is_netcdf
@@ -101,14 +103,15 @@ def _use_netcdf_type(item: TreeObject) -> None:
     elif node.dtype.kind == "S" and (width := node.dtype.itemsize) > 1:
         item.node = Characters(node)
         item.dimensions = [*(names or [None] * len(node.shape)), f"string{width}"]
-        grown = {k: [*v, width] for k, v in item.origin.items() if k in ("chunks", "maxshape")}
-        item.origin = item.origin | grown
+        grown = {k: [*item.origin[k], width] for k in ("chunks", "maxshape") if k in item.origin}
+        item.origin = item.origin | cast(Origin, grown)
 
 
-def _orders(item: TreeObject) -> dict[str, bool]:
+def _orders(item: TreeObject) -> Origin:
     """netCDF can add to a file only if that keeps the order in which things were created."""
-    keys = ["ordered_attributes", *(["ordered"] if isinstance(item.node, GroupNode) else [])]
-    return dict.fromkeys(keys, True)
+    if isinstance(item.node, GroupNode):
+        return {"ordered_attributes": True, "ordered": True}
+    return {"ordered_attributes": True}
 
 
 def _lay_out(tree: Tree, layout: Layout, variables: list[TreeObject]) -> None:
@@ -133,7 +136,7 @@ def _lay_out(tree: Tree, layout: Layout, variables: list[TreeObject]) -> None:
             raise UnsupportedError(
                 f"netCDF cannot have both a dimension and a group or link at {path}; rename one"
             )
-        origin: dict[str, object] = {"allocated": []}
+        origin: Origin = {"allocated": []}
         origin |= {"chunks": [1024], "maxshape": [None]} if dimension.axis.unlimited else {}
         scale = TreeObject(
             Unwritten((dimension.axis.length,), np.dtype(">f4")), path, attributes, origin

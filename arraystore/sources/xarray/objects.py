@@ -16,6 +16,7 @@ from arraystore.errors import UsageError, WrongTypeError, warn
 from arraystore.formats import chunking
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import Node
+from arraystore.model.origin import Origin
 from arraystore.virtual.memory import MemoryArray, MemoryGroup
 
 _UNNAMED = "__xarray_dataarray_variable__"  # `xarray.open_dataarray` reads this as no name.
@@ -51,7 +52,7 @@ class XarrayVariable(MemoryArray):
     def dimension_names(self) -> rules.Names:
         return self._names
 
-    def origin(self) -> dict[str, Any]:
+    def origin(self) -> Origin:
         if None not in self._limits:
             return {}
         chunks = chunking.chunks_for("blocks", self.shape, self.dtype.itemsize)

@@ -21,6 +21,7 @@ from arraystore.indexing.selection import (
 )
 from arraystore.model import dtypes, elements
 from arraystore.model.nodes import ArrayNode
+from arraystore.model.origin import Origin
 
 _MOST_SPANS = 10_000
 
@@ -155,7 +156,7 @@ class DatasetNode(Hdf5Node, ArrayNode):
         with library.reading(self.label):
             return int(self.open().get_storage_size())
 
-    def origin(self) -> dict[str, Any]:
+    def origin(self) -> Origin:
         facts = self.metadata
         origin = super().origin() | facts.type_origin
         if facts.type_shape:

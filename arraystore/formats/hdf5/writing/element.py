@@ -2,7 +2,6 @@
 
 import base64
 import math
-from typing import Any
 
 import numpy as np
 from h5py import h5t
@@ -11,13 +10,14 @@ from arraystore.errors import DamagedError, UnsupportedError
 from arraystore.formats.hdf5 import types
 from arraystore.indexing.selection import Shape
 from arraystore.model import dtypes, elements
+from arraystore.model.origin import Origin
 from arraystore.storage.file import as_bytes
 
 
 class Element:
     """An HDF5 type, with the dtype of the values that go into it."""
 
-    def __init__(self, dtype: np.dtype, origin: dict[str, Any]) -> None:
+    def __init__(self, dtype: np.dtype, origin: Origin) -> None:
         if "type" in origin:
             try:
                 self.kind, self.element = (
@@ -48,7 +48,7 @@ class Element:
             )
         return shape[:rank]
 
-    def declared_fill(self, fill: np.ndarray, origin: dict[str, Any]) -> np.ndarray | None:
+    def declared_fill(self, fill: np.ndarray, origin: Origin) -> np.ndarray | None:
         """The fill value for a dataset to state, or None if libhdf5's default will do."""
         if "fill" in origin:
             return elements.from_bytes(base64.b64decode(origin["fill"]), self.element)[0, ...]

@@ -6,7 +6,6 @@ filter parameters. Each chunk is still decoded once, since nothing else shows th
 
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from h5py import h5f, h5p
@@ -21,6 +20,7 @@ from arraystore.formats.hdf5.writing.element import Element
 from arraystore.formats.hdf5.writing.writer import Storage, Writer
 from arraystore.indexing.selection import Box, Selection, Shape, grid_shape, strides, whole_box
 from arraystore.model.nodes import ArrayNode
+from arraystore.model.origin import Origin
 from arraystore.storage.backends import NOWHERE
 
 
@@ -33,7 +33,7 @@ class _Trial(Writer):
         self._begin(NOWHERE, h5f.create(os.urandom(16).hex().encode(), h5f.ACC_TRUNC, fapl=access))
 
     def pipeline(
-        self, node: Hdf5Dataset, element: Element, storage: Storage, origin: dict[str, Any]
+        self, node: Hdf5Dataset, element: Element, storage: Storage, origin: Origin
     ) -> list[filters.Filter] | None:
         """The filters with the parameters that they work out for such a dataset, if it can be made."""
         declared = element.declared_fill(node.fill, origin)
@@ -59,7 +59,7 @@ class StoredChunks:
 
     @classmethod
     def of(
-        cls, node: ArrayNode, element: Element, storage: Storage, origin: dict[str, Any]
+        cls, node: ArrayNode, element: Element, storage: Storage, origin: Origin
     ) -> "StoredChunks | None":
         """The chunks of `node`, if they mean the same in a dataset that is created like this."""
         if not isinstance(node, Hdf5Dataset) or node.dtype.hasobject or node.file.live:

@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
 
 import h5py
 import numpy as np
@@ -21,6 +20,7 @@ from arraystore.formats.hdf5.writing.element import Element
 from arraystore.indexing.selection import Box, Shape, box_shape
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ExternalLink, SoftLink
+from arraystore.model.origin import Origin
 from arraystore.model.references import UNNAMED, Reference, readable
 from arraystore.storage import system
 from arraystore.storage.file import Buffer
@@ -46,7 +46,7 @@ def _space(shape: Shape | None, maxshape: Sequence[int | None] | None = None) ->
     return h5s.create_simple(shape, limits)
 
 
-def _tracking(creation: h5p.PropOCID, origin: dict[str, Any]) -> h5p.PropOCID:
+def _tracking(creation: h5p.PropOCID, origin: Origin) -> h5p.PropOCID:
     creation.set_obj_track_times(False)
     if origin.get("ordered_attributes"):
         creation.set_attr_creation_order(_TRACKED)
@@ -71,7 +71,7 @@ class Writer:
     An object that is to have no name gets a made-up one, which is taken away at the end.
     """
 
-    def __init__(self, path: Location, origin: dict[str, Any]) -> None:
+    def __init__(self, path: Location, origin: Origin) -> None:
         self.path, self._user_block = path, origin.get("user_block", b"")
         creation = _tracking(h5p.create(h5p.FILE_CREATE), origin)
         # The format of HDF5 1.8 is the oldest that holds attributes of any size.
@@ -125,7 +125,7 @@ class Writer:
             self._dataset = path, h5o.open(self.id, self._name(path))
         return self._dataset[1]
 
-    def named_type(self, key: str, element: Element, origin: dict[str, Any]) -> h5t.TypeID:
+    def named_type(self, key: str, element: Element, origin: Origin) -> h5t.TypeID:
         """A committed type, made on first use. It may be linked later, to keep creation order."""
         if key not in self._types:
             kind = self._types[key] = element.kind.copy()
@@ -146,7 +146,7 @@ class Writer:
         else:
             h5o.link(self._open(target) if isinstance(target, str) else target, root, name, options)
 
-    def group(self, path: str, origin: dict[str, Any]) -> None:
+    def group(self, path: str, origin: Origin) -> None:
         name, options = self._naming(path)
         h5g.create(self.id, name, options, _tracking(h5p.create(h5p.GROUP_CREATE), origin))
 
@@ -159,7 +159,7 @@ class Writer:
         storage: Storage,
         fill: np.ndarray,
         declared: np.ndarray | None,
-        origin: dict[str, Any],
+        origin: Origin,
     ) -> ChunkCoder | None:
         """Create a dataset. Return the coder of its chunks, if they can be made without libhdf5.
 

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from arraystore.formats.zarr.arrays.writing import ArrayWriter
 from arraystore.indexing import spans
 from arraystore.indexing.selection import Shape
 from arraystore.model.attributes import Attribute
+from arraystore.model.origin import Origin
 from arraystore.storage.file import as_bytes
 from arraystore.storage.location import Location
 
@@ -94,7 +94,7 @@ class ZarrArray(ArrayWriter):
             return None
         return [name if isinstance(name, str) else None for name in names[: len(self.shape)]]
 
-    def origin(self) -> dict[str, Any]:
+    def origin(self) -> Origin:
         found = super().origin()
         rank = len(self.shape) - len(found.get("type_shape", ()))
         if any(len(found[key]) != rank for key in ("chunks", "maxshape") if key in found):

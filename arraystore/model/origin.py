@@ -1,0 +1,84 @@
+"""The record of what an object was in HDF5, which a store keeps so that an export can restore it."""
+
+import base64
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict, cast
+
+
+class Origin(TypedDict, total=False):
+    """It is stored as JSON. Shapes leave out the axes of an array type."""
+
+    name: str  # of a lone array
+    comment: str
+    type: str  # libhdf5's encoding of it, in base64
+    named_type: str  # the path of its committed type
+    type_shape: list[int]  # the axes of an array type
+    chunks: list[int]
+    maxshape: Sequence[int | None]
+    filters: list[Sequence[Any]]  # the number, flags and parameters of each
+    compact: bool
+    fill: str  # the declared fill value, in base64
+    fill_time: int
+    allocated: list[list[int]]  # the ranges of chunks that were written, if not all were
+    ordered: bool  # whether its links keep their order of creation
+    ordered_attributes: bool
+    user_block: bytes
+    netcdf: bool
+    padded: list[list[int]]  # a netCDF variable's shape before and after it was padded
+
+
+def only(origin: Origin, *keys: str) -> Origin:
+    return cast(Origin, {key: value for key, value in origin.items() if key in keys})
+
+
+def without(origin: Origin, *keys: str) -> Origin:
+    return only(origin, *(origin.keys() - keys))
+
+
+def with_type_moved(origin: Origin, new_path: Callable[[str], str]) -> Origin:
+    named = origin.get("named_type")
+    return origin | {"named_type": new_path(named)} if named else origin
+
+
+def derived_origin(origin: Origin, same_rank: bool) -> Origin:
+    """What still holds once an array's shape is no longer the same."""
+    kept = ["ordered_attributes"]
+    if "type_shape" not in origin:
+        kept += ["type", "fill", *(["chunks", "filters"] if same_rank else [])]
+    return only(origin, *kept)
+
+
+def _numbers(values: Any, least: int = 0) -> bool:
+    return isinstance(values, list) and all(type(n) is int and least <= n < 1 << 63 for n in values)
+
+
+def _is_filter(step: Any) -> bool:
+    number, flags, parameters = step
+    largest = 9 if number == 1 else (1 << 32) - 1  # gzip's only parameter is its level
+    return _numbers([number, flags]) and _numbers(parameters) and max([0, *parameters]) <= largest
+
+
+def _fits(inner: list[int], outer: list[int]) -> bool:
+    return len(inner) == len(outer) and all(map(int.__le__, inner, outer))
+
+
+# What an export takes on trust, with the check of each.
+_CHECKS: dict[str, Callable[[Any], bool]] = {
+    **dict.fromkeys(("type", "named_type", "name", "comment"), lambda v: type(v) is str),
+    "fill": lambda v: type(v) is str and bool(base64.b64decode(v, validate=True)),
+    "chunks": lambda v: _numbers(v, 1),
+    "type_shape": _numbers,
+    "maxshape": lambda v: type(v) is list and _numbers([n for n in v if n is not None]),
+    "allocated": lambda v: type(v) is list and all(_numbers(s) and len(s) == 2 for s in v),
+    "filters": lambda v: type(v) is list and all(map(_is_filter, v)),
+    "padded": lambda v: type(v) is list and len(v) == 2 and all(map(_numbers, v)) and _fits(*v),
+    "fill_time": lambda v: v in (0, 1, 2),
+}
+
+
+def checked_origin(stored: dict[str, object]) -> Origin:
+    """A record that was read from a store. If it is malformed, this raises a built-in error."""
+    for key, is_valid in _CHECKS.items():
+        if key in stored and not is_valid(stored[key]):
+            raise ValueError(f"its record of the HDF5 object's {key} is malformed")
+    return cast(Origin, stored)
