@@ -185,7 +185,7 @@ class Source:
         """Its `paths` as the user spelled them, if those are joined."""
         if self._names is None:
             return [as_given(self._given)] if self._join and self.paths else []
-        return list(map(str, self._names))
+        return list(self._names)
 
     def joined_onto(self, earlier: Tree, numbers: list[int], along: Along) -> "Source":
         """Some of its paths, to be joined after an earlier join that was made with `along`."""

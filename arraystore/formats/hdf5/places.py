@@ -26,7 +26,8 @@ class Place(NamedTuple):
 
     @classmethod
     def of(cls, path: Location, confined: bool) -> "Place":
-        named, real = _anchored(path), path.resolved()
+        named = _anchored(path)
+        real = path.resolved() if named.is_link() else named
         trees = named.parent, real.parent
         return cls(named, real, trees if confined else None)
 

@@ -24,7 +24,7 @@ from arraystore.jobs.copy.transfer import run_copy
 from arraystore.jobs.planning.plan import Plan
 from arraystore.jobs.publish import destination
 from arraystore.jobs.publish.job import Inputs, Job
-from arraystore.jobs.publish.manifest import Manifest, place_of
+from arraystore.jobs.publish.manifest import Manifest
 from arraystore.jobs.runtime.runner import Runner
 from arraystore.jobs.sinks.base import Sink
 from arraystore.jobs.sinks.store import StoreSink
@@ -35,6 +35,7 @@ from arraystore.sources.joining.report import some
 from arraystore.sources.source import Source, is_path
 from arraystore.sources.tree import Tree
 from arraystore.sources.xarray import trees
+from arraystore.storage.backends import spelled
 from arraystore.storage.location import Location, Staging, is_within
 from arraystore.virtual.by_rows import sorting_in
 from arraystore.virtual.joined import Joined
@@ -62,7 +63,12 @@ def as_parts(source: _Given, is_replacing: bool) -> _Given | list[_Given]:
 def check_request(source: Source, sink: Sink, job: Job) -> None:
     if not isinstance(sink, StoreSink):
         raise UsageError(f"append needs a store, and {job.dest} is named like a .npy file")
-    if not source.part_names or tables.are_tables(list(map(place_of, source.part_names))):
+    if job.dest.remote:
+        raise UsageError(
+            f"cannot append to {job.dest}, since a server cannot change all its arrays in one step; "
+            "append to a local store, and convert that to the server"
+        )
+    if not source.part_names or tables.are_tables(list(map(spelled, source.part_names))):
         raise UsageError(
             "append=True takes the paths of HDF5, Zarr or .npy files, by which it knows the new "
             "ones; to add other rows, open the store with mode 'r+' and call Array.append"

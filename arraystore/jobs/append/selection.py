@@ -23,7 +23,8 @@ def inferred_manifest(source: Source, store: Tree, dest: Location) -> Manifest:
         for part in parts.recorded(item.attributes, parts.axis_of(item.attributes)):
             pieces = part.name.split(":")  # A group within a file is named "file:group".
             recorded.update(":".join(pieces[: n + 1]) for n in range(len(pieces)))
-    known = [Added(name, place_of(name), {}) for name in source.part_names if name in recorded]
+    pairs = zip(source.part_names, source.paths, strict=True)
+    known = [Added(name, place_of(name, path), {}) for name, path in pairs if name in recorded]
     if not known:
         raise UsageError(
             f"cannot append to {dest}: it was not made by joining any of these files, so there is "
@@ -43,7 +44,7 @@ def new_parts(source: Source, manifest: Manifest, dest: Location) -> list[int]:
     by_inode = {_inode(a.path, a.files.get("")): a for a in manifest.sources if "" in a.files}
     new, changed, touched, last_known = [], [], [], -1
     for number, (name, path) in enumerate(zip(source.part_names, source.paths, strict=True)):
-        added = by_path.get(place_of(name)) or by_name.get(name)
+        added = by_path.get(place_of(name, path)) or by_name.get(name)
         if (added := added or by_inode.get(_inode(name, path.status()))) is None:
             new.append(number)
             continue
@@ -91,5 +92,6 @@ def _check_order(
             f"cannot append {some(late)}: it sorts before {names[last_known]}, which {dest} has "
             f"already. To keep the order, {REBUILD}. To put it at the end, append it on its own"
         )
-    if late := [names[n] for n in new if natural(place_of(names[n])) < natural(last.path)]:
+    places = {names[n]: place_of(names[n], source.paths[n]) for n in new}
+    if late := [name for name, path in places.items() if natural(path) < natural(last.path)]:
         warn(f"{some(late)} sorts before {last.name}, but goes after it in {dest}")

@@ -31,10 +31,10 @@ class Added(NamedTuple):
     files: dict[str, Status]
 
 
-def place_of(name: str) -> Location:
+def place_of(name: str, resolved: Location) -> Location:
     """One spelling for a source. If it is a link it keeps its own name, as two may share a target."""
-    path = spelled(name).absolute()
-    return path.parent.resolved() / path.name
+    path = spelled(name)
+    return path.parent.resolved() / path.name if path.is_link() else resolved
 
 
 @dataclass
@@ -48,7 +48,10 @@ class Manifest:
 
     def add(self, source: Source, tree: Tree, inputs: Inputs) -> Self:
         """Record the parts of `source`. `tree` is all that has been joined, with them."""
-        added = [Added(name, place_of(name), {}) for name in source.part_names]
+        added = [
+            Added(n, place_of(n, p), {})
+            for n, p in zip(source.part_names, source.paths, strict=True)
+        ]
         owners: dict[str, list[Added]] = {}
         for path, each in zip(source.paths, added, strict=True):
             owners.setdefault(path, []).append(each)
