@@ -1,7 +1,7 @@
 """`open` and `concat`: get hold of arrays that exist already."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, cast, overload
 
 from arraystore.errors import NoSuchFileError, UsageError, naming
@@ -105,7 +105,7 @@ def concat(
     join: str | None = None,
     include: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] | None = None,
-    weights: Sequence[float] | None = None,
+    weights: Sequence[float] | Mapping[str, float] | None = None,
     storage_options: StorageOptions = None,
     cache: str | os.PathLike[str] | None = None,
 ) -> Concatenated:

@@ -3,7 +3,7 @@
 import fnmatch
 import itertools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -75,9 +75,15 @@ def subset(sources: Sources, sampler: Sampler, which: object, parts: object) -> 
         raise UsageError("subset takes either indices, a mask or a slice, or else parts")
     if parts is not None:
         sampler.traits.refuse("subset(parts=...)", "weights", advice="give the weights last")
+        if isinstance(sampler, Rows) and has_whole_parts(sources, sampler):
+            return sampler.only(sources.in_parts(_names(parts), sampler.bounds[:, 0]))
         return subsets.Listed.where(sampler, sources.in_parts(_names(parts), anchors_of(sampler)))
     if isinstance(which, slice):
         return subsets.Sliced(sampler, range(len(sampler))[which])
+    if isinstance(which, Set):
+        which = sorted(which)
+    elif isinstance(which, tuple) and len(which) == 1 and np.ndim(which[0]):  # from `np.where`
+        which = which[0]
     chosen = keys.index_array(which)
     if chosen.ndim != 1 or (chosen.dtype == bool and len(chosen) != len(sampler)):
         raise BadIndexError(
@@ -238,7 +244,10 @@ def packed(sources: Sources, sampler: Sampler, size: int, eos: object) -> Sample
         lengths, *others = (node.lengths()[anchors] for node in source.nodes)
         if not all(np.array_equal(lengths, other) for other in others):
             raise UsageError(f"packed needs rows of one length in all of the fields {source.keys}")
-        return Packed.of(rows, size, lengths, tuple(marks))
+        made = Packed.of(rows, size, lengths, tuple(marks))
+        if 0 < made.offsets[-1] < size:
+            warn(f"{made.offsets[-1]} tokens do not fill a block of {size}, so none is in a sample")
+        return made
 
     return within_sources(sampler, make)
 

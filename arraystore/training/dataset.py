@@ -16,6 +16,7 @@ from arraystore.sources.xarray.objects import data_variables
 from arraystore.training import arguments, reading
 from arraystore.training.arguments import Labels
 from arraystore.training.batches import Batch
+from arraystore.training.epochs import SharedDraw
 from arraystore.training.fields import Source, Sources, harmonised
 from arraystore.training.sampling.concatenation import Concatenation, Mixture
 from arraystore.training.sampling.plan import Draw, Sampler
@@ -36,20 +37,27 @@ class Dataset:
 
     def __init__(self, fields: object, transform: Callable[..., object] | None = None) -> None:
         source = Source.of(data_variables(fields))
-        self._start(Sources([source]), Rows(tuple(itertools.pairwise(source.edges))))
-        self.transform = transform
+        self._start(Sources([source]), Rows(tuple(itertools.pairwise(source.edges))), transform)
 
-    def _start(self, sources: Sources, sampler: Sampler) -> None:
-        self._sources, self._sampler, self._draw = sources, sampler, Draw()
-        self._transform: Transform | None = None
+    def _start(
+        self, sources: Sources, sampler: Sampler, transform: Callable[..., Any] | None
+    ) -> None:
+        self._sources, self._sampler, self._shared_draw = sources, sampler, SharedDraw()
+        self.transform = transform
+        self._inspected: Transform | None = None
 
     @property
-    def transform(self) -> Callable[..., Any] | None:
-        return self._transform.function if self._transform else None
+    def _sample_transform(self) -> Transform | None:
+        """`transform` stays a plain attribute, since a subclass may have a method of that name."""
+        if (function := self.transform) is None:
+            return None
+        if (found := self._inspected) is None or found.function is not function:
+            found = self._inspected = Transform(function, keeps_default=True)
+        return found
 
-    @transform.setter
-    def transform(self, function: Callable[..., object] | None) -> None:
-        self._transform = None if function is None else Transform(function)
+    @property
+    def _current_draw(self) -> Draw:
+        return self._shared_draw.get() or Draw()
 
     @property
     def _nodes(self) -> list[ArrayNode]:
@@ -66,7 +74,7 @@ class Dataset:
 
     def _with(self, sampler: Sampler) -> Self:
         other = copy.copy(self)
-        other._sampler = sampler
+        other._sampler, other._shared_draw = sampler, SharedDraw(self._shared_draw.get())
         return other
 
     def subset(self, indices: object = None, *, parts: Iterable[object] | None = None) -> Self:
@@ -153,11 +161,11 @@ class Dataset:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the corners, mixture and generators that indexing gives. A `Loader` needs no call."""
-        self._draw = self._draw._replace(epoch=checked_int(epoch, "epoch", 0))
+        self._shared_draw.set_epoch(checked_int(epoch, "epoch", 0))
 
     def rows(self, indices: object = slice(None)) -> np.ndarray:
         """The row of the arrays at which each of some samples starts, or is anchored."""
-        return self._sampler.anchors(self._checked(indices), self._draw)
+        return self._sampler.anchors(self._checked(indices), self._current_draw)
 
     def _checked(self, indices: object) -> np.ndarray:
         if isinstance(indices, slice):
@@ -168,14 +176,16 @@ class Dataset:
         return keys.checked_indices(found, len(self._sampler))
 
     def _request(self, indices: np.ndarray) -> reading.Request:
-        return reading.Request(self._sampler.plan(indices, self._draw), indices, self._draw)
+        draw, has_epoch = self._current_draw, self._shared_draw.get() is not None
+        plan = self._sampler.plan(indices, draw)
+        return reading.Request(plan, indices, draw, has_epoch=has_epoch)
 
     def _samples(self, indices: np.ndarray) -> Iterator[Any]:
-        return reading.samples(self._sources, self._request(indices), self._transform)
+        return reading.samples(self._sources, self._request(indices), self._sample_transform)
 
     def _sample_bytes(self) -> int:
         first = np.arange(min(1, len(self._sampler)))
-        return max(1, reading.planned_bytes(self._sources, self._sampler.plan(first, self._draw)))
+        return max(1, reading.planned_bytes(self._sources, self._sampler.plan(first, Draw())))
 
     def __getitems__(self, indices: Sequence[int]) -> list[Batch]:
         """Several samples, each field read in one call. PyTorch's `DataLoader` uses this."""
@@ -191,7 +201,9 @@ class Dataset:
             number = keys.checked_index(operator.index(index), len(self._sampler))
             (sample,) = self._samples(np.array([number]))
             return sample
-        return reading.batch(self._sources, self._request(self._checked(index)), self._transform)
+        return reading.batch(
+            self._sources, self._request(self._checked(index)), self._sample_transform
+        )
 
     def __iter__(self) -> Iterator[Batch]:
         count = len(self)
@@ -208,7 +220,9 @@ class Dataset:
         return f"<arraystore.Dataset of {len(self)} samples, fields {fields}>"
 
 
-def concat_datasets(parts: object, weights: Sequence[float] | None) -> Dataset | None:
+def concat_datasets(
+    parts: object, weights: Sequence[float] | Mapping[str, float] | None
+) -> Dataset | None:
     """Join a list or dict of datasets. None if `parts` is something else, and has no weights."""
     listed = dict(enumerate(parts)) if isinstance(parts, list | tuple) else parts
     named = listed if isinstance(listed, dict) else {}
@@ -228,7 +242,7 @@ def concat_datasets(parts: object, weights: Sequence[float] | None) -> Dataset |
                 "a transform instead, or use torch.utils.data.ConcatDataset"
             )
         first_sources.append(len(sources))
-        own = (member._transform,) if member._transform else ()
+        own = (member._sample_transform,) if member._sample_transform else ()
         names = (str(name),) if isinstance(parts, dict) else ()
         sources += [
             replace(source, names=(*source.names, *names), transforms=(*source.transforms, *own))
@@ -239,8 +253,11 @@ def concat_datasets(parts: object, weights: Sequence[float] | None) -> Dataset |
     chain = Concatenation(tuple(m._sampler for m in members), tuple(first_sources), first_rows)
     dataset = Dataset.__new__(Dataset)
     if weights is None:
-        dataset._start(joined, chain)
+        dataset._start(joined, chain, None)
     else:
-        shares = checked_weights(weights, len(members), "dataset")
-        dataset._start(joined, Mixture(chain, tuple(shares.tolist())))
+        if isinstance(weights, Mapping) and weights.keys() != named.keys():
+            raise UsageError(f"weights names {list(weights)}, and the datasets are {list(named)}")
+        given = [weights[name] for name in named] if isinstance(weights, Mapping) else weights
+        shares = checked_weights(given, len(members), "dataset")
+        dataset._start(joined, Mixture(chain, tuple(shares.tolist())), None)
     return dataset

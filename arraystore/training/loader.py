@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from arraystore.caching import cached_property
 from arraystore.errors import UsageError, optional
 from arraystore.indexing import spans
 from arraystore.indexing.spans import Spans
@@ -15,6 +16,7 @@ from arraystore.training.arguments import Labels
 from arraystore.training.batches import Batch
 from arraystore.training.dataset import Dataset
 from arraystore.training.loading import ranks
+from arraystore.training.loading.batch_sampler import BatchRelay
 from arraystore.training.loading.buckets import Layout
 from arraystore.training.loading.building import (
     BatchBuilder,
@@ -155,7 +157,17 @@ class Loader:
         """This loader, for frameworks and scripts that call `loader.sampler.set_epoch`."""
         return self
 
-    batch_sampler = sampler  # Lightning expects this beside it, and reads its `batch_size`
+    @cached_property
+    def batch_sampler(self) -> BatchRelay:
+        """For Lightning, which inspects it, and for Accelerate's `skip_first_batches`."""
+        return BatchRelay(self)
+
+    @property
+    def collate_fn(self) -> Callable[[object], Batch]:
+        """The other half of `batch_sampler`."""
+        return self.batch_sampler.collate
+
+    prefetch_factor = None  # `skip_first_batches` copies this, and its own default is refused
 
     @property
     def batch_size(self) -> int:

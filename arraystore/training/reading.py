@@ -31,6 +31,7 @@ class Request:
     numbers: np.ndarray  # with the draw, these seed the generator of each sample
     draw: Draw
     given: Mapping[Field, np.ndarray] = field(default_factory=dict)  # rows that were read ahead
+    has_epoch: bool = True  # without one, a transform that can make its own noise is left to
 
 
 def batch(sources: Sources, request: Request, transform: Transform | None) -> Any:
@@ -58,7 +59,8 @@ def samples(sources: Sources, request: Request, transform: Transform | None) -> 
     for number, (sample, steps) in zip(request.numbers.tolist(), found, strict=True):
         rng = None
         for step in steps:
-            if step.takes_generator and rng is None:
+            is_seeded = step.needs_generator or (step.takes_generator and request.has_epoch)
+            if is_seeded and rng is None:
                 # The spawn key keeps this stream apart from that of any batch.
                 seeds = np.random.SeedSequence([*request.draw, number], spawn_key=(1,))
                 rng = np.random.default_rng(seeds)

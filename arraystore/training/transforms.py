@@ -8,9 +8,17 @@ import numpy as np
 
 
 class Transform:
-    def __init__(self, function: Callable[..., object]) -> None:
+    """With `keeps_default`, an `rng` that the function was given already is not replaced."""
+
+    def __init__(self, function: Callable[..., object], *, keeps_default: bool = False) -> None:
         self.function = function
         self.takes_generator = _how_it_takes_a_generator(function)
+        self.needs_generator = bool(self.takes_generator)
+        if self.takes_generator == "name":
+            default = inspect.signature(function).parameters["rng"].default
+            self.needs_generator = default is inspect.Parameter.empty
+            if keeps_default and not self.needs_generator and default is not None:
+                self.takes_generator = None
 
     def __call__(self, value: object, rng: np.random.Generator | None) -> Any:
         if self.takes_generator == "name":

@@ -96,6 +96,8 @@ def under_accelerate(train):
     accelerator.wait_for_everyone()
     accelerator.load_state("saved")
     seen["accelerate resumed"] = [batch["row"].tolist() for batch in train]
+    rest = accelerator.skip_first_batches(loader(200, 20, shuffle=True), 2)
+    seen["accelerate skipped"] = [len(rest), *(batch["row"].tolist() for batch in rest)]
     for size, shuffle in ((100, False), (64, False), (64, True)):
         batches = accelerator.prepare(loader(1001, size, shuffle=shuffle))
         gathered = [accelerator.gather_for_metrics(batch["row"]) for batch in batches]

@@ -77,6 +77,7 @@ def check_lightning_resumes_at_an_epochs_end_and_in_its_middle(seen, rank):
 def check_accelerate_shares_resumes_and_steps_at_the_last_batch(seen, rank):
     assert seen["accelerate"] == epoch(0, rank)
     assert seen["accelerate resumed"] == epoch(0, rank)[2:]
+    assert seen["accelerate skipped"] == [3, *epoch(0, rank)[2:]]
     assert seen["syncs"] == [False, False, False, True, True]
 
 

@@ -1,5 +1,6 @@
 """Choosing samples: subsets, splits, folds, windows, patches, packing, weights and buckets."""
 
+import functools
 import itertools
 import tracemalloc
 import warnings
@@ -98,8 +99,9 @@ def test_what_a_seed_gives_never_changes(patients):
         [6, 9, 16, 18],
         [5, 9, 15],
         [4, 5, 7, 14, 15],
-        [12, 13, 14, 19],
+        [2, 9, 14, 15],
     ]
+    assert data.split(*[0.2] * 5)[1].rows().tolist() == [2, 9, 14, 15]
 
 
 def test_a_split_in_order_can_be_cut_into_windows():
@@ -273,6 +275,64 @@ def test_a_samples_generator_follows_from_seed_epoch_and_sample():
     assert set(rows) == {3} and len(set(drawn)) == 12
 
 
+def test_a_sample_transform_keeps_a_generator_of_its_own():
+    def noisy(n, rng=None):
+        return n + (rng or np.random.default_rng()).random()
+
+    bound = ars.Dataset(np.zeros(3), functools.partial(noisy, rng=np.random.default_rng(7)))
+    assert_array_equal(next(iter(ars.Loader(bound, 3))), np.random.default_rng(7).random(3))
+    optional = ars.Dataset(np.zeros(3), noisy)
+    assert optional[0] != optional[0]  # as under a DataLoader that never sets the epoch
+    assert list(ars.Loader(optional)) == list(ars.Loader(optional))
+    optional.set_epoch(0)
+    assert optional[0] == optional[0]
+
+
+def test_a_subclass_may_pass_its_own_method_as_the_transform():
+    class Negated(ars.Dataset):
+        def __init__(self, fields):
+            self._transform = self._draw = "its own"
+            super().__init__(fields, self.transform)
+
+        def transform(self, sample):
+            return -sample
+
+    data = Negated(np.arange(3))
+    assert list(data) == next(iter(ars.Loader(data, 3))).tolist() == [0, -1, -2]
+    assert data._transform == data._draw == "its own"
+    data.transform = str
+    assert data[1] == "1"
+
+
+def test_subsets_and_weights_come_in_the_forms_that_users_have():
+    data = ars.Dataset(np.arange(6))
+    assert list(data.subset(np.where(data[:] > 3))) == list(data.subset({5, 4})) == [4, 5]
+    named = {"a": data, "b": ars.Dataset(np.full(6, -1))}
+    assert list(ars.concat(named, weights={"b": 1, "a": 0})) == [-1] * 12
+    with pytest.raises(ValueError, match=r"names \['a', 'c'\]"):
+        ars.concat(named, weights={"a": 1, "c": 1})
+
+
+def test_folds_and_chosen_parts_of_a_billion_rows_list_none_of_them():
+    half = np.broadcast_to(np.uint8(0), 5 * 10**8)
+    data = ars.Dataset(ars.concat({"a": half, "b": half}))
+    tracemalloc.start()
+    assert [len(rest) for rest, _ in data.folds(5)] == [8 * 10**8] * 5
+    assert data.folds(5, shuffle=False)[0][0].rows([0]) == 2 * 10**8
+    assert data.subset(parts=["b"]).rows([0]) == len(half)
+    assert len(data.split(0.8, 0.2, shuffle=False)[0].windows(2)) == 8 * 10**8 - 2
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**20
+
+
+def test_what_patches_and_packing_leave_out_is_warned_of():
+    with pytest.warns(UserWarning, match="do not fit in 'coarse'"):
+        ars.Dataset({"x": np.zeros((1, 8, 8)), "coarse": np.zeros((1, 2, 2))}).patches((4, 4))
+    with pytest.warns(UserWarning, match="9 tokens do not fill a block of 10"):
+        TOKENS.packed(10)
+
+
 class Doubled(ars.Dataset):
     def __getitem__(self, index):
         return 2 * super().__getitem__(index)
@@ -363,6 +423,7 @@ MIXED = ars.concat([IMAGES, IMAGES], weights=[1, 2])
         (lambda: IMAGES.patches(2).windows(2), "windows cannot follow patches"),
         (lambda: IMAGES.patches((5, 2)), "fit in no field"),
         (lambda: ars.Dataset((np.zeros((1, 4)), np.zeros((1, 5)))).patches(2), "must agree"),
+        (lambda: ars.Dataset((np.zeros((1, 8, 8, 3)), np.zeros((1, 8, 8)))).patches((4, 4)), "channels"),
         (lambda: IMAGES.packed(4), "packed needs every field"),
         (lambda: TOKENS.packed(2, eos=256), "cannot end"),
         (lambda: TOKENS.packed(2).patches(1), "patches cannot follow packed"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 
@@ -132,3 +133,19 @@ def test_pytorchs_dataloader_takes_chains_of_samplers_and_subclasses():
     assert {k: v.tolist() for k, v in first.items()} == {k: v.tolist() for k, v in data[:].items()}
     data.set_epoch(1)
     assert loaded(data)["x"].tolist() == data[:]["x"].tolist() != first["x"].tolist()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_persistent_workers_cut_new_patches_in_each_epoch(method):
+    data = ars.Dataset(np.arange(999)[None]).patches(1, per_row=4)
+    loader = torch.utils.data.DataLoader(
+        data, 4, num_workers=1, persistent_workers=True, multiprocessing_context=method
+    )
+    expected = ars.Loader(data, 4)
+    for epoch in range(3):
+        data.set_epoch(epoch)
+        assert [batch.tolist() for batch in loader] == [batch.tolist() for batch in expected]
+    other = pickle.loads(pickle.dumps(data))
+    data.set_epoch(0)
+    assert other[:].tolist() != data[:].tolist()

@@ -11,6 +11,7 @@ from arraystore.errors import warn
 from arraystore.model import dtypes
 from arraystore.training import batches, reading
 from arraystore.training.dataset import Dataset
+from arraystore.training.epochs import SharedDraw
 from arraystore.training.fields import Key
 from arraystore.training.sampling.plan import Draw
 from arraystore.training.transforms import Transform
@@ -29,11 +30,11 @@ class BatchBuilder:
     def __post_init__(self) -> None:
         dataset, traits = self.dataset, self.dataset._sampler.traits
         self.is_customised = dataset._is_customised
-        is_seeded = dataset._transform is not None and dataset._transform.takes_generator
+        is_seeded = (own := dataset._sample_transform) is not None and own.takes_generator
         if self.is_customised and (traits.patches or is_seeded):
             # A subclass is asked for samples by index, so its copy has to know the epoch.
             self.dataset = copy.copy(dataset)
-            self.dataset._draw = self.draw
+            self.dataset._shared_draw = SharedDraw(self.draw)
         self._ranks = _ragged_ranks(dataset)
         self._pads = self.pad is not None and not is_regular(dataset)
         self._has_checked_names = not isinstance(self.pad, Mapping)
@@ -43,7 +44,7 @@ class BatchBuilder:
         if self.is_customised:
             batch = batches.stacked(dataset.__getitems__(request.numbers.tolist()))
         else:
-            batch = reading.batch(dataset._sources, request, dataset._transform)
+            batch = reading.batch(dataset._sources, request, dataset._sample_transform)
         if not self._has_checked_names:
             self._has_checked_names = True
             check_pad_names(self.pad, batches.keys_in(batch))
@@ -57,7 +58,9 @@ class BatchBuilder:
 
 
 def runs_user_code(dataset: Dataset) -> bool:
-    return bool(dataset._transform or dataset._sources.has_transforms or dataset._is_customised)
+    return (
+        dataset.transform is not None or dataset._sources.has_transforms or dataset._is_customised
+    )
 
 
 def is_regular(dataset: Dataset) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arraystore.errors import UsageError
+from arraystore.errors import UsageError, warn
 from arraystore.indexing.selection import Shape
 from arraystore.training.permutation import uniform
 from arraystore.training.sampling.plan import Draw, Piece, Record, RowRead, Sampler, Traits
@@ -37,7 +37,24 @@ class Volume(NamedTuple):
                 f"patches take one corner for all fields, so their last {len(size)} axes must "
                 f"agree, and the rows have the shapes {dict(rows)}"
             )
-        return cls(tuple(roomy), next(iter(roomy.values())))
+        volume = next(iter(roomy.values()))
+        for number, (key, shape) in enumerate(rows.items()):
+            if number not in roomy and 1 < len(size) <= len(shape):
+                _check_uncut(key, shape, volume)
+        return cls(tuple(roomy), volume)
+
+
+def _check_uncut(key: str | int | None, shape: Shape, volume: Shape) -> None:
+    """A field with enough axes that stays whole may be one that was meant to be cut."""
+    if any(shape[at : at + len(volume)] == volume for at in range(len(shape))):
+        raise UsageError(
+            f"patches are cut from the last axes, {volume} in other fields, and the rows of {key!r} "
+            f"have the shape {shape}; move its channels first with array.lazy.transpose(...)"
+        )
+    warn(
+        f"patches do not fit in {key!r}, whose rows have the shape {shape}, so it stays whole while "
+        f"the fields that end in {volume} are cut"
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,8 @@
 """The sampler that all others start from: the rows of one source."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -37,6 +39,10 @@ class Rows(Sampler):
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
+
+    def only(self, chosen: np.ndarray) -> Self:
+        """The samples of the parts under a mask."""
+        return replace(self, parts=tuple(itertools.compress(self.parts, chosen)) or ((0, 0),))
 
     def part_of(self, samples: np.ndarray) -> np.ndarray:
         return self._firsts.searchsorted(samples, "right") - 1

@@ -15,7 +15,7 @@ from arraystore.errors import UsageError
 from arraystore.training.permutation import Permutation, uniform
 from arraystore.training.sampling.plan import Sampler
 from arraystore.training.sampling.rows import Rows
-from arraystore.training.sampling.subsets import Listed, RandomShare, Sliced
+from arraystore.training.sampling.subsets import Listed, RandomShare, Sliced, Without
 
 
 @dataclass(frozen=True)
@@ -39,18 +39,21 @@ class Division:
 
     def folds(self, sampler: Sampler) -> list[tuple[Sampler, Sampler]]:
         """For each split, all the others and then itself."""
+        if self.classes is None and self.groups is None:
+            spans = itertools.pairwise(self._edges(len(sampler)))
+            if self.seed is None:
+                return [(Without(sampler, *s), Sliced(sampler, range(*s))) for s in spans]
+            held = (RandomShare(sampler, self.seed, *span) for span in spans)
+            return [(replace(share, is_rest=True), share) for share in held]
         owners = self._owners(len(sampler))
         masks = (owners == number for number in range(len(self.fractions)))
         return [(self._where(sampler, ~mask), self._where(sampler, mask)) for mask in masks]
 
     def split_parts(self, rows: Rows) -> list[Sampler]:
         running_totals(self.fractions)
-        usable = np.flatnonzero(rows.counts)
-        owners = self._dealt(rows.counts[usable])
-        dealt = (usable[owners == number] for number in range(len(self.fractions)))
-        return [
-            replace(rows, parts=tuple(rows.parts[i] for i in own) or ((0, 0),)) for own in dealt
-        ]
+        usable, owners = rows.counts > 0, np.full(len(rows.parts), -1)
+        owners[usable] = self._dealt(rows.counts[usable])
+        return [rows.only(owners == number) for number in range(len(self.fractions))]
 
     def _where(self, sampler: Sampler, mask: np.ndarray) -> Sampler:
         return Listed.where(sampler, mask, self.seed is not None and self.groups is None)
@@ -71,14 +74,12 @@ class Division:
         order, sizes = self._shuffled(count, "split", 0), np.diff(self._edges(count))
         splits = np.arange(len(sizes), dtype=np.min_scalar_type(len(sizes)))
         owners = np.empty(count, splits.dtype)
-        if self.classes is None:
-            owners[order] = splits.repeat(sizes)
-        else:
-            # The classes are shuffled too, so that the seed decides which way each is rounded.
-            classes = self._shuffled(int(self.classes.max(initial=-1)) + 1, "classes")[self.classes]
-            table = _apportioned(np.bincount(classes), sizes)
-            by_class = order[classes[order].argsort(kind="stable")]
-            owners[by_class] = np.tile(splits, len(table)).repeat(table.ravel())
+        assert self.classes is not None
+        # The classes are shuffled too, so that the seed decides which way each is rounded.
+        classes = self._shuffled(int(self.classes.max(initial=-1)) + 1, "classes")[self.classes]
+        table = _apportioned(np.bincount(classes), sizes)
+        by_class = order[classes[order].argsort(kind="stable")]
+        owners[by_class] = np.tile(splits, len(table)).repeat(table.ravel())
         return owners
 
     def _wanting(self, groups: int) -> int:

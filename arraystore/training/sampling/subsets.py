@@ -120,27 +120,50 @@ class Sliced(Subset):
 
 
 @dataclass(frozen=True, eq=False)
+class Without(Subset):
+    """All samples but one stretch of them."""
+
+    start: int
+    stop: int
+
+    @property
+    def traits(self) -> Traits:
+        return self.inner.traits
+
+    def __len__(self) -> int:
+        return len(self.inner) - (self.stop - self.start)
+
+    def numbers(self, samples: np.ndarray) -> np.ndarray:
+        return samples + (samples >= self.start) * (self.stop - self.start)
+
+    def record(self) -> Record:
+        return self.inner.record().then("without", self.start, self.stop)
+
+
+@dataclass(frozen=True, eq=False)
 class RandomShare(Subset):
     """The samples in one stretch of a seeded shuffle, in ascending order. It pickles as its seed."""
 
     seed: int
     start: int
     stop: int
+    is_rest: bool = False  # whether it has all the other samples instead
 
     @property
     def traits(self) -> Traits:
         return self.inner.traits._replace(scattered=True)
 
     def __len__(self) -> int:
-        return self.stop - self.start
+        inside = self.stop - self.start
+        return len(self.inner) - inside if self.is_rest else inside
 
     @cached_property
     def _kept(self) -> np.ndarray | CompactNumbers:
         among, depth = len(self.inner), len(self.inner.record().steps)
         shuffle = Permutation(among, "split", depth, self.seed)
-        if _is_worth_compacting(len(self), among):
+        if self.is_rest or _is_worth_compacting(len(self), among):
             places = map(shuffle.inverse, blocks(0, among))
-            masks = ((self.start <= place) & (place < self.stop) for place in places)
+            masks = (((self.start <= at) & (at < self.stop)) ^ self.is_rest for at in places)
             return CompactNumbers(masks, among, len(self))
         kept = np.empty(len(self), np.intp)
         for positions in blocks(self.start, self.stop):
@@ -152,4 +175,4 @@ class RandomShare(Subset):
         return self._kept[samples]
 
     def record(self) -> Record:
-        return self.inner.record().then(self.seed, self.start, self.stop)
+        return self.inner.record().then(self.seed, self.start, self.stop, *["rest"] * self.is_rest)

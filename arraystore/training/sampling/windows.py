@@ -1,5 +1,6 @@
 """Samples made of the rows at fixed offsets from an anchor."""
 
+import functools
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,11 +8,20 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from arraystore.errors import warn
-from arraystore.training.sampling.plan import Draw, Piece, Record, RowRead, Sampler, Traits
+from arraystore.training.sampling.plan import (
+    Draw,
+    Piece,
+    Record,
+    RowRead,
+    Sampler,
+    Traits,
+    count_before,
+)
 from arraystore.training.sampling.rows import Rows
-from arraystore.training.sampling.subsets import Subset, blocks
+from arraystore.training.sampling.subsets import Subset
 
 Offsets = tuple[int, ...] | int  # a lone number gives one row, with no axis for the window
+_STRETCH = 1 << 18  # samples that are searched for gaps at a time
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,12 +85,16 @@ def consecutive_runs(sampler: Sampler, across_parts: bool) -> tuple[tuple[int, i
 
 
 def _runs_of_subset(sampler: Sampler, part_starts: np.ndarray) -> tuple[tuple[int, int], ...]:
-    firsts, previous = [np.arange(0)], -2
-    for samples in blocks(0, len(sampler)):
-        rows = sampler.anchors(samples, Draw())
-        firsts.append(samples[(np.diff(rows, prepend=previous) != 1) | np.isin(rows, part_starts)])
-        previous = rows[-1]
-    first = np.concatenate(firsts)
+    count, anchors = len(sampler), functools.partial(sampler.anchors, draw=Draw())
+    firsts = [count_before(anchors, count, part_starts), np.arange(min(1, count))]
+    # Rows ascend, so a stretch of samples has a gap only if it spans more rows than it has samples.
+    lows = np.arange(0, count - 1, _STRETCH)
+    highs = np.minimum(lows + _STRETCH, count - 1)
+    for low in lows[anchors(highs) - anchors(lows) > highs - lows].tolist():
+        samples = np.arange(low, min(count, low + _STRETCH + 1))
+        firsts.append(samples[1:][np.diff(anchors(samples)) != 1])
+    first = np.unique(np.concatenate(firsts))
+    first = first[first < count]
     spans = itertools.pairwise([*first.tolist(), len(sampler)])
     starts = sampler.anchors(first, Draw()).tolist()
     return tuple((row, row + b - a) for row, (a, b) in zip(starts, spans, strict=True))
