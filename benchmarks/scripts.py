@@ -85,16 +85,17 @@ def pool(f):
             out[rows] = block
 
 
+# Each with its mode, and the bytes that it reads or writes.
 SCRIPTS = [
-    ("500 small datasets with attributes", small_datasets, "w"),
-    ("500 attributes read and set", attributes, "w"),
-    ("4,000 rows written one by one", row_writes, "w"),
-    ("the same into an existing file", row_writes, "r+"),
-    ("slabs of 1.5 MB written", slab_writes, "w"),
-    ("250 times resize and write", growing, "w"),
-    ("rows read one by one", row_reads, "r"),
-    ("gzip read whole", whole_read, "r"),
-    ("a Pool writes its results", pool, "r+"),
+    ("500 small datasets with attributes", small_datasets, "w", 500 * 17 * 8),
+    ("500 attributes read and set", attributes, "w", 500 * 8),
+    ("4,000 rows written one by one", row_writes, "w", 4000 * 3072),
+    ("the same into an existing file", row_writes, "r+", 4000 * 3072),
+    ("slabs of 1.5 MB written", slab_writes, "w", 24 * MIB),
+    ("250 times resize and write", growing, "w", 4000 * 3072),
+    ("rows read one by one", row_reads, "r", 48 * MIB),
+    ("gzip read whole", whole_read, "r", 24 * MIB),
+    ("a Pool writes its results", pool, "r+", 96 * MIB),
 ]
 
 
@@ -119,9 +120,9 @@ def scripts(folder):
 
         return prepare
 
-    for label, script, mode in SCRIPTS:
+    for label, script, mode, nbytes in SCRIPTS:
         sides = {OURS: contestant(ours, script, mode), "h5py": contestant(h5py, script, mode)}
-        yield Row(f"h5py script: {label}", frames().nbytes, race(sides, 3))
+        yield Row(f"h5py script: {label}", nbytes, race(sides, 3))
 
 
 CASES = {"scripts": scripts}
