@@ -37,6 +37,11 @@ def _is_h5py(value: object) -> bool:
     return h5py is not None and isinstance(value, h5py.Group | h5py.Dataset)
 
 
+def _gives_node(value: object) -> bool:
+    """Whether it is an object of `arraystore.h5py`, which lies in a higher layer."""
+    return hasattr(type(value), "_as_node")
+
+
 def _is_sparse(value: object) -> bool:
     """Whether it is one of SciPy's matrices or a `SparseArray`."""
     return is_scipy(value) or isinstance(getattr(value, "_node", None), SparseRows)
@@ -45,7 +50,8 @@ def _is_sparse(value: object) -> bool:
 def _is_stored(value: object) -> bool:
     if is_xarray(value):
         return isinstance(value, Mapping)
-    return isinstance(value, Array | Group | os.PathLike) or _is_h5py(value) or _is_sparse(value)
+    is_open = _is_h5py(value) or _gives_node(value)
+    return isinstance(value, Array | Group | os.PathLike) or is_open or _is_sparse(value)
 
 
 def as_node(value: Any, follow_external: bool = False) -> Node:
@@ -59,6 +65,8 @@ def as_node(value: Any, follow_external: bool = False) -> Node:
         return rows if rows.dense else as_group(rows.matrix, rows.attributes())
     if is_path(value):
         return detect.open_given(value, follow_external=follow_external)
+    if _gives_node(value):
+        return value._as_node(follow_external)
     if _is_h5py(value):
         from arraystore.formats.hdf5.group import borrow
 

@@ -181,6 +181,20 @@ def test_a_store_made_by_convert_can_be_changed_and_grown(tmp_path, layout):
     assert store["x"][2:].tolist() == [[4, 5], [8, 9]] and store["x"].attrs["units"] == "m"
 
 
+def test_its_objects_are_sources_with_their_attributes_and_pending_changes(filled, tmp_path):
+    with ours.File(filled, "r+") as f:
+        time = f["raw/time"]
+        time[0] = -1
+        f["raw"].attrs["note"] = "new"
+        copy = ars.convert(f["raw"], tmp_path / "copy")
+        assert copy.attrs["note"] == "new" and copy["time"][0] == -1
+        assert ars.concat([time, time])[10] == -1
+        assert next(iter(ars.Loader(time, 2))).tolist() == [-1, 1]
+        assert ars.transform(np.negative, time, tmp_path / "negative")[0] == 1
+        f["later"] = copy["time"]
+    assert_array_equal(ours.File(filled)["later"], copy["time"])
+
+
 def test_a_loop_over_rows_sees_the_writes_made_in_it(tmp_path):
     want = np.arange(600).reshape(200, 3)
     with h5py.File(tmp_path / "a.h5", "w") as f:
