@@ -1,5 +1,6 @@
 """The ways of reading that are compared. Each runs alike in this process or in a worker."""
 
+import io
 import time
 import zlib
 from collections.abc import Iterator
@@ -7,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from arraystore.storage.remote.file import Stream
+from arraystore.storage.backends import spelled
 from arraystore.model import elements
 from arraystore.opening import open
 from arraystore.units import KIB, MIB
@@ -27,7 +30,10 @@ class Subject(NamedTuple):
             import h5py
             import hdf5plugin  # noqa: F401
 
-            return h5py.File(self.path, "r", rdcc_nbytes=64 * MIB)[self.name]
+            path = spelled(self.path)
+            # h5py makes many small reads, for each of which a large buffer would be fetched anew.
+            file = io.BufferedReader(Stream(path.open()), 64 * KIB) if path.remote else self.path
+            return h5py.File(file, "r", rdcc_nbytes=64 * MIB)[self.name]
         found = open(self.path, follow_external=self.follow_external)
         return found if self.name == "/" else found[self.name]
 

@@ -6,6 +6,7 @@ blocks in vain, and changes nothing that libhdf5 reads. All of this runs with h5
 """
 
 import atexit
+import itertools
 import struct
 import weakref
 from collections import OrderedDict
@@ -27,6 +28,7 @@ _SMALL_FILE = MIB  # which is fetched whole
 _LARGEST_CACHED_READ = MIB
 _MOST_BLOCKS = 64 * MIB // _BLOCK
 _MOST_CHILDREN = 256
+_MOST_AHEAD = 8 * MIB // _BLOCK
 _USUAL_STRUCTURE = 512  # what libhdf5 first reads of one whose size it does not know
 _blocks: OrderedDict[tuple[object, object, int], bytes] = OrderedDict()
 _opened: "weakref.WeakSet[h5f.FileID]" = weakref.WeakSet()
@@ -53,9 +55,9 @@ def _children(node: bytes) -> tuple[Iterable[int], int]:
     return [int.from_bytes(node[at : at + 8], "little") for at in places[:_MOST_CHILDREN]], size
 
 
-def needs_local_files(path: str) -> UnsupportedError:
+def needs_local_files() -> UnsupportedError:
     return UnsupportedError(
-        f"only libhdf5 can follow the mappings of this virtual dataset, and from {path} it cannot "
+        "only libhdf5 can follow the mappings of this virtual dataset, and on a server it cannot "
         "reach other files; download them all, or exclude the dataset"
     )
 
@@ -83,17 +85,24 @@ class _Blocks(Stream):
         while len(_blocks) > _MOST_BLOCKS:
             _blocks.popitem(last=False)
 
+    def _ahead(self, missing: int) -> int:
+        """A scan shows as a run of cached blocks before a missing one. As much again is fetched."""
+        behind = range(missing - 1, missing - 1 - _MOST_AHEAD, -1)
+        run = sum(1 for _ in itertools.takewhile(lambda n: (*self._name, n) in _blocks, behind))
+        return run * _BLOCK if run > 1 else 0
+
     def _read(self, offset: int, size: int) -> bytes:
         if size > _LARGEST_CACHED_READ or offset + size <= self.file.head_size:
             return self.file.read(offset, size)
-        self._load([offset], size)
         numbers = range(offset // _BLOCK, -(-(offset + size) // _BLOCK))
+        missing = next((n for n in numbers if (*self._name, n) not in _blocks), None)
+        self._load([offset], size + (0 if missing is None else self._ahead(missing)))
         return b"".join(_blocks[(*self._name, n)] for n in numbers)[offset % _BLOCK :][:size]
 
     def read_at(self, offset: int, size: int) -> bytes:
         if self.is_open and (offset, size) == (0, len(_SIGNATURE)):
             # libhdf5 opens the files that this one names through this very object.
-            library.failures.append(needs_local_files(self.file.path))
+            library.failures.append(needs_local_files())
             self._is_another = True
         if self._is_another and size == len(_SIGNATURE) and not offset & (offset - 1):
             return bytes(size)

@@ -70,7 +70,7 @@ def _pool(origin: str, verify: Any) -> Any:
 def send(address: str, headers: Mapping[str, str], most: int, verify: Any, path: str) -> Reply:
     """One GET, of which at most `most` bytes and one more are read.
 
-    urllib3's errors quote the address with its signature, so only their kind is passed on.
+    urllib3's errors quote the address with its signature, or a header, so only their kind is passed on.
     """
     urllib3 = optional("urllib3", "remote", "a URL")
     try:
@@ -96,11 +96,11 @@ def send(address: str, headers: Mapping[str, str], most: int, verify: Any, path:
         finally:
             response.release_conn()
         return Reply(response.status, response.headers, body)
-    except urllib3.exceptions.HTTPError as error:
+    except (urllib3.exceptions.HTTPError, ValueError) as error:
         cause = type(error).__name__
         is_hopeless = "CERTIFICATE_VERIFY_FAILED" in str(error) or isinstance(error, ValueError)
     if is_hopeless:
-        message = f"the address or the server's certificate is not valid ({cause})"
+        message = f"the address, a header or the server's certificate is not valid ({cause})"
         raise StorageError(errno.EIO, message, str(path))
     raise PassingFault(cause)
 

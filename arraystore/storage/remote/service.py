@@ -8,9 +8,11 @@ import errno
 import hashlib
 import os
 import random
+import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from arraystore.errors import (
@@ -33,7 +35,7 @@ FIRST_PAUSE = 0.1  # in seconds; each later one is twice as long
 _LONGEST_PAUSE = 30.0
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "created")
 # By process and service. A child keeps its parent's, since closing them would disturb the parent.
-_file_systems: dict[tuple[int, str], Any] = {}
+_file_systems: dict[tuple[int, str], tuple[Any, AbstractContextManager[object]]] = {}
 
 
 class PassingFault(Exception):
@@ -103,11 +105,20 @@ class Service:
         """This process's own fsspec file system. Use it within `calling`."""
         key = os.getpid(), self._connection()
         if key not in _file_systems:
-            _file_systems[key] = self._connect(self.options)
-        return _file_systems[key]
+            _file_systems.setdefault(key, (self._connect(self.options), threading.RLock()))
+            if self.url.chain:
+                weakref.finalize(self, _file_systems.pop, key, None)
+        return _file_systems[key][0]
+
+    def _turn(self) -> AbstractContextManager[object]:
+        """A file system that is not asynchronous may have a single connection, as FTP has."""
+        if getattr(self.file_system(), "async_impl", False):
+            return nullcontext()
+        return _file_systems[os.getpid(), self._connection()][1]
 
     def _connection(self) -> str:
-        return self.token
+        """An archive's file system holds the archive open, so it serves one call of the user's."""
+        return self.visit if self.url.chain else self.token
 
     def _connect(self, options: Mapping[str, Any]) -> Any:
         fsspec = optional("fsspec", "remote", "a URL")
@@ -144,13 +155,15 @@ class Service:
         except (ConnectionError, TimeoutError) as error:
             raise PassingFault(self._told(error)) from None
         except Exception as error:  # Each file system has errors of its own.
+            if type(error).__name__ == "NoCredentialsError":
+                raise denied(path, "no credentials were found; public data takes anon=True") from None
             raise StorageError(errno.EIO, self._told(error), str(path)) from None
 
     def call(self, work: Callable[[Any, str], T], path: str) -> T:
         """Call `work` with the file system and the key of `path`, again if the connection fails."""
 
         def attempt() -> T:
-            with self.calling(path):
+            with self.calling(path), self._turn():
                 return work(self.file_system(), self.key(path))
 
         return retried(attempt, path)

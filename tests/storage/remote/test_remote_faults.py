@@ -272,6 +272,22 @@ def test_libhdf5_never_takes_a_remote_file_for_one_that_it_names(length, website
             ask(ars.open(website.url("a.h5"))["x"])
 
 
+def test_a_bad_header_is_not_quoted(website):
+    with pytest.raises(OSError, match="a header") as caught:
+        opened(website.url("a.npy"), headers={"Authorization": "Bearer sesame\n"})
+    assert "sesame" not in told(caught.value) and caught.value.__context__ is None
+
+
+def test_a_public_bucket_needs_no_credentials(website, tmp_path, monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    (tmp_path / "b").mkdir()
+    url = "s3://b/" + write("zarr", DATA, tmp_path / "b")
+    with pytest.raises(PermissionError, match="anon=True"):
+        opened(url, endpoint_url=website.endpoint)
+    np.testing.assert_array_equal(opened(url, endpoint_url=website.endpoint, anon=True)[2], DATA[2])
+    assert "?" not in website.requests[-1][0]
+
+
 def test_the_guard_refuses_all_but_loopback():
     """The events are raised by hand, so nothing is looked up or sent."""
     sys.audit("socket.connect", None, ("127.0.0.1", 80))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-from h5py import h5d, h5s
+from h5py import h5d, h5p, h5s
 
 from arraystore.errors import NoSuchFileError, NoSuchMemberError, StaleError, UnsupportedError
 from arraystore.formats.hdf5.datasets.metadata import DatasetNode
@@ -98,6 +98,43 @@ def _mapping(source: DatasetNode, name: str, taken: h5s.SpaceID, filled: h5s.Spa
     return Mapping(source, name, None, None)
 
 
+def has_unlimited_mappings(creation: h5p.PropDCID) -> bool:
+    count = creation.get_virtual_count() if creation.get_layout() == h5d.VIRTUAL else 0
+    return any(_is_unlimited(creation.get_virtual_vspace(number)) for number in range(count))
+
+
+def _endless(space: h5s.SpaceID) -> tuple[list[tuple[int, int, int, int]], int]:
+    """The slab of an unlimited selection, and the one axis along which it has no end."""
+    slab = _slab(space) or []
+    return slab, next(axis for axis, part in enumerate(slab) if h5s.UNLIMITED in part[2:])
+
+
+def _selecting(slab: list[tuple[int, int, int, int]]) -> h5s.SpaceID:
+    starts, strides, counts, blocks = zip(*slab, strict=True)
+    space = h5s.create_simple((1,) * len(slab), (h5s.UNLIMITED,) * len(slab))
+    space.select_hyperslab(starts, counts, strides, blocks)
+    return space
+
+
+def _bounded(
+    taken: h5s.SpaceID, filled: h5s.SpaceID, number: int, extent: Shape
+) -> tuple[h5s.SpaceID, h5s.SpaceID] | None:
+    """What an unlimited mapping comes to for its `number`th source, or None if that is nothing."""
+    outer, axis = _endless(filled)
+    if not _is_unlimited(taken):  # Each source of a numbered series fills one block.
+        start, stride, _, block = outer[axis]
+        outer[axis] = start + number * stride, 1, 1, block
+        return taken, _selecting(outer)
+    inner, along = _endless(taken)
+    ends = inner[along], outer[axis]
+    steps = [1 if b in (h5s.UNLIMITED, s) else s if b == 1 else 0 for _, s, _, b in ends]
+    if 0 in steps or len(inner) != len(extent):
+        raise needs_local_files()
+    count = len(range(inner[along][0], extent[along], steps[0]))
+    inner[along], outer[axis] = ((e[0], s, count, 1) for e, s in zip(ends, steps, strict=True))
+    return (_selecting(inner), _selecting(outer)) if count else None
+
+
 def _shared(first: range, second: range) -> range:
     """The indices that two ascending ranges have in common."""
     step, stop = math.lcm(first.step, second.step), min(first.stop, second.stop)
@@ -119,7 +156,12 @@ class Virtual:
 
     def __init__(self, file: Hdf5File, dataset: h5d.DatasetID) -> None:
         creation, kind = dataset.get_create_plist(), dataset.get_type().copy()
-        rank = dataset.rank  # opening a source in the same file under another name closes `dataset`
+        # To size an unlimited dataset libhdf5 opens its sources, which it cannot do from a server.
+        # Each mapping has the dataset's stored dataspace, and ours are then given their ends here.
+        self.sizes_itself = file.path.remote and has_unlimited_mappings(creation)
+        # Opening a source in the same file under another name closes `dataset`.
+        stored = creation.get_virtual_vspace(0) if self.sizes_itself else dataset.get_space()
+        rank, endless_axes = stored.get_simple_extent_ndims(), set[int]()
         self._file, self._files = file, {".": file}
         self._mappings: list[Mapping] = []
         self.absent: list[Location] = []  # where the next file of a numbered series would appear
@@ -133,15 +175,27 @@ class Virtual:
                 continue
             taken = creation.get_virtual_srcspace(number)
             patterns = creation.get_virtual_filename(number), creation.get_virtual_dsetname(number)
-            for name, source in self._resolve(patterns):
+            stated = taken, filled
+            for block, (name, source) in enumerate(self._resolve(patterns)):
+                if endless and self.sizes_itself:
+                    endless_axes.add(_endless(stated[1])[1])
+                    if (spaces := _bounded(*stated, block, source.extent)) is None:
+                        continue
+                    (taken, filled), whole = spaces, False
+                elif whole and self.sizes_itself:
+                    raise needs_local_files()
                 self._mappings.append(mapping := _mapping(source, name, taken, filled))
                 self.plain &= mapping.taken is not None and source.open().get_type() == kind
-                unlimited += endless
+                unlimited += endless and not self.sizes_itself
                 bounds.append(
                     ((0,) * rank, (1 << 62,) * rank) if whole else filled.get_select_bounds()
                 )
         self.sources = [mapping.source for mapping in self._mappings]
         self._index(np.array(bounds, np.int64).reshape(len(bounds), 2, rank))
+        if self.sizes_itself:  # As libhdf5 does, it reaches to the last element that is mapped.
+            ends = (self._bounds[:, 1].max(axis=0, initial=-1) + 1).tolist()
+            extent = [ends[a] if a in endless_axes else n for a, n in enumerate(stored.shape)]
+            self.space = h5s.create_simple(tuple(extent), stored.get_simple_extent_dims(True))
         self._most_open = max(4, system.descriptor_limit() // 4)
         if unlimited > self._most_open:
             raise self._too_many(unlimited)
@@ -192,7 +246,7 @@ class Virtual:
         """Refuse what libhdf5 would read from other files than ours, or silently not at all."""
         for source, name, _, _ in self._mappings:
             if self._file.path.remote and (name != "." or source.metadata.external):
-                raise needs_local_files(self._file.path)
+                raise needs_local_files()
             if not all(map(os.path.isabs, source.metadata.external)):
                 why = "has external storage, which libhdf5 would seek in the working directory"
             elif source.file.live and not self._file.live:
