@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from arraystore.storage.remote.file import Stream
-from arraystore.storage.backends import spelled
 from arraystore.model import elements
 from arraystore.opening import open
+from arraystore.storage.backends import spelled
+from arraystore.storage.remote.file import Stream
 from arraystore.units import KIB, MIB
 
 

@@ -156,7 +156,9 @@ class Service:
             raise PassingFault(self._told(error)) from None
         except Exception as error:  # Each file system has errors of its own.
             if type(error).__name__ == "NoCredentialsError":
-                raise denied(path, "no credentials were found; public data takes anon=True") from None
+                raise denied(
+                    path, "no credentials were found; public data takes anon=True"
+                ) from None
             raise StorageError(errno.EIO, self._told(error), str(path)) from None
 
     def call(self, work: Callable[[Any, str], T], path: str) -> T:

@@ -281,7 +281,7 @@ def test_a_bad_header_is_not_quoted(website):
 def test_a_public_bucket_needs_no_credentials(website, tmp_path, monkeypatch):
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     (tmp_path / "b").mkdir()
-    url = "s3://b/" + write("zarr", DATA, tmp_path / "b")
+    url = "s3://b/" + write("npy", DATA, tmp_path / "b")
     with pytest.raises(PermissionError, match="anon=True"):
         opened(url, endpoint_url=website.endpoint)
     np.testing.assert_array_equal(opened(url, endpoint_url=website.endpoint, anon=True)[2], DATA[2])

@@ -190,7 +190,7 @@ def test_the_parts_of_a_join_are_asked_at_once(website, tmp_path):
 
 
 def test_a_scan_of_strings_is_fetched_ahead(website, tmp_path):
-    texts = [f"{number:05}" * 100 for number in range(8000)]
+    texts = [b"%05d" % number * 100 for number in range(8000)]
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["x"] = texts
     assert opened(website, tmp_path / "a.h5")["x"][:].tolist() == texts
@@ -212,12 +212,16 @@ def test_unlimited_virtual_datasets_read_as_in_h5py(how, website, tmp_path):
     rest, creation = ((endless, 1), (1, 1), (1, 3)), h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     mappings = {
         "numbered": [("%b", ((1, 0), (endless, 1), (3, 1), (2, 3)), ())],
-        "interleaved": [(n, ((n, 0), (endless, 1), (2, 1), (1, 3)), ((0, 0), *rest)) for n in (0, 1)],
+        "interleaved": [
+            (n, ((n, 0), (endless, 1), (2, 1), (1, 3)), ((0, 0), *rest)) for n in (0, 1)
+        ],
         "shifted": [(0, ((5, 0), (1, 1), (1, 1), (endless, 3)), ((1, 0), *rest))],
         "empty": [(1, ((5, 0), *rest), ((2, 0), *rest))],
     }
     for name, filled, taken in mappings[how]:
-        creation.set_virtual(space((9, 3), *filled), f"{name}.h5".encode(), b"y", space((2, 3), *taken))
+        creation.set_virtual(
+            space((9, 3), *filled), f"{name}.h5".encode(), b"y", space((2, 3), *taken)
+        )
     with h5py.File(tmp_path / "a.h5", "w") as file:
         h5py.h5d.create(file.id, b"x", h5py.h5t.NATIVE_INT32, space((9, 3)), creation)
     with h5py.File(tmp_path / "a.h5") as file:
