@@ -29,8 +29,8 @@ _MOST_SPANS = 10_000
 class Metadata:
     """What is fixed about a dataset, gathered in one visit to libhdf5."""
 
-    def __init__(self, dataset: h5d.DatasetID, file: Hdf5File, name: str) -> None:
-        kind, space, creation = dataset.get_type(), dataset.get_space(), dataset.get_create_plist()
+    def __init__(self, space: h5s.SpaceID, dataset: h5d.DatasetID, file: Hdf5File, name: str) -> None:
+        kind, creation = dataset.get_type(), dataset.get_create_plist()
         self.element = types.dtype_of(kind)
         self.dtype, self.type_shape = dtypes.split_block(self.element)
         self.null = space.get_simple_extent_type() == h5s.NULL
@@ -90,7 +90,10 @@ class DatasetNode(Hdf5Node, ArrayNode):
     @cached_property
     def metadata(self) -> Metadata:
         with library.reading(self.label):
-            return Metadata(self.open(), self.file, self.name)
+            return Metadata(self._space(), self.open(), self.file, self.name)
+
+    def _space(self) -> h5s.SpaceID:
+        return self.open().get_space()
 
     def __getstate__(self) -> dict[str, Any]:
         if self.file.live:  # the copy must have the same rows
