@@ -1,13 +1,16 @@
 """Servers on loopback: moto as S3, and a web server that can be told to fail."""
 
+import datetime
 import email.utils
 import functools
 import hashlib
 import http.server
+import ipaddress
 import logging
 import os
 import re
 import socket
+import ssl
 import struct
 import tempfile
 import threading
@@ -47,6 +50,26 @@ def s3_options(endpoint):
     return {"key": KEY, "secret": SECRET, "endpoint_url": endpoint, "client_kwargs": client}
 
 
+def self_signed(path):
+    """Write a certificate for 127.0.0.1, and return a server's context that uses it."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=test")
+    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(1)
+    made = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    hosts = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
+    path.write_bytes(
+        made.add_extension(hosts, False).sign(key, hashes.SHA256()).public_bytes(pem)
+        + key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain)
+    )
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(path)
+    return context
+
+
 class Bucket:
     """A new bucket, with an s3fs of its own as the oracle."""
 
@@ -78,9 +101,12 @@ class Website(http.server.ThreadingHTTPServer):
 
     request_queue_size = 256
 
-    def __init__(self, root):
+    def __init__(self, root, tls=None):
         super().__init__(("127.0.0.1", 0), _Request)
-        self.root, self.endpoint = Path(root), f"http://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.root = Path(root)
+        self.endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.fault, self.requests = lambda request: None, []
         self.etag, self.heeds_conditions, self.index_pages = '"{}"', True, True
         self.options = {}

@@ -288,6 +288,22 @@ def test_a_public_bucket_needs_no_credentials(website, tmp_path, monkeypatch):
     assert "?" not in website.requests[-1][0]
 
 
+def test_https_insists_on_a_trusted_certificate(tmp_path):
+    with servers.Website(tmp_path, servers.self_signed(trusted := tmp_path / "ca.pem")) as website:
+        url = website.url(write("zarr", DATA, tmp_path))
+        with pytest.raises(OSError, match="certificate is not valid"):
+            opened(url)
+        np.testing.assert_array_equal(opened(url, ssl=str(trusted))[[5, 0]], DATA[[5, 0]])
+
+
+def test_reading_while_h5py_holds_its_lock_does_not_hang(website, tmp_path):
+    url = website.url(write("hdf5-zstd-rows", DATA.repeat(20, 0), tmp_path))
+    with h5py.File(tmp_path / "a.h5") as file:
+        for _ in file.items():
+            joined = ars.concat([opened(url), opened(url)])
+            np.testing.assert_array_equal(joined[::40], np.r_[DATA[::2], DATA[::2]])
+
+
 def test_the_guard_refuses_all_but_loopback():
     """The events are raised by hand, so nothing is looked up or sent."""
     sys.audit("socket.connect", None, ("127.0.0.1", 80))

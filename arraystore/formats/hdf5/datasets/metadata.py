@@ -29,7 +29,9 @@ _MOST_SPANS = 10_000
 class Metadata:
     """What is fixed about a dataset, gathered in one visit to libhdf5."""
 
-    def __init__(self, space: h5s.SpaceID, dataset: h5d.DatasetID, file: Hdf5File, name: str) -> None:
+    def __init__(
+        self, space: h5s.SpaceID, dataset: h5d.DatasetID, file: Hdf5File, name: str
+    ) -> None:
         kind, creation = dataset.get_type(), dataset.get_create_plist()
         self.element = types.dtype_of(kind)
         self.dtype, self.type_shape = dtypes.split_block(self.element)
