@@ -17,6 +17,7 @@ from arraystore.h5py.dataset import Dataset
 from arraystore.h5py.handles import Handle
 from arraystore.h5py.mappings import Members
 from arraystore.h5py.objects import HLObject, kinds, materialised, together
+from arraystore.h5py.sessions.mirror import holds_own_elements
 from arraystore.h5py.sessions.session import READ, WRITE, Name, Options, Real, high_level, raw, text
 from arraystore.model.nodes import MOST_LINKS_IN_A_ROW
 
@@ -185,6 +186,8 @@ class Group(HLObject, Members):
     ) -> Dataset:
         """Make a dataset. The arguments are those of h5py."""
         group, name = self._resolve(name)
+        if kwds.get("external") is not None and group._handle.session.is_store:
+            raise holds_own_elements()  # libhdf5 would write those files before we could refuse.
         data, later, access = materialised(data, dtype), None, links.access_options(kwds)
         if shape is None and dtype is None and group._takes_later(name, data):
             shape, dtype, data, later = data.shape, data.dtype, None, data

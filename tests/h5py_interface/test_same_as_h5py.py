@@ -246,9 +246,12 @@ def test_a_file_object_is_written_and_refuses_to_pickle():
     assert h5py.File(buffer)["x"][1] == 2
 
 
-def test_a_store_refuses_a_virtual_dataset_and_stays_usable(tmp_path):
+def test_a_store_refuses_elements_kept_elsewhere_and_stays_usable(tmp_path):
     with ours.File(tmp_path / "a.zarr", "w") as f:
         with pytest.raises(ars.ArrayStoreError, match="virtual"):
             f.create_virtual_dataset("v", ours.VirtualLayout((3,), "f4"))
+        with pytest.raises(ars.ArrayStoreError, match="external storage"):
+            f.create_dataset("v", data=[1], external=str(tmp_path / "raw"))
+        assert not (tmp_path / "raw").exists()
         f["v"] = [1]
     assert ars.open(tmp_path / "a.zarr")["v"][0] == 1

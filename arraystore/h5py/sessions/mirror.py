@@ -40,6 +40,13 @@ _LARGEST_MAPPED = 1 << 41
 _ITEM_BYTES = 256  # what a variable-length element is taken to weigh
 
 
+def holds_own_elements() -> UnsupportedError:
+    return UnsupportedError(
+        "a store holds its own elements, so it cannot have virtual datasets or external storage; "
+        "use an HDF5 file, or arraystore.concat"
+    )
+
+
 def make_skeleton(root: Node, path: Location) -> None:
     tree, sink = Tree(root), Hdf5Sink(None, None)
     tree.refuse_unreadable(root.label)
@@ -188,10 +195,7 @@ class Mirror:
                 editing.record(made, {"hdf5": origin} | kind)
             return group.find(name)
         if real.is_virtual or real.external:
-            raise UnsupportedError(
-                "a store holds its own elements, so it cannot have virtual datasets or external "
-                "storage; use an HDF5 file, or arraystore.concat"
-            )
+            raise holds_own_elements()
         origin = source.origin()
         # Without filters an array is mapped, unless its fill value would have to be written out.
         mapped = not origin.get("filters") and not source.dtype.hasobject
