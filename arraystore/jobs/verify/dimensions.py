@@ -3,22 +3,23 @@
 from arraystore.conventions import netcdf, xarray
 from arraystore.sources.tree import Tree, TreeObject
 from arraystore.sources.xarray import padding
+from arraystore.virtual.memory import MemoryArray
 
 
 def compare_dimensions(a: Tree, b: Tree) -> list[str]:
     """Compare the names, and take from the trees what only one of the formats needs for them."""
-    problems = []
-    for tree, other in ((a, b), (b, a)):
+    for tree in (a, b):
         padding.unpad(tree)
-        if any("type" in item.origin for item in other.arrays):
-            continue  # That side came from HDF5, so it has scales of its own to compare.
-        if not any("type" in item.origin for item in tree.arrays):
-            continue
+    from_hdf5 = [any("type" in item.origin for item in tree.arrays) for tree in (a, b)]
+    if all(from_hdf5):
+        return []  # Each side has scales, which are compared as the attributes that they are.
+    tree, other = (b, a) if from_hdf5[1] else (a, b)
+    if any(from_hdf5):
         _drop_bare_dimensions(tree)
-        counterparts = {item.path: item for item in other.arrays}
-        for item in tree.arrays:
-            if counterpart := counterparts.get(item.path) or counterparts.get("/"):
-                problems += _compare_names(item, counterpart)
+    problems, counterparts = [], {item.path: item for item in other.arrays}
+    for item in tree.arrays:
+        if counterpart := counterparts.get(item.path) or counterparts.get("/"):
+            problems += _compare_names(*((item, counterpart) if tree is a else (counterpart, item)))
     return problems
 
 
@@ -35,14 +36,28 @@ def _drop_bare_dimensions(tree: Tree) -> None:
                 group.members[name] = member
 
 
-def _compare_names(in_hdf5: TreeObject, other: TreeObject) -> list[str]:
-    rank = len(other.array.shape)
-    wanted = xarray.chosen_names(other.dimension_names(), rank)
-    found = xarray.chosen_names(in_hdf5.dimension_names(), rank)
-    if labels := in_hdf5.attributes.get("DIMENSION_LABELS"):
-        found = found if any(found) else xarray.chosen_names(labels.plain(), rank)
-    for item in (in_hdf5, other):
+def _compare_names(a: TreeObject, b: TreeObject) -> list[str]:
+    stated = [_stated_names(item) for item in (a, b)]
+    if a.array.shape and not any(map(any, stated)):
+        return []  # No attribute stands for a name here, so none is excused from the comparison.
+    for item in (a, b):
         item.attributes = xarray.descriptive(item.attributes)
-    if found == wanted or not any(wanted):
+    left, right = (xarray.chosen_names(names, len(a.array.shape)) for names in stated)
+    # A NumPy array has no place for names, so it is compared by its values alone.
+    unnameable = any(
+        isinstance(item.node, MemoryArray) and not any(names)
+        for item, names in zip((a, b), stated, strict=True)
+    )
+    if left == right or unnameable:
         return []
-    return [f"{in_hdf5.path}: the dimensions differ: {found} against {wanted}"]
+    return [f"{a.path}: the dimensions differ: {left} against {right}"]
+
+
+def _stated_names(item: TreeObject) -> xarray.Names:
+    """The names of an array's axes. Where HDF5 has no scales, it may have labels."""
+    names = item.dimension_names() or []
+    if "DIMENSION_LABELS" in item.attributes and not any(xarray.chosen_names(names, len(names))):
+        labels = item.attributes["DIMENSION_LABELS"].plain()
+        if isinstance(labels, list) and all(isinstance(label, str) for label in labels):
+            return labels
+    return names

@@ -1,7 +1,10 @@
 """Compare all but the elements of two trees: members, links, types, shapes and attributes."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
+from arraystore.conventions import netcdf
 from arraystore.jobs.verify.differences import essence, first_difference
 from arraystore.model import dtypes
 from arraystore.model.attributes import Attribute
@@ -19,8 +22,17 @@ class StructureComparison:
         self.problems: list[str] = []
         self.arrays: list[tuple[TreeObject, TreeObject]] = []
         self._unreadable = {path for path, _ in a.problems + b.problems}
-        if "/" not in self._unreadable:
-            self._compare(*_paired_roots(a, b))
+        if "/" in self._unreadable:
+            return
+        unlike = isinstance(a.root.node, ArrayNode) != isinstance(b.root.node, ArrayNode)
+        if unlike and len(a.arrays) == len(b.arrays) == 1:
+            # A lone array is compared with the only dataset of a file, where `export` puts it.
+            self._compare(a.arrays[0], b.arrays[0])
+            for side, tree in zip(_SIDES, (a, b), strict=True):
+                others = _besides(tree.arrays[0], tree.root)
+                self.problems += [f"{what} only in the {side}" for what in others]
+        else:
+            self._compare(a.root, b.root)
 
     def _differs(self, path: str, what: str, *sides: object) -> bool:
         if sides[0] != sides[1]:
@@ -110,12 +122,19 @@ class StructureComparison:
             self.problems.append(f"{label}: {fault[1]}")
 
 
-def _paired_roots(a: Tree, b: Tree) -> tuple[TreeObject, TreeObject]:
-    """A lone array is compared with the only dataset of a file, which is where `export` puts it."""
-    unlike = isinstance(a.root.node, ArrayNode) != isinstance(b.root.node, ArrayNode)
-    if unlike and len(a.arrays) == len(b.arrays) == 1:
-        return a.arrays[0], b.arrays[0]
-    return a.root, b.root
+def _besides(array: TreeObject, group: TreeObject) -> Iterator[str]:
+    """All that a group holds apart from one array and the groups that lead to it."""
+    if group is array:
+        return
+    for name, attribute in group.attributes.items():
+        if not netcdf.is_marked({name: attribute}):
+            yield f"{group.path}: attribute {name!r} is"
+    for name, member in group.members.items():
+        path = join_path(group.path, name)
+        if isinstance(member, TreeObject) and f"{array.path}/".startswith(f"{path}/"):
+            yield from _besides(array, member)
+        else:
+            yield f"{path}:"
 
 
 def _both_have(fact: str, a: TreeObject, b: TreeObject) -> bool:

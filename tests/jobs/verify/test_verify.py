@@ -5,6 +5,7 @@ import shutil
 import h5py
 import numpy as np
 import pytest
+import zarr
 
 import arraystore as ars
 from hdf5_samples import TEXT, objects
@@ -198,3 +199,38 @@ def test_a_damaged_npy_header_in_a_memmap_array_is_found(tmp_path):
         file.write(b"junk")
     assert ".npy header" in str(ars.verify(tmp_path / "a"))
     assert ars.open(tmp_path / "a")[8] == 8
+
+
+def test_what_a_file_holds_besides_its_only_dataset_is_a_difference(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["g/x"] = GRID
+    assert ars.verify(GRID, tmp_path / "a.h5")
+    with h5py.File(tmp_path / "a.h5", "r+") as file:
+        file["g"].attrs["units"], file["link"] = "m", h5py.SoftLink("/g")
+    assert ars.verify(GRID, tmp_path / "a.h5").problems == [
+        "/g: attribute 'units' is only in the second",
+        "/link: only in the second",
+    ]
+
+
+@pytest.mark.parametrize("names", [["y", "x"], ["x", None], None])
+def test_dimension_names_that_were_changed_or_lost_are_a_difference(names, tmp_path):
+    zarr.create_array(tmp_path / "a", data=GRID, dimension_names=["x", "y"])
+    zarr.create_array(tmp_path / "b", data=GRID, dimension_names=names)
+    ars.export(tmp_path / "a", tmp_path / "a.h5")
+    for named in (tmp_path / "a", tmp_path / "a.h5"):
+        assert ars.verify(named, tmp_path / "a") and ars.verify(named, GRID)
+        assert "the dimensions differ" in str(ars.verify(named, tmp_path / "b"))
+
+
+@pytest.mark.parametrize("name", ["DIMENSION_LABELS", "_ARRAY_DIMENSIONS", "REFERENCE_LIST"])
+def test_an_attribute_is_not_overlooked_for_its_name_alone(name, tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=GRID).attrs[name] = 3.0
+    assert f"{name!r} is only in the first" in str(ars.verify(tmp_path / "a.h5", {"x": GRID}))
+
+
+@pytest.mark.parametrize("source", [GRID, {"x": GRID, "scalar": np.float32(1)}])
+def test_arrays_without_dimension_names_agree_with_their_netcdf_export(source, tmp_path):
+    ars.export(ars.convert(source, tmp_path / "s"), tmp_path / "a.nc")
+    assert ars.verify(tmp_path / "s", tmp_path / "a.nc").problems == []
