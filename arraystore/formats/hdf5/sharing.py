@@ -70,17 +70,21 @@ def publishing_pending() -> Iterator[None]:
 
 
 def refuse_if_open_for_writing(path: Location) -> None:
-    """Refuse to replace a file that another process is writing, in SWMR mode or not."""
+    """Refuse to replace a file that this process or another is writing, in SWMR mode or not."""
     owner = None if _publishing_pending.get() else _opened(pending_directory(path) / "owner")
     if owner and owner.is_locked():
         raise UnsupportedError(
             f"{path} is open for writing through arraystore.h5py, whose pending changes would be "
             "lost; close it first, or make the change through that File"
         )
-    if (file := _opened(path)) and in_swmr_mode(file):
-        _refuse_other_process(file, ". If its writer was killed, 'h5clear -s' removes the mark")
-    elif file and file.is_locked():
-        _refuse_other_process(file)
+    if not (file := _opened(path)) or not ((swmr := in_swmr_mode(file)) or file.is_locked()):
+        return
+    _refuse_other_process(file, ". If its writer was killed, 'h5clear -s' removes the mark" * swmr)
+    if file.descriptors(writing=True):
+        raise UnsupportedError(
+            f"{path} is open for writing, and later writes through that handle would be lost; "
+            "close it first"
+        )
 
 
 def ensure_flushed(path: Location) -> None:

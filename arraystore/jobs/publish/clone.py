@@ -8,7 +8,7 @@ import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from arraystore.errors import ReadOnlyError, StaleError, UnsupportedError, naming
+from arraystore.errors import ReadOnlyError, StaleError, naming
 from arraystore.formats.detect import refuse_if_open_for_writing
 from arraystore.storage import signatures
 from arraystore.storage.file import Status
@@ -54,11 +54,6 @@ def check_changeable(dest: Location, taken: Status | None) -> None:
         raise StaleError(
             f"{dest} was changed, replaced or removed by something else meanwhile, so these "
             "changes were not put into it; open it again and repeat them"
-        )
-    if taken is not None and dest.open().is_locked():
-        raise UnsupportedError(
-            f"{dest} is open for writing, and later writes through that handle would be lost; "
-            "close it first"
         )
     # A rename needs no right to the file itself, so the check that a write would meet is made here.
     if taken is not None and not dest.is_writable():

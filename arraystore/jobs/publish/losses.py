@@ -1,20 +1,24 @@
-"""Say which members of a destination go when it is replaced."""
+"""Say which members of a destination, and which files kept inside it, go when it is replaced."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 
 from arraystore.errors import ArrayStoreError, warn
 from arraystore.formats import detect
+from arraystore.formats.zarr.node import StoredNode
 from arraystore.model.nodes import GroupNode, Node, join_path
 from arraystore.model.references import UNNAMED
 from arraystore.sources.tree import Tree, TreeObject
 from arraystore.storage.location import Location
 
 _MOST_NAMED = 20
+# Zarr's metadata and chunks, hidden files, and the directories that we make up for members.
+_OF_A_STORE = re.compile(r"zarr\.json|[.~].*|(c|\d+)(\.\d+)*", re.DOTALL)
 
 
 def warn_of_lost_members(dest: Location, new: Tree, advice: str) -> None:
-    """Warn if `dest` is a group with members that `new` does not have."""
+    """Warn if `dest` has members that `new` lacks, or files that are no part of a store."""
     lost: list[str] = []
     with suppress(ArrayStoreError):  # what cannot be read may still be replaced
         if dest.exists():
@@ -25,9 +29,13 @@ def warn_of_lost_members(dest: Location, new: Tree, advice: str) -> None:
 
 
 def _lost(old: Node, new: TreeObject) -> Iterator[str]:
+    names = old.names() if isinstance(old, GroupNode) else []
+    if isinstance(old, StoredNode):
+        others = sorted(set(old.location.names()).difference(names))
+        yield from (join_path(new.path, n) for n in others if not _OF_A_STORE.fullmatch(n))
     if not isinstance(old, GroupNode):
         return
-    for name in old.names():
+    for name in names:
         member = new.members.get(name)
         if member is None and not name.startswith(UNNAMED):
             yield join_path(new.path, name)

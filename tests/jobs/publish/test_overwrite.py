@@ -219,3 +219,28 @@ def test_a_job_that_writes_a_member_updates_consolidated_metadata(tmp_path):
     group = zarr.open_consolidated(path)
     assert sorted(group) == ["x", "y", "z"]
     assert_array_equal(group["x"][:], X[:, :2])
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("format", ["memmap", "zarr"])
+def test_files_that_a_user_keeps_inside_a_store_are_named_before_they_go(format, tmp_path):
+    source, store = {"g/x": X, "a:b": X, "scalar": np.float32(1)}, tmp_path / "s"
+    for _ in range(2):
+        ars.convert(source, store, format=format, overwrite=True)
+    (store / "figures").mkdir()
+    for name in ("README.md", "figures/a.png", "g/x/notes.txt", ".DS_Store"):
+        (store / name).write_text("mine")
+    with pytest.raises(UserWarning, match=r"removes /README.md, /figures, /g/x/notes.txt;"):
+        ars.convert(source, store, overwrite=True)
+
+
+@pytest.mark.parametrize("swmr", [False, True])
+def test_a_file_that_this_process_writes_is_not_replaced(swmr, tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w", libver="latest") as file:
+        file["data"] = X
+        if swmr:
+            file.swmr_mode = True
+        with pytest.raises(ars.ArrayStoreError, match="open for writing"):
+            ars.export(X + 1, tmp_path / "a.h5", overwrite=True)
+    with h5py.File(tmp_path / "a.h5"):
+        assert ars.verify(X + 1, ars.export(X + 1, tmp_path / "a.h5", overwrite=True))
