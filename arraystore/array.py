@@ -324,6 +324,9 @@ class Array:
                 f"cannot append values of shape {values.shape} to an array of shape {shape}: pass "
                 f"a batch of rows, such as [row], of shape {('n', *shape[1:])}"
             )
+        given = values if is_ragged or self.dtype.hasobject else rows
+        if self.dtype.kind != "V" or isinstance(given, np.ndarray):
+            appending.warn_of_lossy_cast(self._node, np.asarray(given))
         appending.append(self._node, values, source)
 
     def resize(self, length: int) -> None:

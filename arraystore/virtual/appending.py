@@ -6,7 +6,7 @@ import numpy as np
 
 from arraystore.conventions import netcdf, times
 from arraystore.errors import UsageError, warn
-from arraystore.model import capabilities, parts
+from arraystore.model import capabilities, casts, dtypes, parts
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode
 
@@ -45,6 +45,15 @@ def in_units_of(target: ArrayNode, source: ArrayNode, values: np.ndarray) -> np.
             f"cannot append {source.label}, whose units are {old!r}, to times in {new!r}: {error}. "
             "Join the two with convert, which can choose a shorter unit"
         ) from None
+
+
+def warn_of_lossy_cast(target: ArrayNode, rows: np.ndarray) -> None:
+    """Rows are cast as in an assignment, where NumPy wraps integers and cuts strings silently."""
+    if casts.is_lossy(rows, target.dtype):
+        warn(
+            f"{target.label} holds {dtypes.show(target.dtype)}, so some of the appended values are "
+            "changed to fit; store a wider type, or cast them yourself if that is meant"
+        )
 
 
 def _meaning(node: ArrayNode) -> dict[str, object]:
