@@ -5,12 +5,16 @@ works from the start and gives tasks only to processes that are ready, so it nev
 to start. It works alone where it may not have children or must not wait for another thread.
 """
 
+import gc
+import importlib
 import multiprocessing
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from arraystore.engines.threads import holds_h5py_lock
 from arraystore.jobs.runtime.budget import Budget
@@ -47,10 +51,11 @@ def share(
 ) -> None:
     """Run `count` tasks within an `affordable` budget. No process outlives the call."""
     others: _Processes | None = None
+    _let_malloc_reuse_blocks()
     start = time.monotonic()
     try:
         for finished, (task, portable) in enumerate(tasks, 1):
-            if others and portable and others.has_room():
+            if others and portable and others.has_room(count - finished):
                 others.submit(portable())
                 continue
             accept(task, task.function(*task.arguments))
@@ -65,23 +70,38 @@ def share(
             others.close()
 
 
-def _load_libraries() -> TaskResult:
-    import zarr  # noqa: F401
+def _let_malloc_reuse_blocks() -> None:
+    """Halve zarr-python's time, which otherwise goes to faulting in each block's memory anew.
 
+    glibc keeps free memory up to twice the largest allocation, below 32 MiB, that it has seen freed
+    (see mallopt(3)). This one is never touched, so it costs nothing.
+    """
+    np.empty(31 * MIB, np.uint8)
+
+
+def _load_libraries() -> TaskResult:
+    """Import all that the tasks need, so that the first of them does not keep others waiting."""
+    gc.disable()  # Imports make many objects and little garbage.
+    for name in ("zarr", "arraystore.jobs.verify.values"):
+        importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
+    _let_malloc_reuse_blocks()
     return TaskResult()
 
 
 class _Processes:
     def __init__(self, budget: Budget, accept: Callable[[Task, TaskResult], None]) -> None:
         self._pool = Pool(replace(budget, executor="processes"), resumable=False)
-        self._accept, self._most = accept, _QUEUED * budget.workers
+        self._accept, self._count = accept, budget.workers
         self._running: dict[Future[TaskResult], Task] = {}
         self._started = self._pool.submit(Task("", _load_libraries, (), 0, 0))
 
-    def has_room(self) -> bool:
+    def has_room(self, left: int) -> bool:
+        """Queues shorten as the last tasks near, so that the caller is not left waiting."""
         self._collect()
         ready = self._started.done() and self._started.exception() is None
-        return ready and len(self._running) < self._most
+        return ready and len(self._running) < min(_QUEUED * self._count, left)
 
     def submit(self, task: Task) -> None:
         self._running[self._pool.submit(task)] = task._replace(arguments=())
