@@ -18,9 +18,9 @@ EAGER = """
 from arraystore.jobs.verify import processes
 has_room = processes._Processes.has_room
 patch = {"SECONDS_ALONE": 0, "SECONDS_WORTH_SHARING": 0}
-def patient(self):
+def patient(self, left):
     self._started.result()
-    return has_room(self)
+    return has_room(self, left)
 """
 
 
