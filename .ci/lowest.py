@@ -6,5 +6,8 @@ from pathlib import Path
 
 project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
 extras = project["optional-dependencies"]
-for line in (*project["dependencies"], *extras["dask"], *extras["plot"], *extras["tables"]):
+optional = [
+    line for name in ("dask", "plot", "remote", "sparse", "tables") for line in extras[name]
+]
+for line in (*project["dependencies"], *optional):
     print(re.sub(r"\[.*\]", "", line).replace(">=", "=="))
