@@ -11,7 +11,9 @@ if sys.platform == "win32":
         "arraystore needs the file locks and system calls of Linux or macOS; on Windows, use WSL"
     )
 
-TYPE_CHECKING = False  # importing `typing` would take longer than all the rest of this module
+# Importing `typing` would take longer than all the rest of this module. Without the annotation, Jedi
+# would skip the imports below, and editors that use it would complete nothing.
+TYPE_CHECKING: bool = False
 if TYPE_CHECKING:
     from arraystore.array import Array
     from arraystore.errors import ArrayStoreError

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast, overload
+from typing import TYPE_CHECKING, Any, Self, Union, cast, overload
 
 import numpy as np
 
@@ -231,14 +231,14 @@ if TYPE_CHECKING:
         """
 
         @overload  # type: ignore[override]
-        def __getitem__(self, key: str) -> "Opened": ...
+        def __getitem__(self, key: str) -> "ArrayOrGroup | Any": ...
         @overload
         def __getitem__(self, key: Rows) -> Values: ...
         @overload
         def __getitem__(self, key: object) -> Any: ...
-        def __getitem__(self, key: object) -> Any: ...
+        def __getitem__(self, key: object) -> "ArrayOrGroup | np.ndarray": ...
 
-    Opened: TypeAlias = ArrayOrGroup | Any
+    Opened = Union[ArrayOrGroup, Any]  # noqa: UP007 (Jedi cannot follow `|` in an alias)
 else:
     Opened = Any
 

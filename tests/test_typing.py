@@ -62,3 +62,17 @@ def test_ordinary_scripts_pass_mypy_and_their_results_have_known_members(tmp_pat
     assert len(errors) == 1 and '"resize"' in errors[0], output
     found = re.findall(r"Revealed type is (.*)", output.replace("builtins.", ""))
     assert all(name in shown for name, shown in zip(REVEALED, found, strict=True)), output
+
+
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [
+        ("found = ars.open('a')", {"shape", "lazy", "create_array"}),
+        ("found = ars.convert('a', 'b')['x']", {"shape", "lazy", "create_array"}),
+        ("for found in ars.Loader([1]): pass", {"shape", "astype", "keys"}),
+    ],
+)
+def test_editors_that_use_jedi_complete_the_results(line, offered):
+    jedi = pytest.importorskip("jedi")
+    script = jedi.Script(f"import arraystore as ars\n{line}\nfound.", project=jedi.Project(ROOT))
+    assert offered <= {completion.name for completion in script.complete()}

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Union
 
 import numpy as np
 
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
         def to(self, *args: Any, **options: Any) -> "Batch": ...
         def tolist(self) -> Any: ...
 
-    Batch: TypeAlias = _Values | Any
+    Batch = Union[_Values, Any]  # noqa: UP007 (Jedi cannot follow `|` in an alias)
 else:
     Batch = Any
 

@@ -1,7 +1,6 @@
 """Output into the next generation of a store: each array is kept, extended or written anew."""
 
 import operator
-from collections.abc import Mapping
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from arraystore.formats.zarr.node import StoredNode
 from arraystore.indexing.selection import Box, Shape
 from arraystore.jobs.publish.manifest import KEY, Manifest
 from arraystore.jobs.runtime.tasks import TaskResult
-from arraystore.jobs.sinks.base import Hints, Target
+from arraystore.jobs.sinks.base import Filled, Hints, Target
 from arraystore.jobs.sinks.store import Layout, StoreSink
 from arraystore.model import parts
 from arraystore.model.attributes import Attribute
@@ -136,12 +135,7 @@ class AppendSink(StoreSink):
             file.remove()
         super().start(self._joined.part(item, []), placeholder.location)
 
-    def finish(
-        self,
-        tree: Tree,
-        filled: Mapping[TreeObject, tuple[Shape, list[Box] | None]],
-        mark: str | None,
-    ) -> list[Location]:
+    def finish(self, tree: Tree, filled: Filled, mark: str | None) -> list[Location]:
         unsynced = super().finish(tree.part(tree.root, self._built), filled, None)
         for item in self._joined.objects:
             is_kept = item.path in self._old and item not in self.rewritten
