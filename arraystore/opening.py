@@ -53,6 +53,8 @@ def open(
     if missing not in ("error", "fill"):
         raise UsageError(f"missing must be 'error' or 'fill', not {missing!r}")
     full = locate(path)
+    if mode != "r":
+        full.check_changeable(f"mode {mode!r}")
     with naming(full):
         if full.is_vacant():
             _handle_absent(full, mode)

@@ -28,7 +28,8 @@ def stays_on_loopback():
 
 @pytest.fixture(scope="session")
 def s3_endpoint():
-    return servers.moto()
+    """The server that tests/support/seaweedfs.py has started, or else moto."""
+    return os.environ.get("ARRAYSTORE_S3_ENDPOINT") or servers.moto()
 
 
 @pytest.fixture

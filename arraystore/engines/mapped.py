@@ -248,7 +248,9 @@ class Region:
     def write(self, selection: Selection, block: np.ndarray) -> None:
         if not block.size:
             return
-        if block.nbytes <= _READ_WINDOW and block.size <= 64 * _run_length(selection, self.shape):
+        if self.file.remote or (
+            block.nbytes <= _READ_WINDOW and block.size <= 64 * _run_length(selection, self.shape)
+        ):
             self._write_runs(self.offset, self.shape, selection, block)
             return
         windows = run_shape(self.shape, self.dtype.itemsize, _WRITE_WINDOW)

@@ -7,7 +7,6 @@ from typing import cast
 from arraystore.errors import (
     DamagedError,
     NoSuchFileError,
-    ReadOnlyError,
     StaleError,
     UnknownFormatError,
 )
@@ -88,13 +87,15 @@ def _version(path: Location) -> tuple[int | str, int] | None:
 
 def _open(request: Request) -> Node:
     path = request.path
-    if request.writable and path.remote:
-        raise ReadOnlyError(
-            f"{path} can only be read in place, since a server has no locks; to change it, convert "
-            "it to a local store, change that, and convert it back"
-        )
+    if request.writable:
+        path.check_changeable("opening it for writing")
     if kind := kind_of(path):
         return next(opener for known, opener in _openers() if known == kind).open_node(request)
+    if path.remote and path.is_dir() and path.unfinished():
+        raise NoSuchFileError(
+            f"{path} is not complete: the job that writes it is still running, or was stopped and "
+            "must be run again"
+        )
     if path.is_dir():
         raise DamagedError(f"{path} is not HDF5, .npy or Zarr: it is a directory without zarr.json")
     raise UnknownFormatError(

@@ -117,7 +117,10 @@ def _copy_of(token: str, session: Session, filename: str, mode: str, home: str) 
 def open_path(filename: str, mode: str, options: Options) -> Handle:
     if mode not in _MODES:
         raise UsageError("Invalid mode; must be one of r, r+, w, w-, x, a")
-    if (location := locate(filename)).remote:
+    location = locate(filename)
+    if mode != "r":
+        location.check_changeable(f"mode {mode!r}")
+    if location.remote:
         raise UsageError(
             f"{location} is a URL, and arraystore.h5py opens local paths only; use arraystore.open"
         )

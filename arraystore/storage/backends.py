@@ -1,6 +1,7 @@
 """From what the user typed to a `Location`: the one place that chooses a back end."""
 
 import functools
+import hashlib
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -64,6 +65,16 @@ def scratch_directory() -> Iterator[Location]:
     """A local directory that is removed when the block ends."""
     with tempfile.TemporaryDirectory(prefix="arraystore-") as directory:
         yield local(directory)
+
+
+@contextmanager
+def scratch_for(dest: Location) -> Iterator[Location]:
+    """A private local directory for the job that builds `dest`. Its rerun clears up after a kill."""
+    name = hashlib.sha256(os.fsencode(f"{os.getuid()} {dest}")).hexdigest()[:16]
+    with (local(tempfile.gettempdir()) / name).claim() as claimed:
+        claimed.adopt(None)
+        (claimed.work / "private").make_private_directory()
+        yield claimed.work / "private"
 
 
 def descriptor_status(fd: int) -> Status:

@@ -155,6 +155,10 @@ class File:
         self.write(offset, data := b"".join(parts))
         return offset + len(data)
 
+    def written_paths(self) -> list[Location]:
+        """The files that hold what was written through this object."""
+        return [self.path]
+
     def copy_from(self, source: File, start: int, stop: int) -> None:
         """Copy bytes to the same offsets in this file, keeping the disk at work meanwhile."""
         while start < stop:

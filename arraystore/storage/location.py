@@ -180,7 +180,17 @@ class Location(str):
     def make_directories(self, *, published: bool = False) -> None:
         """Make a directory and those above it: if `published`, durably and as open as its parent."""
 
+    def upload(self, file: File) -> None:
+        """Give an unpublished file the contents of one in another back end."""
+        raise self.lacks("uploads")
+
+    def make_readable(self) -> None:
+        """Let the unpublished files here, which were filled at many offsets, be opened to read."""
+
     # Changes to a published tree, which a back end may lack.
+
+    def check_changeable(self, what: str) -> None:
+        """Refuse, before any work, a way of changing it that this back end cannot make safe."""
 
     def locked(
         self, *, create: bool = True, neighbour: str = "", directory: bool = False

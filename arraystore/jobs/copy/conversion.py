@@ -22,14 +22,16 @@ from arraystore.storage.location import Location
 from arraystore.virtual.by_rows import sorting_in
 
 
-def store_sink(dest: str, format: str | None, chunks: Chunks, compression: str | None) -> Sink:
+def store_sink(dest: Location, format: str | None, chunks: Chunks, compression: str | None) -> Sink:
     _refuse_table_name(dest)
     if suffixes.named_kind(dest) == "hdf5":
         raise UsageError(
             f"{dest} is named like an HDF5 file, and convert writes stores; use export"
         )
-    sink = NpySink if suffixes.named_kind(dest) == "npy" else StoreSink
-    return sink(format, chunks, compression)
+    kind = NpySink if suffixes.named_kind(dest) == "npy" else StoreSink
+    sink = kind(format, chunks, compression)
+    sink.remote = dest.remote
+    return sink
 
 
 def hdf5_sink(dest: str, chunks: Chunks, compression: str | None) -> Sink:
@@ -87,6 +89,7 @@ def copy(source: Source, sink: Sink, job: Job) -> None:
         return
     plan, inputs = prepare(source, sink, job)
     mark = _mark(source, sink, inputs)
+    dest.check_place()  # Another job may have begun to publish it meanwhile.
     if not _is_needed(job, source, sink, inputs):
         _clear_leftovers(dest)
         return
@@ -118,7 +121,7 @@ def _way_to_keep_members(dest: Location, sink: Sink) -> str:
         can_update = isinstance(sink, StoreSink) and (dest / "zarr.json").is_file()
     else:
         can_update = dest.is_file()
-    if can_update:
+    if can_update and not dest.remote:
         return "to add or replace members and keep the rest, pass update=True (--update)"
     return "to keep them, stop now and write elsewhere"
 
@@ -165,7 +168,7 @@ def _is_needed(job: Job, source: Source, sink: Sink, inputs: Inputs) -> bool:
     note = ", made from another source or with other options" if outdated else ""
     if destination.made_from(job.dest) == destination.UPDATED:
         note = ", and an update has replaced members since it was converted"
-    if isinstance(sink, StoreSink) and source.part_names and job.dest.is_dir():
+    if isinstance(sink, StoreSink) and source.part_names and job.dest.is_dir() and not sink.remote:
         note += "; to add only the files that it lacks, pass append=True (--append)"
     destination.check_replaceable(job.dest, False, note)
     return True

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from arraystore.errors import UsageError
-from arraystore.formats import chunking
 from arraystore.indexing import blocks
 from arraystore.indexing.selection import Shape
 from arraystore.jobs.runtime.budget import Budget
@@ -17,7 +16,7 @@ from arraystore.jobs.runtime.fence import Fence
 from arraystore.jobs.sinks import scratch
 from arraystore.jobs.sinks.base import Target
 from arraystore.jobs.sinks.store import StoreTarget
-from arraystore.model import elements, sizes
+from arraystore.model import sizes
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources import streams
 from arraystore.storage.location import Location, sync_all
@@ -82,9 +81,7 @@ def materialise(nodes: Sequence[ArrayNode], directory: Location, budget: Budget)
     for number, node in enumerate(nodes):
         assert isinstance(node, MemoryArray)
         size = sizes.item_bytes(node)
-        plan = chunking.blueprint_for(
-            node.shape, node.dtype, elements.default(node.dtype), format="memmap", itemsize=size
-        )
+        plan = scratch.blueprint(directory, node.shape, node.dtype, size)
         target = StoreTarget(plan, directory / f"dask-{number}")
         target.directory.make_directories()
         least = target.unit or (1,) * len(node.shape)

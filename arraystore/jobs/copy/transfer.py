@@ -10,6 +10,7 @@ from arraystore.indexing import blocks
 from arraystore.indexing.selection import Box, Shape, whole_box
 from arraystore.jobs.copy import from_dask
 from arraystore.jobs.planning.plan import ArrayPlan, Plan, dask_array
+from arraystore.jobs.publish import destination
 from arraystore.jobs.runtime.budget import COPIES
 from arraystore.jobs.runtime.runner import Accept, Runner
 from arraystore.jobs.runtime.tasks import Task, TaskResult
@@ -17,10 +18,12 @@ from arraystore.jobs.sinks.base import Filled, Target
 from arraystore.model import dtypes
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.streams import Stream
+from arraystore.storage.backends import scratch_for
 from arraystore.storage.location import Location
 from arraystore.virtual.memory import MemoryArray
 
 _MOST_COPIES_IN_A_TASK = 500
+_MOST_UPLOADS_IN_A_TASK = 8  # since each waits for the server
 
 
 class Copy(NamedTuple):
@@ -72,9 +75,10 @@ def _tasks(plan: Plan, skipped: set[int]) -> Iterator[Task]:
         return Task(f"copy {first} {last}", copy_blocks, (batch,), size, cost, local)
 
     room = COPIES * min(blocks.USUAL_BLOCK, plan.budget.largest_block)
+    most = _MOST_UPLOADS_IN_A_TASK if plan.sink.remote else _MOST_COPIES_IN_A_TASK
     for number, array in enumerate(plan.arrays):
         for copy in _copies(plan, number, array) if number not in skipped else ():
-            if batch and (cost + array.cost > room or len(batch) == _MOST_COPIES_IN_A_TASK):
+            if batch and (cost + array.cost > room or len(batch) == most):
                 yield task()
                 batch, size, cost = [], 0, 0
             batch.append(copy)
@@ -109,6 +113,13 @@ def run_copy(
 ) -> list[Location]:
     """Build the output at `path`. Return the files that have yet to be synced."""
     sink = plan.sink
+    if path.remote and not sink.writes_in_workers:
+        # libhdf5 writes only to a disk.
+        with scratch_for(scratch.parent.parent) as directory:
+            destination.check_local_room(directory, plan.needs().output_certain)
+            run_copy(plan, runner, directory / "out", scratch, mark, stream)
+            path.upload((directory / "out").open())
+        return [path]
 
     def accept(task: Task, done: TaskResult) -> None:
         for number, note in done.note or ():

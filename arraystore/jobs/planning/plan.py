@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from arraystore.errors import UsageError
 from arraystore.indexing import blocks
-from arraystore.indexing.selection import Box, Shape, box_shape, grid_shape
+from arraystore.indexing.selection import Box, Shape, box_shape, grid_shape, run_shape
 from arraystore.jobs.planning import ragged
 from arraystore.jobs.planning.tiles import Tiles
 from arraystore.jobs.runtime.budget import COPIES, Budget
@@ -14,12 +15,15 @@ from arraystore.jobs.sinks.base import Hints, Sink, Target
 from arraystore.model import sizes
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.tree import Tree, TreeObject
+from arraystore.units import GIB, MIB, show_size
 from arraystore.virtual.joined import Joined
 from arraystore.virtual.memory import MemoryArray, StreamedArray, is_dask
 from arraystore.virtual.transposing import read_unit
 
 _ENDLESS = 1 << 40
 _BYTES_A_PART = 600
+_USUAL_PIECE = 16 * MIB  # Even half of this is enough for the server to join it to the next.
+_LARGEST_OBJECT = 5000 * GIB
 
 
 def dask_array(node: ArrayNode) -> Any:
@@ -68,10 +72,23 @@ class Needs(NamedTuple):
     memory: int
     disk_certain: int  # bytes that are not compressed, and scratch copies
     disk_at_most: int
+    output_certain: int  # the part of `disk_certain` that is not scratch
 
 
 def _is_streamed(node: ArrayNode) -> bool:
     return isinstance(node, StreamedArray) and not node.shape[0]
+
+
+def _unit_of_pieces(node: ArrayNode, itemsize: int, largest: int) -> Shape:
+    """Each run of a plain file is an object in a bucket, so a block must be a single run."""
+    if node.nbytes > _LARGEST_OBJECT:
+        raise UsageError(
+            f"{node.label} would be one object of {show_size(node.nbytes)}, and a bucket takes up "
+            f"to {show_size(_LARGEST_OBJECT)}; write a store with format='zarr'"
+        )
+    if not node.shape:
+        return ()
+    return (1, *run_shape(node.shape[1:], itemsize, min(_USUAL_PIECE, largest)))
 
 
 def plan_array(
@@ -91,6 +108,8 @@ def plan_array(
     target = sink.target(item, hints)
     unit = target.unit
     bounds = (_ENDLESS, *shape[1:]) if growing else shape
+    if in_pieces := sink.remote and unit is None:
+        unit = _unit_of_pieces(node, itemsize, largest)
     block, tiles = blocks.block_for(bounds, itemsize, read_unit(node), unit, largest), None
     if block is None or growing:
         least = unit or (1,) * len(shape)
@@ -102,6 +121,8 @@ def plan_array(
         block = blocks.grown(least, bounds, itemsize, min(blocks.USUAL_BLOCK, largest))
         if stored is None and not (growing or node.dtype.hasobject or dask_array(node) is not None):
             tiles = Tiles(node, block, largest)
+    if in_pieces and tiles is None:
+        block = blocks.grown(block, bounds, itemsize, min(_USUAL_PIECE, largest))
     counts = [math.prod(blocks.clipped(each, bounds)) for each in (block, node.chunks or block)]
     needed = [runs.memory(count) if runs else count * itemsize for count in counts]
     cost = max(COPIES * max(needed), tiles.cost if tiles else 0)
@@ -147,4 +168,4 @@ class Plan:
         cost = max((array.cost for array in self.arrays), default=0)
         memory = min(self.budget.memory, cost * min(tasks, 4 * self.budget.workers))
         most = scratch + sum(array.size for array in self.arrays) * 101 // 100 + 8192 * files
-        return Needs(len(self.arrays), tasks, files, memory, scratch + plain, most)
+        return Needs(len(self.arrays), tasks, files, memory, scratch + plain, most, plain)

@@ -101,10 +101,11 @@ class Tiles(ArrayNode):
         views = [values[_relative(tile, box)] for tile, _ in tiles]
         for (tile, block), data in zip(tiles, _contiguous(views, values.nbytes), strict=True):
             file.write(self._offset(tile, block), as_bytes(data))
-        return TaskResult(scratch=[self.path])
+        return TaskResult(scratch=file.written_paths())
 
     def read_box(self, box: Box) -> np.ndarray:
-        out, file = blank(box_shape(box), self.dtype), self.path.open()
+        # In a bucket each tile is an object, which only the mode that wrote it can find.
+        out, file = blank(box_shape(box), self.dtype), self.path.open("r+")
         for block in _cells(box, self.needed, whole_box(self.shape)):
             for tile in _cells(_overlap(block, box), self.given, block):
                 wanted = _overlap(tile, box)

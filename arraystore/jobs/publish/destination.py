@@ -70,6 +70,23 @@ def check_room(dest: Location, needed: int) -> None:
         )
 
 
+def check_local_room(directory: Location, needed: int) -> None:
+    """Like `check_room`, for the temporary directory in which a file is built to be uploaded."""
+    try:
+        check_room(directory, needed)
+    except StorageError as error:
+        advice = "an HDF5 file for a bucket is built here first, so set TMPDIR to a larger disk"
+        raise StorageError(error.errno, f"{error.strerror}; {advice}", directory) from None
+
+
+def check_unlisted(dest: Location) -> None:
+    """Refuse a member of a remote group that has consolidated metadata, which needs a lock."""
+    if dest.remote and (
+        consolidated.holders(dest.parent) or (dest.parent / ".zmetadata").is_file()
+    ):
+        dest.parent.check_changeable("adding a member to consolidated metadata")
+
+
 def made_from(dest: Location) -> str | None:
     """The fingerprint of the conversion that made `dest`, if one did.
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from arraystore.errors import (
     StaleError,
@@ -14,6 +14,7 @@ from arraystore.errors import (
 )
 from arraystore.formats import detect
 from arraystore.jobs.publish import destination
+from arraystore.jobs.runtime.bucket_journal import BucketJournal
 from arraystore.jobs.runtime.budget import Budget
 from arraystore.jobs.runtime.journal import Journal
 from arraystore.jobs.runtime.runner import Runner
@@ -76,8 +77,10 @@ class Job:
     ) -> None:
         """`fingerprint` names the job for resuming. `disk` is the space that it is sure to need."""
         with naming(self.dest):
+            destination.check_unlisted(self.dest)
             staging.adopt(fingerprint)
-            journal = Journal(staging.work, resumable=fingerprint is not None)
+            kind = BucketJournal if staging.work.remote else Journal
+            journal = kind(staging.work, resumable=fingerprint is not None)
             if not journal.finished:
                 staging.empty()
                 destination.check_room(self.dest, disk)
@@ -92,8 +95,11 @@ class Job:
 
     def _built(self, staging: Staging, journal: Journal, inputs: Inputs, build: Build) -> Location:
         """The path of the output, once it is complete and synced."""
+        budget = self.budget
+        if staging.work.remote and budget.spare_threads:  # Most tasks then wait for the server.
+            budget = replace(budget, spare_threads=3 * budget.workers)
         try:
-            with Runner(self.budget, journal, self.progress) as runner:
+            with Runner(budget, journal, self.progress) as runner:
                 built, unsynced = build(runner, staging.work)
         except OSError as error:
             if isinstance(error, StorageError) or not str(error.filename).startswith(staging.work):

@@ -23,7 +23,7 @@ from arraystore.units import MIB
 CHECKPOINT_SECONDS = 1.0
 CHECKPOINT_BYTES = 32 * MIB
 
-_Line = tuple[str, Any, list[Location]]  # a task's key, its note and its files
+Line = tuple[str, Any, list[Location]]  # a task's key, its note and its files
 
 
 class Journal:
@@ -31,13 +31,13 @@ class Journal:
         self.directory, self.resumable = directory, resumable
         self.finished: dict[str, Any] = {}
         self._path = directory / "journal"
-        self._lines: list[_Line] = []
+        self._lines: list[Line] = []
         self._syncing: Future[str] | None = None
         self._thread: ThreadPoolExecutor | None = None
         self._sync_failed = False
         self._dirty: dict[Location, None] = {}
         self._dirty_bytes, self._synced_at = 0, time.monotonic()
-        if resumable and self._path.exists():
+        if resumable:
             self._read()
         self.has_records = bool(self.finished)
 
@@ -47,6 +47,8 @@ class Journal:
         What proves a task finished is its record, written after its files were synced, under the
         job's fingerprint. The sizes only catch a purge of scratch space between two runs.
         """
+        if not self._path.exists():
+            return
         with self._path.stream() as stream:
             for line in stream:
                 try:
@@ -132,7 +134,7 @@ class Journal:
                 paths[path] = None
         return list(paths)
 
-    def _synced(self, paths: list[Location], lines: list[_Line]) -> str:
+    def _synced(self, paths: list[Location], lines: list[Line]) -> str:
         """Sync, and return the records of the tasks that this made durable."""
         self._sync_failed = True  # until this one has succeeded
         start, records = len(self.directory) + 1, []

@@ -55,6 +55,7 @@ class Sink:
     """The whole output. `target` only plans; nothing is written before `start`."""
 
     writes_in_workers = True
+    remote = False  # whether its workers write to a bucket
     activity = "copying"  # the title of the progress bar
     options: object = None  # what the user chose, as part of a job's fingerprint
 

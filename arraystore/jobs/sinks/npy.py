@@ -25,8 +25,7 @@ class NpyTarget(Target):
         self.keeps_holes = sparse and not as_bytes(node.fill).any()
 
     def put(self, box: Box, values: np.ndarray) -> TaskResult:
-        put_rows(self.path, self.offset, self.shape, box, values)
-        return TaskResult([self.path])
+        return TaskResult(put_rows(self.path, self.offset, self.shape, box, values))
 
 
 class NpySink(Sink):

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from arraystore.formats import chunking
+from arraystore.formats.zarr.arrays.blueprint import Blueprint
 from arraystore.formats.zarr.documents import Store
 from arraystore.formats.zarr.group import open_node
 from arraystore.indexing.selection import Selection, Shape, whole_box
@@ -20,13 +21,19 @@ def open_array(directory: Location) -> ArrayNode:
     return node
 
 
+def blueprint(directory: Location, shape: Shape, dtype: np.dtype, size: float | None) -> Blueprint:
+    """An uncompressed array. In a bucket it is made of shards, which can be read at once."""
+    format, fill = "zarr" if directory.remote else "memmap", elements.default(dtype)
+    return chunking.blueprint_for(
+        shape, dtype, fill, format=format, compression="none", itemsize=size
+    )
+
+
 def save(directory: Location, values: np.ndarray, dtype: np.dtype) -> list[Location]:
     """Write an uncompressed array, and return its files."""
     directory.make_directories()
     size = elements.mean_size(values.reshape(-1)[:256], dtype) if dtype.hasobject else None
-    plan = chunking.blueprint_for(
-        values.shape, dtype, elements.default(dtype), format="memmap", itemsize=size
-    )
+    plan = blueprint(directory, values.shape, dtype, size)
     paths = (
         plan.put(directory, whole_box(values.shape), values, send=False)[0] if values.size else []
     )

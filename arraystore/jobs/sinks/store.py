@@ -17,6 +17,7 @@ from arraystore.formats.zarr.metadata import Json
 from arraystore.indexing import blocks, spans
 from arraystore.indexing.selection import Box, Shape, chunk_box, grid_shape, run_shape
 from arraystore.jobs.publish.manifest import Manifest
+from arraystore.jobs.runtime import h5py_lock
 from arraystore.jobs.runtime.tasks import TaskResult
 from arraystore.jobs.sinks.base import Filled, Hints, Sink, Target, chunks_by_item
 from arraystore.model import dtypes
@@ -166,31 +167,43 @@ class StoreSink(Sink):
             self._binary.add(item)
 
     def finish(self, tree: Tree, filled: Filled, mark: str | None) -> list[Location]:
-        paths = []
-        for item in reversed(tree.objects):  # the root last
-            own: Json = {"hdf5": dict(item.origin)} if item.origin else {}
-            if "user_block" in item.origin:
-                own["hdf5"]["user_block"] = documents.keep_blob(
-                    item.origin["user_block"], self._directories[item]
-                )
-            if item is tree.root:
-                own |= {"top": True} | ({"source": mark} if mark else {})
-                own |= self.manifest.record(self._directories[item]) if self.manifest else {}
-                if any(
-                    isinstance(m, TreeObject) and not g.owns(n)
-                    for g in tree.objects
-                    for n, m in g.members.items()
-                ):
-                    own["hard_links"] = True
-            if item in self._targets:
-                target, (shape, put) = self._targets[item], filled[item]
-                target.blueprint.extra = own | ({"null": True} if item.array.null else {})
-                name = item.path.rpartition("/")[2]
-                axes = axis_names(name, len(shape), item.dimension_names())
-                paths += target.finish(shape, put, axes, item.attributes, item in self._binary)
-            else:
-                paths += self._finish_group(item, own)
-        return paths
+        def finish_one(item: TreeObject) -> list[Location]:
+            return self._finish_item(item, tree, filled, mark)
+
+        groups = [item for item in reversed(tree.objects) if item not in self._targets]
+        arrays = [item for item in tree.objects if item in self._targets]
+        root = self._directories[tree.root]
+        if root.remote and h5py_lock.may_delegate():
+            with h5py_lock.lent():
+                done = root.each(finish_one, arrays) + root.each(finish_one, groups)
+        else:
+            done = list(map(finish_one, arrays + groups))
+        return [path for paths in done for path in paths]
+
+    def _finish_item(
+        self, item: TreeObject, tree: Tree, filled: Filled, mark: str | None
+    ) -> list[Location]:
+        own: Json = {"hdf5": dict(item.origin)} if item.origin else {}
+        if "user_block" in item.origin:
+            own["hdf5"]["user_block"] = documents.keep_blob(
+                item.origin["user_block"], self._directories[item]
+            )
+        if item is tree.root:
+            own |= {"top": True} | ({"source": mark} if mark else {})
+            own |= self.manifest.record(self._directories[item]) if self.manifest else {}
+            if any(
+                isinstance(m, TreeObject) and not g.owns(n)
+                for g in tree.objects
+                for n, m in g.members.items()
+            ):
+                own["hard_links"] = True
+        if item in self._targets:
+            target, (shape, put) = self._targets[item], filled[item]
+            target.blueprint.extra = own | ({"null": True} if item.array.null else {})
+            name = item.path.rpartition("/")[2]
+            axes = axis_names(name, len(shape), item.dimension_names())
+            return target.finish(shape, put, axes, item.attributes, item in self._binary)
+        return self._finish_group(item, own)
 
     def _finish_group(self, item: TreeObject, own: Json) -> list[Location]:
         directory, paths = self._directories[item], []

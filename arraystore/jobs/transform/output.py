@@ -92,7 +92,9 @@ class Output:
 
     def _sink(self, format: str | None, chunks: Chunks, compression: str | None) -> Sink:
         if self._is_store:  # whatever it is named like
-            return StoreSink(format, chunks, compression)
+            sink = StoreSink(format, chunks, compression)
+            sink.remote = self.dest.remote
+            return sink
         if not self.is_hdf5:
             return store_sink(self.dest, format, chunks, compression)
         if format is not None:
@@ -108,6 +110,7 @@ class Output:
         if not any(is_within(location, self.dest) for location in locations):
             destination.check_apart(self.dest, (item.node.location for item in source.arrays))
             return
+        self.dest.check_changeable("a transform in place")
         old = self._old = Tree(detect.open_path(self.dest))
         read = {_stored_array(item.node) for item in source.arrays}
         others = [item.path for item in old.arrays if _stored_array(item.node) not in read]

@@ -105,6 +105,7 @@ class Transform:
             unsynced = self._finish_direct(runner, direct, fields, complete)
             if complete:
                 return work / "out", unsynced
+            (work / "out").make_readable()
             opened: Any = detect.open_path(work / "out", staged=True)
             for path, array in zip(self._direct_fields, direct.arrays, strict=True):
                 placed[path] = opened if array.item.path == "/" else opened.find(array.item.path)

@@ -18,6 +18,7 @@ Kind = Literal["hdf5", "zarr"]
 
 
 def check_options(update: object, job: Job, kind: Kind) -> None:
+    job.dest.check_changeable("update")
     if update not in (True, "in-place"):
         raise UsageError(f"update must be True, False or 'in-place', not {update!r}")
     if update == "in-place" and kind == "zarr":

@@ -10,11 +10,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any, BinaryIO, Literal, Self, TypeVar, cast
 
-from arraystore.errors import NoSuchFileError, ReadOnlyError, StorageError, optional
+from arraystore.errors import (
+    NoSuchFileError,
+    ReadOnlyError,
+    StorageError,
+    UnsupportedError,
+    optional,
+)
 from arraystore.storage.file import Buffer, File, Status
-from arraystore.storage.location import Location, Ranges, Staging
+from arraystore.storage.location import STAGING_SUFFIX, Location, Ranges, Staging, hidden_beside
 from arraystore.storage.remote import file as files
 from arraystore.storage.remote import s3, waves
+from arraystore.storage.remote.objects import Objects
 from arraystore.storage.remote.service import Service, absent
 from arraystore.storage.remote.urls import WEB, Url
 from arraystore.storage.remote.web import Web
@@ -237,7 +244,7 @@ class RemoteLocation(Location):
 
         return ZarrStore(self)
 
-    # Writing.
+    # Writing, which only a job may do, in its own work.
 
     def create(self, *parts: Buffer) -> File:
         raise self.lacks("writing")
@@ -254,5 +261,46 @@ class RemoteLocation(Location):
     def remove(self) -> None:
         raise self.lacks("writing")
 
+    def check_changeable(self, what: str) -> None:
+        raise ReadOnlyError(
+            f"{what} cannot change {self} safely, since a server has no locks or renames; write "
+            "the result to a new URL, or convert it to a local store, change that, and convert or "
+            "export it back with overwrite=True (--overwrite)"
+        )
+
+    # As the destination of a job. The staging module builds on this one.
+
+    def _takes_jobs(self) -> bool:
+        return isinstance(self.service, s3.S3) and bool(self._split()[1].strip("/"))
+
+    def check_place(self) -> None:
+        from arraystore.storage.remote import staging
+
+        if not self._takes_jobs():
+            raise UnsupportedError(
+                f"cannot write {self}: a remote destination must be like s3://BUCKET/NAME, since "
+                "publishing it safely needs S3's conditional writes and a place beside it; "
+                "otherwise write to a local disk, and upload the result"
+            )
+        if staging.is_half_published(self):
+            with staging.claim(self, keep_work=True):
+                pass
+
     def claim(self) -> AbstractContextManager[Staging]:
-        raise self.lacks("writing")
+        from arraystore.storage.remote import staging
+
+        self.check_place()
+        return staging.claim(self)
+
+    def unfinished(self) -> str | None:
+        top = self.at(hidden_beside(self, STAGING_SUFFIX))
+        with suppress(StorageError):  # A reader need not have access to it.
+            if self._takes_jobs() and self.service.has_entries(top):
+                return top
+        return None
+
+    def mark(self) -> str | None:
+        from arraystore.storage.remote import staging
+
+        found = Objects(self.service).head(self) if self._takes_jobs() else None
+        return found.metadata.get(staging.MARK) if found else None

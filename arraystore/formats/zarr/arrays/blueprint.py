@@ -143,8 +143,7 @@ class Blueprint:
         if self.chunks is None:
             path = directory / self.layout.key(0)
             if not (self.sparse and not as_bytes(values).any()):
-                put_rows(path, self.offset, self.shape, box, values, send)
-                return [path], False
+                return put_rows(path, self.offset, self.shape, box, values, send), False
             return [], False
         packed, written = elements.pack(values, self.dtype), []
         plan = self.layout
@@ -220,8 +219,8 @@ class Blueprint:
 
 def put_rows(
     path: Location, offset: int, shape: Shape, box: Box, values: np.ndarray, send: bool = True
-) -> None:
-    """Write a box of a plain array into a file that others are filling too."""
+) -> list[Location]:
+    """Write a box of a plain array into a file that others are filling too. Return what to sync."""
     file = path.open("a")
     if box:
         shape = (max(shape[0], box[0].stop), *shape[1:])
@@ -231,6 +230,7 @@ def put_rows(
         file.start_writeback(
             offset + box[0].start * region.row_bytes, len(values) * region.row_bytes
         )
+    return file.written_paths()
 
 
 def axis_names(name: str, rank: int, known: list[str | None] | None = None) -> list[str]:

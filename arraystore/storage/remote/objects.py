@@ -1,0 +1,214 @@
+"""The S3 requests by which jobs write. Each is safe to repeat, even if only its reply was lost.
+
+They go through s3fs's client, whose own helpers neither make a write depend on an ETag nor report
+an object that could not be deleted.
+"""
+
+import errno
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any, NamedTuple
+
+from arraystore.errors import NoSuchFileError, ReadOnlyError, StorageError
+from arraystore.storage.remote import waves
+from arraystore.storage.remote.s3 import S3
+from arraystore.storage.remote.service import PassingFault, Service
+
+ABSENT = "*"  # In place of an ETag, this says that there must be no object.
+_WRITE = "arraystore-write"  # in an object's metadata: who wrote it, and a number for that write
+_PASSING = {408, 409, 429, 500, 502, 503, 504}  # 409 is for conditional writes that overlap
+_MOST_DELETED = 1000  # by one request
+_PARTS_AT_ONCE = 8
+
+
+class Conflict(StorageError):
+    """The object is not the version that a conditional request was meant for."""
+
+
+class Listed(NamedTuple):
+    size: int
+    etag: str
+
+
+class Head(NamedTuple):
+    etag: str
+    metadata: Mapping[str, str]
+    age: float  # in seconds, by the server's clock
+
+    @property
+    def writer(self) -> str:
+        return self.metadata.get(_WRITE, "").partition("-")[0]
+
+
+class Range(NamedTuple):
+    """Some bytes of an object."""
+
+    path: str
+    start: int
+    size: int
+
+
+Part = Range | Callable[[], bytes]  # what the server is to copy, or what gives the bytes to send
+
+
+def _address(path: str) -> dict[str, str]:
+    bucket, _, key = path.partition("://")[2].partition("/")
+    return {"Bucket": bucket, "Key": key}
+
+
+def _condition(expected: str | None) -> dict[str, str]:
+    if expected is None:
+        return {}
+    return {"IfNoneMatch": "*"} if expected == ABSENT else {"IfMatch": expected}
+
+
+class Objects(S3):
+    """`before` is called ahead of every attempt at a request, and may forbid it by raising."""
+
+    def __init__(self, reader: Service, before: Callable[[], object] = lambda: None) -> None:
+        super().__init__(reader.url, reader.options)
+        self._before, self.name = before, os.urandom(8).hex()
+
+    def _connection(self) -> str:
+        return f"{self.token} writing"
+
+    def _connect(self, options: Mapping[str, Any]) -> Any:
+        # botocore and s3fs would each multiply our attempts, and would not call `before`.
+        config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": waves.MOST_REQUESTS}
+        config |= options.get("config_kwargs") or {}
+        file_system = super()._connect({**options, "config_kwargs": config})
+        file_system.retries = 1
+        return file_system
+
+    def _send(self, method: str, path: str, /, **arguments: Any) -> Any:
+        def attempt(file_system: Any, _: str) -> Any:
+            from aiohttp import ClientError
+            from botocore import exceptions, parsers
+
+            self._before()
+            try:
+                return file_system.call_s3(method, **(_address(path) | arguments))
+            except (
+                exceptions.ConnectionError,
+                exceptions.HTTPClientError,
+                parsers.ResponseParserError,
+                ClientError,
+            ) as error:
+                raise PassingFault(type(error).__name__) from None
+            except OSError as error:
+                if not (reply := getattr(error.__cause__, "response", None)):
+                    raise
+                status, code = reply["ResponseMetadata"].get("HTTPStatusCode"), reply["Error"]
+                cause = f"HTTP {status} {code.get('Code', '')}"
+                if status == 412:
+                    raise Conflict(errno.EEXIST, "another writer changed it", str(path)) from None
+                # A copy can fail after the status 200 has been sent.
+                if status in (*_PASSING, 200) or code.get("Code") == "RequestTimeout":
+                    raise PassingFault(cause) from None
+                raise
+
+        return self.call(attempt, path)
+
+    def head(self, path: str) -> Head | None:
+        try:
+            reply = self._send("head_object", path)
+        except NoSuchFileError:
+            return None
+        date = reply["ResponseMetadata"]["HTTPHeaders"].get("date", "")
+        age = (parsedate_to_datetime(date) - reply["LastModified"]).total_seconds() if date else 0
+        # Some servers give the names back in capitals.
+        return Head(reply["ETag"], {k.lower(): v for k, v in reply["Metadata"].items()}, age)
+
+    def under(self, directory: str) -> dict[str, Listed]:
+        """Every object under a directory, by its path within that."""
+        prefix, found, page = f"{_address(directory)['Key']}/", {}, dict[str, str]()
+        while True:
+            reply = self._send("list_objects_v2", directory, Prefix=prefix, **page)
+            for entry in reply.get("Contents", ()):
+                if not entry["Key"].endswith("/"):  # Consoles mark folders with those.
+                    found[entry["Key"][len(prefix) :]] = Listed(entry["Size"], entry["ETag"])
+            if not reply.get("IsTruncated"):
+                return found
+            page = {"ContinuationToken": reply["NextContinuationToken"]}
+
+    def write(
+        self,
+        path: str,
+        parts: Sequence[Part],
+        expected: str | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> str:
+        """Make an object in one step, if it now has the `expected` ETag. Return its new one."""
+        noted = {**(metadata or {}), _WRITE: f"{self.name}-{os.urandom(4).hex()}"}
+        try:
+            if len(parts) == 1 and callable(parts[0]):
+                options = {"Body": parts[0](), "Metadata": noted, **_condition(expected)}
+                return str(self._send("put_object", path, **options)["ETag"])
+            return self._write_in_parts(path, parts, expected, noted)
+        except (Conflict, NoSuchFileError):
+            # An attempt whose reply was lost may have succeeded, which makes the next one fail.
+            if (found := self.head(path)) and found.metadata.get(_WRITE) == noted[_WRITE]:
+                return found.etag
+            raise
+
+    def put(self, path: str, data: bytes, expected: str | None = None) -> str:
+        return self.write(path, [lambda: data], expected)
+
+    def _write_in_parts(
+        self, path: str, parts: Sequence[Part], expected: str | None, metadata: Mapping[str, str]
+    ) -> str:
+        upload = self._send("create_multipart_upload", path, Metadata=metadata)["UploadId"]
+
+        def send(number: int) -> dict[str, object]:
+            part, which = parts[number - 1], {"UploadId": upload, "PartNumber": number}
+            if isinstance(part, Range):
+                span = f"bytes={part.start}-{part.start + part.size - 1}"
+                source = {"CopySource": _address(part.path), "CopySourceRange": span}
+                reply = self._send("upload_part_copy", path, **which, **source)["CopyPartResult"]
+            else:
+                reply = self._send("upload_part", path, **which, Body=part())
+            return {"PartNumber": number, "ETag": reply["ETag"]}
+
+        try:
+            sent = waves.each(send, range(1, len(parts) + 1), _PARTS_AT_ONCE)
+            options = {"MultipartUpload": {"Parts": sent}, **_condition(expected)}
+            reply = self._send("complete_multipart_upload", path, UploadId=upload, **options)
+        except Exception:
+            with suppress(StorageError):  # The next job here aborts what is left.
+                self._send("abort_multipart_upload", path, UploadId=upload)
+            raise
+        return str(reply["ETag"])
+
+    def copy(self, source: str, path: str) -> None:
+        self._send("copy_object", path, CopySource=_address(source))
+
+    def delete(self, path: str, expected: str | None = None) -> None:
+        with suppress(NoSuchFileError):
+            self._send("delete_object", path, **_condition(expected))
+
+    def delete_all(self, directory: str, names: Sequence[str]) -> None:
+        prefix = _address(directory)["Key"]
+        for start in range(0, len(names), _MOST_DELETED):
+            keys = [{"Key": f"{prefix}/{name}"} for name in names[start : start + _MOST_DELETED]]
+            reply = self._send("delete_objects", directory, Delete={"Objects": keys, "Quiet": True})
+            for failure in reply.get("Errors", ()):  # These come with the status 200.
+                self.delete(directory + failure["Key"][len(prefix) :])
+
+    def _uploads(self, path: str) -> Iterator[Mapping[str, str]]:
+        key, page = _address(path)["Key"], dict[str, str]()
+        while True:
+            reply = self._send("list_multipart_uploads", path, Prefix=key, **page)
+            yield from (u for u in reply.get("Uploads", ()) if f"{u['Key']}/".startswith(f"{key}/"))
+            if not reply.get("IsTruncated"):
+                return
+            page = {name: reply[f"Next{name}"] for name in ("KeyMarker", "UploadIdMarker")}
+
+    def abort_uploads(self, path: str) -> None:
+        """End the unfinished uploads to a path and under it, whose parts are paid for but unseen."""
+        with suppress(ReadOnlyError):  # Listing them is a permission of its own.
+            for upload in list(self._uploads(path)):
+                with suppress(NoSuchFileError):
+                    which = {"Key": upload["Key"], "UploadId": upload["UploadId"]}
+                    self._send("abort_multipart_upload", path, **which)

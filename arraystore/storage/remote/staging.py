@@ -1,0 +1,243 @@
+"""Build a destination under a hidden prefix beside it in a bucket, and publish it from there.
+
+    .NAME.arraystore-partial/lease         whose turn it is
+    .NAME.arraystore-partial/publishing    present while the destination is part old and part new
+    .NAME.arraystore-partial/JOB/          journal/, out, scratch/
+
+Workers write only under JOB, which is the job's fingerprint if it can resume. Only the holder of
+the lease touches the destination. A file is published by one conditional write. For a store it:
+  1. writes `publishing`;
+  2. deletes the old metadata, the root's first, and then the old objects that have no successor;
+  3. has the server copy the new data;
+  4. writes the new metadata, the root's last, each only if it is absent.
+So whatever has metadata is whole. A job that finds `publishing` and no root deletes the remains.
+
+A job that has lost its lease sends no more requests. One that was already on its way fails, since
+it depends on an ETag, or copies from work that the successor has deleted.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import groupby
+from typing import Literal
+
+from arraystore.errors import ExistsError, StaleError, StorageError, WorkerLostError
+from arraystore.storage.file import Buffer, File
+from arraystore.storage.location import STAGING_SUFFIX, Location, Staging, hidden_beside
+from arraystore.storage.remote import pieces, waves
+from arraystore.storage.remote.lease import Lease
+from arraystore.storage.remote.location import RemoteLocation
+from arraystore.storage.remote.objects import ABSENT, Conflict, Objects, Range
+
+MARK = "arraystore-source"  # in the metadata of a published file, and the suffix of a staged mark
+_METADATA = ("zarr.json", ".zmetadata", ".zgroup", ".zarray")  # the files by which a node opens
+_FILES_AT_ONCE = 16
+
+
+class StagedLocation(RemoteLocation):
+    """A path in a job's work. These are the only remote locations that can be written."""
+
+    def open(self, mode: Literal["r", "r+", "a"] = "r", *, within: str | None = None) -> File:
+        return super().open() if mode == "r" else pieces.PiecesFile(self)
+
+    def create(self, *parts: Buffer) -> File:
+        data = b"".join(parts)
+        self._send(len(data), lambda start, size: data[start : start + size])
+        return pieces.Uploaded(self)
+
+    def upload(self, file: File) -> None:
+        self._send(file.size, file.read)
+
+    def _send(self, size: int, read: Callable[[int, int], bytes]) -> None:
+        Objects(self.service).write(self, pieces.cut(size, read))
+        self.forget()
+
+    def replace_file(
+        self,
+        parts: Sequence[Buffer],
+        confirm: Callable[[], object] = lambda: None,
+        tag: str = "",
+        neighbour: str = "",
+    ) -> None:
+        self.create(*parts)
+
+    def remove(self) -> None:
+        Objects(self.service).delete(self)
+        self.forget()
+
+    def walk(self, within: str, *, regular: bool = False) -> Iterator["StagedLocation"]:
+        return (self / name for name in Objects(self.service).under(self))
+
+    def set_mark(self, text: str) -> None:
+        self.at(f"{self}.{MARK}").create(text.encode())
+
+    def files(self, objects: Objects) -> dict[str, list[Range]]:
+        """What each file is made of, by what its path adds to this one. Marks are among them."""
+        sizes = {name: found.size for name, found in objects.under(self.parent).items()}
+        return {
+            name[len(self.name) :]: ranges
+            for name, ranges in pieces.files_of(sizes, self.parent).items()
+            if f"{name}/".startswith((f"{self.name}/", f"{self.name}.{MARK}/"))
+        }
+
+    def make_readable(self) -> None:
+        objects = Objects(self.service)
+        for number, (name, ranges) in enumerate(self.files(objects).items()):
+            if ranges[0].path != (path := f"{self}{name}"):
+                objects.write(path, pieces.parts_of(ranges, self.parent, objects, f"run-{number}"))
+
+
+def directory_for(dest: RemoteLocation) -> StagedLocation:
+    return StagedLocation(hidden_beside(dest, STAGING_SUFFIX), dest.service)
+
+
+def is_half_published(dest: RemoteLocation) -> bool:
+    return (directory_for(dest) / "publishing").is_file()
+
+
+def _levels(names: Iterable[str]) -> list[list[str]]:
+    """The metadata files among these, by their depth."""
+    found = sorted((n.count("/"), n) for n in names if n.rpartition("/")[2] in _METADATA)
+    return [[name for _, name in level] for _, level in groupby(found, lambda pair: pair[0])]
+
+
+class RemoteStaging(Staging):
+    dest: RemoteLocation
+
+    def __init__(self, dest: RemoteLocation) -> None:
+        self.dest, self._top = dest, directory_for(dest)
+        self.lease = Lease(Objects(dest.service), self._top / "lease", dest)
+        self._objects = Objects(dest.service, self.lease.check)
+        self.work = self._top / os.urandom(8).hex()
+        self.resumable = self.has_adopted = self._is_marked = False
+        self._left: list[str] = []  # by earlier jobs
+
+    def recover(self) -> None:
+        """Deal with what a job left that was killed, or could not clear up."""
+        self._left = [name for name in self._objects.under(self._top) if name != "lease"]
+        if self._left or self.lease.was_abandoned:
+            self._objects.abort_uploads(self.dest)
+            self._objects.abort_uploads(self._top)
+        if "publishing" in self._left:
+            self._is_marked = True
+            found = self._versions()
+            if "" not in found and not any(f"/{name}" in found for name in _METADATA):
+                self._take_down(found, {})
+            self._unmark()
+
+    def _unmark(self) -> None:
+        self._objects.delete(self._top / "publishing")
+        (self._top / "publishing").forget()
+        self._is_marked = False
+
+    def adopt(self, fingerprint: str | None) -> None:
+        self.resumable, self.has_adopted = fingerprint is not None, True
+        self.work = self._top / (fingerprint or self.work.name)
+        others = [name for name in self._left if not name.startswith(f"{self.work.name}/")]
+        self._objects.delete_all(self._top, others)
+
+    def empty(self) -> None:
+        if self._left:
+            self._objects.delete_all(self.work, list(self._objects.under(self.work)))
+
+    def confirm(self) -> None:
+        self.lease.renew()
+
+    def _versions(self) -> dict[str, str]:
+        """The ETag of each object of the destination, by what its path adds to that."""
+        found = {f"/{name}": each.etag for name, each in self._objects.under(self.dest).items()}
+        return found | ({"": head.etag} if (head := self._objects.head(self.dest)) else {})
+
+    def _take_down(self, old: dict[str, str], new: dict[str, list[Range]]) -> None:
+        """Delete the objects that are not to be overwritten, and drop them from `old`."""
+
+        def delete(name: str) -> None:
+            self._objects.delete(f"{self.dest}{name}", old.pop(name))
+
+        for level in _levels(old):
+            waves.each(delete, level)
+        waves.each(delete, [name for name in old if name not in new])
+
+    def publish(self, built: Location, *, replace: bool, neighbour: str | None = None) -> None:
+        assert isinstance(built, StagedLocation)
+        try:
+            self._publish(built, replace)
+        except Conflict as error:
+            raise (StaleError if replace else ExistsError)(
+                f"another program wrote {error.filename} while this job was publishing it"
+            ) from None
+        except StorageError as error:
+            self.worth_keeping = self.resumable and not isinstance(error, ExistsError | StaleError)
+            raise
+
+    def _publish(self, built: StagedLocation, replace: bool) -> None:
+        new, old, objects = built.files(self._objects), self._versions(), self._objects
+        noted = {}
+        if mark := new.pop(f".{MARK}", None):
+            noted[MARK] = built.at(mark[0].path).read_whole(mark[0].size).decode()
+        if old and not replace:
+            raise Conflict(0, "", self.dest)
+        if "" not in new and "/zarr.json" not in new:
+            raise StaleError(f"the work in {self._top} was removed; run the job again")
+
+        def place(name: str) -> None:
+            ranges, path = new[name], f"{self.dest}{name}"
+            is_whole = ranges[0].path == f"{built}{name}" and ranges[0].size <= pieces.LARGEST_COPY
+            if is_whole and name not in ("", "/zarr.json"):
+                objects.copy(ranges[0].path, path)
+            else:
+                parts = pieces.parts_of(ranges, self.work, objects, f"run-{os.urandom(4).hex()}")
+                objects.write(path, parts, old.get(name, ABSENT), noted)
+
+        if {*old, *new} != {""}:
+            self._is_marked = True
+            objects.put(self._top / "publishing", b"")
+        self._take_down(old, new)
+        levels = _levels(new)
+        for level in (list(set(new).difference(*levels)), *reversed(levels)):
+            waves.each(place, level, _FILES_AT_ONCE)
+        for name in {*old, *new, ""}:
+            self.dest.at(f"{self.dest}{name}").forget()
+        self._is_marked = False
+
+    def publish_if_vacant(self, built: Location) -> None:
+        with suppress(ExistsError):
+            self.publish(built, replace=False)
+
+    def leave(self, keep: bool) -> None:
+        if self.lease.is_lost:
+            if not self.resumable:  # No other job can have taken this work for its own.
+                objects = Objects(self.dest.service)
+                objects.delete_all(self.work, list(objects.under(self.work)))
+            return
+        try:
+            if not keep:
+                kept = ("lease", "publishing") if self._is_marked else ("lease",)
+                names = [name for name in self._objects.under(self._top) if name not in kept]
+                self._objects.delete_all(self._top, names)
+        finally:
+            self.lease.give_up()
+
+
+@contextmanager
+def claim(dest: RemoteLocation, keep_work: bool = False) -> Iterator[Staging]:
+    staging, keep = RemoteStaging(dest), True
+    staging.lease.take()
+    try:
+        staging.recover()
+        yield staging
+        keep = keep_work
+    except BaseException as error:
+        was_stopped = not isinstance(error, Exception) or isinstance(error, WorkerLostError)
+        if staging.has_adopted:
+            keep = staging.worth_keeping or (was_stopped and staging.resumable)
+            if keep and not staging.lease.is_lost:
+                error.add_note(
+                    f"Run the same call again to resume; its work is in {directory_for(dest)}"
+                )
+        raise
+    finally:
+        with suppress(StorageError):  # The next job here clears up.
+            staging.leave(keep)
+        staging.lease.stop()
