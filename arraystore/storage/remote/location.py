@@ -20,8 +20,8 @@ from arraystore.errors import (
 from arraystore.storage.file import Buffer, File, Status
 from arraystore.storage.location import STAGING_SUFFIX, Location, Ranges, Staging, hidden_beside
 from arraystore.storage.remote import file as files
-from arraystore.storage.remote import s3, waves
-from arraystore.storage.remote.objects import Objects
+from arraystore.storage.remote import pieces, s3, staging, waves
+from arraystore.storage.remote.objects import Objects, Range
 from arraystore.storage.remote.service import Service, absent
 from arraystore.storage.remote.urls import WEB, Url
 from arraystore.storage.remote.web import Web
@@ -268,39 +268,89 @@ class RemoteLocation(Location):
             "export it back with overwrite=True (--overwrite)"
         )
 
-    # As the destination of a job. The staging module builds on this one.
+    # As the destination of a job.
+
+    def work_directory(self) -> "StagedLocation":
+        return StagedLocation(hidden_beside(self, STAGING_SUFFIX), self.service)
 
     def _takes_jobs(self) -> bool:
         return isinstance(self.service, s3.S3) and bool(self._split()[1].strip("/"))
 
     def check_place(self) -> None:
-        from arraystore.storage.remote import staging
-
         if not self._takes_jobs():
             raise UnsupportedError(
                 f"cannot write {self}: a remote destination must be like s3://BUCKET/NAME, since "
                 "publishing it safely needs S3's conditional writes and a place beside it; "
                 "otherwise write to a local disk, and upload the result"
             )
-        if staging.is_half_published(self):
+        if (self.work_directory() / "publishing").is_file():
             with staging.claim(self, keep_work=True):
                 pass
 
     def claim(self) -> AbstractContextManager[Staging]:
-        from arraystore.storage.remote import staging
-
         self.check_place()
         return staging.claim(self)
 
     def unfinished(self) -> str | None:
-        top = self.at(hidden_beside(self, STAGING_SUFFIX))
+        top = self.work_directory()
         with suppress(StorageError):  # A reader need not have access to it.
             if self._takes_jobs() and self.service.has_entries(top):
                 return top
         return None
 
     def mark(self) -> str | None:
-        from arraystore.storage.remote import staging
-
         found = Objects(self.service).head(self) if self._takes_jobs() else None
         return found.metadata.get(staging.MARK) if found else None
+
+
+class StagedLocation(RemoteLocation):
+    """A path in a job's work. These are the only remote locations that can be written."""
+
+    def open(self, mode: Literal["r", "r+", "a"] = "r", *, within: str | None = None) -> File:
+        return super().open() if mode == "r" else pieces.PiecesFile(self)
+
+    def create(self, *parts: Buffer) -> File:
+        data = b"".join(parts)
+        self._send(len(data), lambda start, size: data[start : start + size])
+        return pieces.Uploaded(self)
+
+    def upload(self, file: File) -> None:
+        self._send(file.size, file.read)
+
+    def _send(self, size: int, read: Callable[[int, int], bytes]) -> None:
+        Objects(self.service).write(self, pieces.cut(size, read))
+        self.forget()
+
+    def replace_file(
+        self,
+        parts: Sequence[Buffer],
+        confirm: Callable[[], object] = lambda: None,
+        tag: str = "",
+        neighbour: str = "",
+    ) -> None:
+        self.create(*parts)
+
+    def remove(self) -> None:
+        Objects(self.service).delete(self)
+        self.forget()
+
+    def walk(self, within: str, *, regular: bool = False) -> Iterator["StagedLocation"]:
+        return (self / name for name in Objects(self.service).under(self))
+
+    def set_mark(self, text: str) -> None:
+        self.at(f"{self}.{staging.MARK}").create(text.encode())
+
+    def files(self, objects: Objects) -> dict[str, list[Range]]:
+        """What each file is made of, by what its path adds to this one. Marks are among them."""
+        sizes = {name: found.size for name, found in objects.under(self.parent).items()}
+        return {
+            name[len(self.name) :]: ranges
+            for name, ranges in pieces.files_of(sizes, self.parent).items()
+            if f"{name}/".startswith((f"{self.name}/", f"{self.name}.{staging.MARK}/"))
+        }
+
+    def make_readable(self) -> None:
+        objects = Objects(self.service)
+        for number, (name, ranges) in enumerate(self.files(objects).items()):
+            if ranges[0].path != (path := f"{self}{name}"):
+                objects.write(path, pieces.parts_of(ranges, self.parent, objects, f"run-{number}"))

@@ -16,84 +16,32 @@ A job that has lost its lease sends no more requests. One that was already on it
 it depends on an ETag, or copies from work that the successor has deleted.
 """
 
+from __future__ import annotations
+
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import groupby
-from typing import Literal
+from typing import TYPE_CHECKING, cast
 
-from arraystore.errors import ExistsError, StaleError, StorageError, WorkerLostError
-from arraystore.storage.file import Buffer, File
-from arraystore.storage.location import STAGING_SUFFIX, Location, Staging, hidden_beside
+from arraystore.errors import (
+    ExistsError,
+    NoSuchFileError,
+    StaleError,
+    StorageError,
+    WorkerLostError,
+)
+from arraystore.storage.location import Location, Staging
 from arraystore.storage.remote import pieces, waves
 from arraystore.storage.remote.lease import Lease
-from arraystore.storage.remote.location import RemoteLocation
 from arraystore.storage.remote.objects import ABSENT, Conflict, Objects, Range
+
+if TYPE_CHECKING:
+    from arraystore.storage.remote.location import RemoteLocation, StagedLocation
 
 MARK = "arraystore-source"  # in the metadata of a published file, and the suffix of a staged mark
 _METADATA = ("zarr.json", ".zmetadata", ".zgroup", ".zarray")  # the files by which a node opens
 _FILES_AT_ONCE = 16
-
-
-class StagedLocation(RemoteLocation):
-    """A path in a job's work. These are the only remote locations that can be written."""
-
-    def open(self, mode: Literal["r", "r+", "a"] = "r", *, within: str | None = None) -> File:
-        return super().open() if mode == "r" else pieces.PiecesFile(self)
-
-    def create(self, *parts: Buffer) -> File:
-        data = b"".join(parts)
-        self._send(len(data), lambda start, size: data[start : start + size])
-        return pieces.Uploaded(self)
-
-    def upload(self, file: File) -> None:
-        self._send(file.size, file.read)
-
-    def _send(self, size: int, read: Callable[[int, int], bytes]) -> None:
-        Objects(self.service).write(self, pieces.cut(size, read))
-        self.forget()
-
-    def replace_file(
-        self,
-        parts: Sequence[Buffer],
-        confirm: Callable[[], object] = lambda: None,
-        tag: str = "",
-        neighbour: str = "",
-    ) -> None:
-        self.create(*parts)
-
-    def remove(self) -> None:
-        Objects(self.service).delete(self)
-        self.forget()
-
-    def walk(self, within: str, *, regular: bool = False) -> Iterator["StagedLocation"]:
-        return (self / name for name in Objects(self.service).under(self))
-
-    def set_mark(self, text: str) -> None:
-        self.at(f"{self}.{MARK}").create(text.encode())
-
-    def files(self, objects: Objects) -> dict[str, list[Range]]:
-        """What each file is made of, by what its path adds to this one. Marks are among them."""
-        sizes = {name: found.size for name, found in objects.under(self.parent).items()}
-        return {
-            name[len(self.name) :]: ranges
-            for name, ranges in pieces.files_of(sizes, self.parent).items()
-            if f"{name}/".startswith((f"{self.name}/", f"{self.name}.{MARK}/"))
-        }
-
-    def make_readable(self) -> None:
-        objects = Objects(self.service)
-        for number, (name, ranges) in enumerate(self.files(objects).items()):
-            if ranges[0].path != (path := f"{self}{name}"):
-                objects.write(path, pieces.parts_of(ranges, self.parent, objects, f"run-{number}"))
-
-
-def directory_for(dest: RemoteLocation) -> StagedLocation:
-    return StagedLocation(hidden_beside(dest, STAGING_SUFFIX), dest.service)
-
-
-def is_half_published(dest: RemoteLocation) -> bool:
-    return (directory_for(dest) / "publishing").is_file()
 
 
 def _levels(names: Iterable[str]) -> list[list[str]]:
@@ -106,7 +54,7 @@ class RemoteStaging(Staging):
     dest: RemoteLocation
 
     def __init__(self, dest: RemoteLocation) -> None:
-        self.dest, self._top = dest, directory_for(dest)
+        self.dest, self._top = dest, dest.work_directory()
         self.lease = Lease(Objects(dest.service), self._top / "lease", dest)
         self._objects = Objects(dest.service, self.lease.check)
         self.work = self._top / os.urandom(8).hex()
@@ -160,14 +108,16 @@ class RemoteStaging(Staging):
         waves.each(delete, [name for name in old if name not in new])
 
     def publish(self, built: Location, *, replace: bool, neighbour: str | None = None) -> None:
-        assert isinstance(built, StagedLocation)
         try:
-            self._publish(built, replace)
+            self._publish(cast("StagedLocation", built), replace)
         except Conflict as error:
+            self.lease.renew()  # This raises if that writer is a job that has taken over.
             raise (StaleError if replace else ExistsError)(
                 f"another program wrote {error.filename} while this job was publishing it"
             ) from None
         except StorageError as error:
+            if isinstance(error, NoSuchFileError):
+                self.lease.renew()
             self.worth_keeping = self.resumable and not isinstance(error, ExistsError | StaleError)
             raise
 
@@ -234,7 +184,7 @@ def claim(dest: RemoteLocation, keep_work: bool = False) -> Iterator[Staging]:
             keep = staging.worth_keeping or (was_stopped and staging.resumable)
             if keep and not staging.lease.is_lost:
                 error.add_note(
-                    f"Run the same call again to resume; its work is in {directory_for(dest)}"
+                    f"Run the same call again to resume; its work is in {dest.work_directory()}"
                 )
         raise
     finally:
