@@ -26,7 +26,6 @@ from typing import TYPE_CHECKING, cast
 
 from arraystore.errors import (
     ExistsError,
-    NoSuchFileError,
     StaleError,
     StorageError,
     WorkerLostError,
@@ -110,16 +109,15 @@ class RemoteStaging(Staging):
     def publish(self, built: Location, *, replace: bool, neighbour: str | None = None) -> None:
         try:
             self._publish(cast("StagedLocation", built), replace)
-        except Conflict as error:
-            self.lease.renew()  # This raises if that writer is a job that has taken over.
+        except StorageError as error:
+            self.worth_keeping = self.resumable
+            self.lease.renew()  # This raises if the cause is a job that has taken over.
+            self.worth_keeping &= not isinstance(error, Conflict | StaleError)
+            if not isinstance(error, Conflict):
+                raise
             raise (StaleError if replace else ExistsError)(
                 f"another program wrote {error.filename} while this job was publishing it"
             ) from None
-        except StorageError as error:
-            if isinstance(error, NoSuchFileError):
-                self.lease.renew()
-            self.worth_keeping = self.resumable and not isinstance(error, ExistsError | StaleError)
-            raise
 
     def _publish(self, built: StagedLocation, replace: bool) -> None:
         new, old, objects = built.files(self._objects), self._versions(), self._objects
