@@ -97,6 +97,24 @@ class Chunked:
     def _pick(self, numbers: list[int], copying: bool = True) -> list[Buffer]:
         return self.source.pick(numbers, copying) or self.source.fetch(self._row_chunks(numbers))
 
+    def decode_chunks(self, chunks: list[Shape]) -> Sequence[np.ndarray]:
+        """Whole chunks of fixed-size elements, by their places in the grid, as separate arrays."""
+        if len(chunks) == 1 and (stored := self.source.fetch_one(chunks[0])) is not None:
+            with suppress(ValueError):  # The longer way words the error.
+                data = self.coder.chain.decode(stored, self.coder.nbytes)
+                return [np.ndarray(self.coder.shape, self.coder.dtype, data)]
+        found: list[np.ndarray] = [np.empty(0)] * len(chunks)
+        places, size = np.array(chunks, np.int64), self._group_size(len(chunks))
+
+        def decode(first: int) -> None:
+            some = places[first : first + size]
+            decoded = self._decode(some, self.source.fetch(some))
+            # A view would keep all the chunks of its group alive.
+            found[first : first + size] = map(np.ndarray.copy, decoded) if size > 1 else decoded
+
+        threads.spread(decode, range(0, len(chunks), size))
+        return found
+
     def row(self, index: int) -> np.ndarray | None:
         """One row that is in bounds, or None if it spans several chunks."""
         if not self._whole_rows:

@@ -28,6 +28,9 @@ class ChunkSource(Protocol):
     def fetch(self, chunks: np.ndarray) -> list[bytes | None]:
         """The stored bytes of each chunk, or None for one that was never written."""
 
+    def fetch_one(self, chunk: Shape) -> Buffer | None:
+        """A quicker `fetch` of one chunk."""
+
     def pick(self, rows: list[int], copying: bool) -> list[Buffer | None] | None:
         """A quicker `fetch` of scattered chunks of whole rows, by number; or None to use `fetch`.
 

@@ -58,6 +58,9 @@ class Waves:
                     raise
             return list(map(self._held.pop, wanted))
 
+    def fetch_one(self, chunk: Shape) -> bytes | None:
+        return self.fetch(np.array([chunk], np.int64))[0]
+
     def pick(self, rows: list[int], copying: bool) -> None:
         return None
 

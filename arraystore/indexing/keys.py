@@ -9,7 +9,7 @@ import numpy as np
 
 from arraystore.errors import ArrayStoreError, BadIndexError, UsageError, WrongTypeError
 from arraystore.indexing.maps import Coordinate, IndexMap, Stride
-from arraystore.indexing.selection import Shape
+from arraystore.indexing.selection import Box, Shape
 
 
 class BadAxisError(ArrayStoreError, np.exceptions.AxisError):
@@ -125,6 +125,33 @@ def restating(what: str) -> Iterator[None]:
     except (TypeError, ValueError) as error:
         kind = WrongTypeError if isinstance(error, TypeError) else UsageError
         raise kind(f"{what}: {error}") from None
+
+
+def basic_box(key: object, shape: Shape) -> tuple[Box, Shape] | None:
+    """For a key of integers and ascending slices, what it selects and the shape of the result.
+
+    None for any other key, and for one that is wrong or selects nothing. `parse` takes those.
+    """
+    items = key if type(key) is tuple else (key,)
+    if len(items) > len(shape):
+        return None
+    box, lengths = [], []
+    for item, length in zip(items, shape, strict=False):
+        if type(item) is slice:
+            try:
+                values = range(length)[item]
+            except (TypeError, ValueError):
+                return None
+            if not values or values.step < 0:
+                return None
+            box.append(slice(values.start, values[-1] + 1, values.step if len(values) > 1 else 1))
+            lengths.append(len(values))
+        elif (type(item) is int or isinstance(item, np.integer)) and -length <= item < length:
+            box.append(slice(at := int(item) % length, at + 1, 1))
+        else:
+            return None
+    rest = shape[len(items) :]
+    return (*box, *[slice(0, length, 1) for length in rest]), (*lengths, *rest)
 
 
 def row_numbers(key: object) -> np.ndarray | None:

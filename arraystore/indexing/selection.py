@@ -140,6 +140,20 @@ def pieces(selection: Selection, chunks: Shape) -> Iterator[Piece]:
         )
 
 
+def split_box(box: Box, chunks: Shape) -> tuple[list[Shape], Iterator[Box], Iterator[Box]]:
+    """The three columns of `pieces` for a box that is not empty, at a fraction of the cost."""
+    axes: list[Key] = []
+    for part, extent in zip(box, chunks, strict=True):
+        chunk, at = divmod(part.start, extent)
+        if (stop := part.stop - chunk * extent) <= extent:
+            axes.append(((chunk,), (slice(at, stop, part.step),), (slice(None),)))
+        else:
+            split = [(c, inner, outer) for (c,), (inner,), outer in _split_slice(part, extent)]
+            axes.append(tuple(zip(*split, strict=True)))
+    places, inners, outers = itertools.starmap(itertools.product, zip(*axes, strict=True))
+    return list(places), inners, outers
+
+
 def _split_slice(part: slice, extent: int) -> Iterator[tuple[Key, Key, slice]]:
     start, done = part.start, 0
     while start < part.stop:

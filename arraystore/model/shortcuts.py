@@ -11,7 +11,8 @@ import numpy as np
 
 from arraystore.engines.mapped import Region
 from arraystore.indexing.keys import checked_index, checked_indices, row_numbers
-from arraystore.indexing.selection import Box, Selection, boxes, grid_shape, run_shape
+from arraystore.indexing.selection import Box, Selection, Shape, boxes, grid_shape, run_shape
+from arraystore.model import dtypes
 from arraystore.model.hints import StorageHints
 from arraystore.model.runs import Runs
 
@@ -69,6 +70,13 @@ class ShortCuts(StorageHints):
     def take_runs(self, rows: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Runs:
         """`self[row][start:stop]` for each of some ragged rows of numbers, in a 1-D array."""
         return Runs.of(self.take(rows), self.dtype, starts, stops)
+
+
+def can_keep(shape: Shape, dtype: np.dtype) -> bool:
+    """Whether `DecodedChunks` can serve an array: it must be able to copy and weigh its elements."""
+    kind = dtypes.holds(dtype)
+    is_flat = kind == "ragged" and not dtypes.base_of(dtype).hasobject
+    return bool(shape) and 0 not in shape and (is_flat or kind in ("fixed", "text", "blob", "string"))
 
 
 def _length(item: Sized) -> int:

@@ -1,4 +1,4 @@
-"""One bound, for the whole process, on open files and on the tables cached with them."""
+"""Bounds for the whole process: on open files and their tables, and on decoded chunks."""
 
 import os
 import threading
@@ -12,6 +12,7 @@ from arraystore.units import MIB
 
 MOST_ENTRIES = 1024
 MOST_BYTES = 128 * MIB
+MOST_DECODED_BYTES = 128 * MIB
 
 
 class Cache(dict[Any, Any]):
@@ -23,11 +24,22 @@ class Cache(dict[Any, Any]):
 
     def keep(self, key: Hashable, value: object, size: int = 0) -> Any:
         self[key] = value
-        _ledger.add(self, key, size)
+        # An entry may hold two descriptors, since a mapping keeps its own.
+        most = max(2, min(MOST_ENTRIES, system.descriptor_limit() // 6))
+        _ledger.add(self, key, size, range(8, most), MOST_BYTES)
         return value
 
     def __reduce__(self) -> Any:
-        return Cache, ()
+        return type(self), ()
+
+
+class DecodedCache(Cache):
+    """For decoded elements, which hold no descriptor and must not push open files out."""
+
+    def keep(self, key: Hashable, value: object, size: int = 0) -> Any:
+        self[key] = value
+        _decoded_ledger.add(self, key, size, range(1, MOST_ENTRIES), MOST_DECODED_BYTES)
+        return value
 
 
 class _Ledger:
@@ -44,16 +56,15 @@ class _Ledger:
         self.lock = threading.Lock()
         self.size = sum(size for _, _, size in self.entries.values())
 
-    def add(self, cache: Cache, key: Hashable, size: int) -> None:
-        # An entry may hold two descriptors, since a mapping keeps its own.
-        most = max(2, min(MOST_ENTRIES, system.descriptor_limit() // 6))
-        dropped = []
+    def add(self, cache: Cache, key: Hashable, size: int, counts: range, most_bytes: int) -> None:
+        """`counts` goes from as many entries as may exceed `most_bytes` to the most there may be."""
+        dropped, least, most = [], counts.start, counts.stop
         with self.lock:
             if previous := self.entries.pop((id(cache), key), None):
                 self.size -= previous[2]
             self.entries[id(cache), key] = weakref.ref(cache), key, size
             self.size += size
-            while len(self.entries) > most or (self.size > MOST_BYTES and len(self.entries) > 8):
+            while len(self.entries) > (min(least, most) if self.size > most_bytes else most):
                 dropped.append(self.entries.popitem(last=False)[1])
                 self.size -= dropped[-1][2]
         for owner, old_key, _ in dropped:  # outside the lock: closing a file may take others
@@ -61,4 +72,4 @@ class _Ledger:
                 alive.pop(old_key, None)
 
 
-_ledger = _Ledger()
+_ledger, _decoded_ledger = _Ledger(), _Ledger()

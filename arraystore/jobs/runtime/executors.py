@@ -12,7 +12,7 @@ from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from arraystore.engines import threads
+from arraystore.engines import decoded, threads
 from arraystore.errors import UsageError, WorkerLostError, portable
 from arraystore.jobs.runtime import h5py_lock
 from arraystore.jobs.runtime.budget import Budget, is_dask_client
@@ -53,7 +53,8 @@ def feasible(budget: Budget) -> Budget:
 
 
 def _run_here(task: Task) -> TaskResult:
-    with threads.helped_by(None):  # the job has a task on every core already
+    # The job has a task on every core already, and its budget has no room for a cache.
+    with threads.helped_by(None), decoded.bypassed():
         return task.function(*task.arguments)
 
 

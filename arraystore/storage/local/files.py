@@ -85,6 +85,7 @@ class LocalFile(File):
         since = time.time_ns() if settle and not self.indirect else self._opened
         status = os.fstat(self.fd)
         self.settled, self._stat, self.size = _is_settled(status, since), status, status.st_size
+        self._marks = status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_nlink
 
     def birth(self) -> float | None:
         return system.birth(self.fd)
@@ -110,6 +111,16 @@ class LocalFile(File):
             or now.st_nlink != then.st_nlink
             or not now.st_nlink  # it may have been replaced between the open and the first `fstat`
         )
+
+    def is_current(self) -> bool:
+        """`changed` without its calls, since a cached row costs little more than this test."""
+        if self.indirect or not self.settled:
+            return super().is_current()
+        try:
+            now = os.fstat(self.fd)
+        except OSError:
+            return False
+        return (now.st_ctime_ns, now.st_mtime_ns, now.st_size, now.st_nlink or -1) == self._marks
 
     def still_named(self) -> bool:
         try:

@@ -13,11 +13,13 @@ import array
 import ctypes
 import itertools
 import math
+import mmap
 from collections.abc import Sequence
 
 import numpy as np
 from h5py import h5d, h5s, version
 
+from arraystore.engines.chunks import ChunkCoder
 from arraystore.engines.codecs import Skipping
 from arraystore.errors import DamagedError
 from arraystore.formats.hdf5 import library
@@ -106,6 +108,18 @@ class ChunkTable:
         self.grid = grid_shape(dataset.shape, chunks)
         self.ordinals, self.entries = _listed(dataset, chunks)
         self.nbytes = 32 * len(self.ordinals)
+        self.is_full = len(self.ordinals) == math.prod(self.grid)
+
+    def entry(self, chunk: Shape) -> list[int] | None:
+        """The address, size and filter mask of one chunk, if it is allocated."""
+        at = 0
+        for place, count in zip(chunk, self.grid, strict=False):
+            at = at * count + place
+        if not self.is_full:
+            ordinal, at = at, int(self.ordinals.searchsorted(at))
+            if at == len(self.ordinals) or self.ordinals[at] != ordinal:
+                return None
+        return self.entries[at].tolist()  # type: ignore[no-any-return]
 
 
 def table_for(
@@ -137,11 +151,12 @@ class TableSource:
     """The chunks of one dataset. Axes of an array type come last, and hold one chunk each."""
 
     def __init__(self, table: ChunkTable, file: File, label: str) -> None:
-        self._table, self._file, self._label = table, file, label
+        self._table, self.file, self._label = table, file, label
+        self._mapping: mmap.mmap | None = None
         self._strides, self.remote = np.array(strides(table.grid)), file.remote
 
     def fetch(self, chunks: np.ndarray) -> list[bytes | None]:
-        table, file = self._table, self._file
+        table, file = self._table, self.file
         stored: list[bytes | None] = [None] * len(chunks)
         if not len(table.ordinals):
             return stored
@@ -161,6 +176,26 @@ class TableSource:
                 data.mask = mask
             stored[place] = data
         return stored
+
+    def fetch_one(self, chunk: Shape) -> bytes | None:
+        if (entry := self._table.entry(chunk)) is None:
+            return None
+        offset, size, mask = entry
+        if mask or offset < 0 or not 0 <= size <= self.file.size:
+            return self.fetch(np.array([chunk], np.int64))[0]
+        return self.file.read(offset, size)
+
+    def view(self, chunk: Shape, coder: ChunkCoder) -> np.ndarray | None:
+        """An unfiltered chunk on a mapping of the file. None if it is absent, or anything is amiss."""
+        offset, size, _ = self._table.entry(chunk) or (0, 0, 0)
+        if size != coder.nbytes or not 0 <= offset <= self.file.size - size:
+            return None
+        if self._mapping is None:
+            try:
+                self._mapping = self.file.map(0, self.file.size)
+            except (OSError, ValueError):
+                return None
+        return np.ndarray(coder.shape, coder.dtype, self._mapping, offset)
 
     def pick(self, rows: list[int], copying: bool) -> None:
         return None  # inflating takes so much longer than `fetch` that a short cut gains nothing

@@ -1,14 +1,15 @@
 """An HDF5 dataset, read by the engines where its bytes are plain to us, else by libhdf5."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-from h5py import h5s, h5t
+from h5py import h5d, h5s, h5t
 
 from arraystore.caching import cached_property
 from arraystore.engines.chunked import Chunked
 from arraystore.engines.chunks import ChunkCoder
+from arraystore.engines.decoded import DecodedChunks
 from arraystore.engines.mapped import Region
 from arraystore.errors import ArrayStoreError, StaleError, UnsupportedError
 from arraystore.formats import npy
@@ -20,12 +21,15 @@ from arraystore.indexing.selection import (
     Box,
     Selection,
     Shape,
+    chunk_box,
     gather_boxes,
     grid_shape,
     pieces,
     run_shape,
 )
+from arraystore.model.shortcuts import can_keep
 from arraystore.storage.cache import Cache
+from arraystore.storage.file import File
 from arraystore.storage.location import Location
 from arraystore.units import KIB
 
@@ -79,12 +83,80 @@ class Hdf5Dataset(DatasetNode):
             return np.empty(selection.shape, self.dtype)
         if region := self.region():
             return region.read(selection)
-        if self._coder and (table := table_for(self, self.shape, self._coder.shape, selection)):
-            source = TableSource(table, self.file.raw(), self.label)
-            return Chunked(self.shape, self._coder, source).read(selection)
+        return self._decoded.read(selection) if self._decoded else self.decode(selection)
+
+    def short_cut(self, key: object) -> object:
+        decoded = self._decoded
+        if decoded is not None and (found := decoded.short_cut(key)) is not None:
+            return found
+        return super().short_cut(key)
+
+    @cached_property
+    def _decoded(self) -> DecodedChunks | None:
+        facts, file = self.metadata, self.file
+        if not file.direct or file.flusher or facts.linked or self.location.remote:
+            return None
+        # Bytes that no filter has touched could be changed through a mapping, which moves no time.
+        mapped = not facts.filters and not facts.dtype.hasobject and facts.layout != h5d.COMPACT
+        if (mapped and not (facts.chain and file.use_map)) or not can_keep(facts.shape, self.dtype):
+            return None
+        chunks = self.chunks or ((1, *facts.shape[1:]) if self.dtype.hasobject else facts.shape)
+        return DecodedChunks(self, facts.shape, chunks, self.dtype, mapped=mapped)
+
+    @cached_property
+    def _open(self) -> Cache:
+        return Cache()
+
+    def files_of(self, box: Box) -> list[File] | None:
+        file = self._open.get("watched")
+        if file is None or not file.is_current():
+            file = self.file.raw()
+            if not file.settled:  # Its times may have grown old enough since it was opened.
+                file = self.location.open()
+            self._open.keep("watched", file)
+        return [file] if file.settled else None
+
+    def _engine(self, selection: Callable[[], Selection]) -> tuple[Chunked, TableSource] | None:
+        """The chunked engine, if it can read this dataset and its table of chunks pays."""
+        known: tuple[Chunked, TableSource] | None = self._open.get("engine")
+        if known is not None and not self.file.flusher and known[1].file.is_current():
+            return known
+        coder = self._coder
+        if not coder or not (table := table_for(self, self.shape, coder.shape, selection())):
+            return None
+        source = TableSource(table, self.file.raw(), self.label)
+        known = Chunked(self.shape, coder, source), source
+        return known if source.remote else self._open.keep("engine", known, table.nbytes)
+
+    def decode_chunks(self, chunks: list[Shape]) -> Sequence[np.ndarray]:
+        def box(chunk: Shape) -> Box:
+            return chunk_box(chunk, self.chunks or self.shape, self.shape)
+
+        def corners() -> Selection:
+            points = tuple(np.multiply(chunks, self.chunks or self.shape).T)
+            return Selection(tuple(range(len(points))), points, len(points))
+
+        if not (known := self._engine(corners)):
+            self._check_readable()
+            return [self._read_box(box(chunk)) for chunk in chunks]
+        engine, source = known
+        if engine.coder.chain.steps:
+            return engine.decode_chunks(chunks)
+        views = [source.view(chunk, engine.coder) for chunk in chunks]
+        return [
+            engine.decode_chunks([chunk])[0] if view is None else view
+            for chunk, view in zip(chunks, views, strict=True)
+        ]
+
+    def _check_readable(self) -> None:
         self.file.check_unchanged()
         if problem := self._problem:
             raise type(problem)(f"cannot read {self.label}: {problem}")
+
+    def decode(self, selection: Selection) -> np.ndarray:
+        if known := self._engine(lambda: selection):
+            return known[0].read(selection)
+        self._check_readable()
         facts = self.metadata
         if self._stacks_rows and isinstance(rows := selection.rows(self.shape), np.ndarray):
             out = np.full(selection.shape, self._unmapped, self.dtype)

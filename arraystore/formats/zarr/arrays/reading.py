@@ -2,10 +2,12 @@
 
 import math
 import time
+from collections.abc import Sequence
 
 import numpy as np
 
 from arraystore.engines.chunked import Chunked
+from arraystore.engines.decoded import DecodedChunks
 from arraystore.engines.mapped import Region
 from arraystore.errors import (
     DamagedError,
@@ -20,11 +22,13 @@ from arraystore.formats.zarr.arrays.shards import Shards
 from arraystore.formats.zarr.documents import Document, Json
 from arraystore.formats.zarr.node import StoredNode
 from arraystore.indexing.keys import checked_index, checked_indices
-from arraystore.indexing.selection import Selection, Shape
+from arraystore.indexing.selection import Box, Selection, Shape
 from arraystore.model import dtypes, elements
 from arraystore.model.nodes import ArrayNode, GroupNode
 from arraystore.model.runs import Runs
+from arraystore.model.shortcuts import can_keep
 from arraystore.storage.cache import Cache
+from arraystore.storage.file import File
 
 # Less than any other Zarr writer takes to open an array and resize it.
 _RECHECK_SECONDS = 0.00025
@@ -38,6 +42,8 @@ class Version:
         with interpreting(document.path):
             self.layout = layout.parse(metadata)
             self.mappable = self.layout is not None and memmap.claims_mapping(self.layout)
+        self.decoded: DecodedChunks | None = None
+        self._document = document
         if self.layout is None:
             self.fallback = Fallback(document)
             self.shape, self.dtype = self.fallback.shape, self.fallback.dtype
@@ -45,6 +51,42 @@ class Version:
             self.shards = Shards(document, self.layout, self.open)
             self.engine = Chunked(self.layout.shape, self.layout.coder, self.shards)
             self.shape, self.dtype = self.layout.shape, self.layout.dtype
+            coder = self.layout.coder
+            if coder.chain.steps and not self.shards.remote and can_keep(self.shape, self.dtype):
+                self.decoded = DecodedChunks(
+                    self, self.shape, coder.shape, self.dtype, shard_rows=self.layout.shards[0]
+                )
+
+    def files_of(self, box: Box) -> list[File] | None:
+        return self.shards.files_of(box)
+
+    def decode(self, selection: Selection) -> np.ndarray:
+        try:
+            return self.unpack(self.engine.read(selection))
+        except MemoryError:
+            chunk = self.engine.coder
+            if not chunk.ragged and chunk.count <= math.prod(selection.shape):
+                raise  # it is the selection that is too large
+            raise self._too_large() from None
+
+    def decode_chunks(self, chunks: list[Shape]) -> Sequence[np.ndarray]:
+        try:
+            return self.engine.decode_chunks(chunks)
+        except MemoryError:
+            raise self._too_large() from None
+
+    def _too_large(self) -> UnsupportedError:
+        return UnsupportedError(
+            f"too little memory to decode the chunks of shape {self.engine.coder.shape} that "
+            f"{self._document.path} declares"
+        )
+
+    def unpack(self, packed: np.ndarray) -> np.ndarray:
+        try:
+            return elements.unpack(packed, self.dtype)
+        except ValueError as error:
+            location = self._document.directory
+            raise DamagedError(f"an element of {location} is damaged: {error}") from None
 
 
 class ArrayReader(StoredNode, ArrayNode):
@@ -130,14 +172,14 @@ class ArrayReader(StoredNode, ArrayNode):
         return (
             version.fallback.fill
             if version.layout is None
-            else self._unpack(version.layout.coder.fill)
+            else version.unpack(version.layout.coder.fill)
         )
 
-    def _unpack(self, packed: np.ndarray) -> np.ndarray:
-        try:
-            return elements.unpack(packed, self.dtype)
-        except ValueError as error:
-            raise DamagedError(f"an element of {self.location} is damaged: {error}") from None
+    def short_cut(self, key: object) -> object:
+        version = self._current()
+        if version.decoded is not None and (found := version.decoded.short_cut(key)) is not None:
+            return found
+        return super().short_cut(key)
 
     def read(self, selection: Selection) -> np.ndarray:
         version = self._current()
@@ -145,23 +187,16 @@ class ArrayReader(StoredNode, ArrayNode):
             return region.read(selection)
         if version.layout is None:
             return version.fallback.read(selection)
-        try:
-            return self._unpack(version.engine.read(selection))
-        except MemoryError:
-            chunk = version.layout.coder
-            if not chunk.ragged and chunk.count <= math.prod(selection.shape):
-                raise  # it is the selection that is too large
-            raise UnsupportedError(
-                f"too little memory to decode the chunks of shape {chunk.shape} that "
-                f"{self.document.path} declares"
-            ) from None
+        if version.decoded is None or 0 in selection.shape:
+            return version.decode(selection)
+        return version.decoded.read(selection)
 
     def row(self, index: int) -> np.ndarray:
         version = self._current()
         if version.layout is not None and not version.mappable and 0 not in version.shape:
             found = version.engine.row(checked_index(index, version.shape[0]))
             if found is not None:
-                return self._unpack(found)
+                return version.unpack(found)
         return super().row(index)
 
     def take_runs(self, rows: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Runs:

@@ -15,6 +15,8 @@ Readers take no lock. They cache an index for as long as its file has not change
 times are old enough for any change to move them.
 """
 
+import itertools
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -33,12 +35,13 @@ from arraystore.formats.zarr.arrays.shard_index import (
 )
 from arraystore.formats.zarr.documents import Document, Json, private
 from arraystore.indexing import spans
-from arraystore.indexing.selection import Shape, strides
+from arraystore.indexing.selection import Box, Shape, strides
 from arraystore.storage.cache import Cache
 from arraystore.storage.file import Buffer, File
 from arraystore.storage.location import Location, Ranges
 
 LOCK_FILES = 8
+_MOST_WATCHED = 64  # Each of these files costs an `fstat` whenever cached elements are used.
 
 
 class Shards:
@@ -104,6 +107,32 @@ class Shards:
         if len(found) == len(chunks):
             return [*found]
         return list(map(dict(zip(present, found, strict=True)).get, range(len(chunks))))
+
+    def fetch_one(self, chunk: Shape) -> bytes | None:
+        if self.remote:
+            return self.fetch(np.array([chunk], np.int64))[0]
+        ordinal = slot = 0
+        for at, count, step in zip(chunk, self.layout.per_shard, self.layout.shard_strides, strict=True):
+            ordinal, slot = ordinal + at // count * step, slot * count + at % count
+        if (shard := self.open(ordinal)) is None or (offset := shard.numbers[2 * slot]) < 0:
+            return None
+        return shard.file.read(offset, shard.numbers[2 * slot + 1])
+
+    def files_of(self, box: Box) -> list[File] | None:
+        """The files of a few shards that cover a box, if any change to them is sure to show."""
+        grid = [
+            range(part.start // extent, (part.stop - 1) // extent + 1)
+            for part, extent in zip(box, self.layout.shards, strict=True)
+        ]
+        if math.prod(map(len, grid)) > _MOST_WATCHED:
+            return None
+        files = []
+        for place in itertools.product(*grid):
+            shard = self.open(self.layout.ordinal(place))
+            if shard is None or not (shard.settled and shard.file.settled):
+                return None
+            files.append(shard.file)
+        return files
 
     def _read_whole(self, ordinal: int) -> bytes | None:
         """A chunk that is a file of its own, in one request. Other writers leave out fill values."""

@@ -1,0 +1,309 @@
+"""A bounded cache of decoded chunks, so that a loop of small reads decodes each chunk once.
+
+An array keeps two things: a band of consecutive whole rows, which runs ahead of a loop, and single
+chunks that were read in part. Results are always copies.
+
+Nothing stale is served. The files that hold some elements are opened before those are decoded, and
+are kept with them. Every later use first asks each file whether it `is_current`: that is true only
+if its times and size are unchanged, and were already so old that any write had to move them. A
+write through a mapping may move no time, so a source never lets unfiltered bytes be copied here.
+
+Entries are never changed once they are made, so threads share them without a lock, and so does a
+forked child.
+"""
+
+import math
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from arraystore.errors import ArrayStoreError
+from arraystore.indexing.keys import basic_box
+from arraystore.indexing.selection import Box, Selection, Shape, blank, split_box, whole_box
+from arraystore.storage.cache import MOST_DECODED_BYTES, Cache, DecodedCache
+from arraystore.storage.file import File
+from arraystore.units import KIB, MIB
+
+_SMALL_ARRAY = 8 * MIB  # It is kept whole, once as many chunks were decoded as it has.
+_CHUNK_BYTES = 16 * MIB  # of single chunks for one array, unless one read needs more
+_MOST_CHUNKS = 1024
+_LARGE_CHUNK = 32 * KIB  # A smaller one is not worth keeping until it is asked for again.
+_AHEAD_BYTES = 2 * MIB
+_AHEAD_OBJECTS = 256  # The sizes of variable-length elements are not known beforehand.
+_VIEWS = (np.ndarray, np.void)
+
+# The references are weak, so that the bound on open files holds. A closed file proves nothing.
+Files = tuple[weakref.ref[File], ...]
+
+_local = threading.local()
+
+
+@contextmanager
+def bypassed() -> Iterator[None]:
+    """Keep nothing that this thread reads: for jobs, which plan their reads within a budget."""
+    before, _local.bypassed = getattr(_local, "bypassed", False), True
+    try:
+        yield
+    finally:
+        _local.bypassed = before
+
+
+class Decoder(Protocol):
+    """What reads an array when the cache cannot."""
+
+    def files_of(self, box: Box) -> list[File] | None:
+        """Open files, one of which any change to a box must change. None if there are no such."""
+
+    def decode(self, selection: Selection) -> np.ndarray: ...
+
+    def decode_chunks(self, chunks: list[Shape]) -> Sequence[np.ndarray]:
+        """Whole chunks, by their places in the grid. One at the array's edge may be cut off there."""
+
+
+class _Band(NamedTuple):
+    start: int
+    stop: int
+    values: np.ndarray
+    files: Files
+
+
+def _are_current(files: Files) -> bool:
+    for reference in files:
+        if (file := reference()) is None or not file.is_current():
+            return False
+    return True
+
+
+class DecodedChunks:
+    """The cache of one array, which has at least one axis and one element.
+
+    `source` owns it, and is not kept alive by it. A band runs ahead only up to the next multiple of
+    `shard_rows`. If `mapped`, chunks are views of a mapping, and there is no band. Variable-length
+    elements must be strings, bytes or arrays of numbers.
+    """
+
+    def __init__(
+        self,
+        source: Decoder,
+        shape: Shape,
+        chunk: Shape,
+        dtype: np.dtype,
+        *,
+        shard_rows: int | None = None,
+        mapped: bool = False,
+    ) -> None:
+        self._source: Decoder = weakref.proxy(source)
+        self._shape, self._chunk, self._dtype = shape, chunk, dtype
+        self._shard_rows, self._mapped = shard_rows or shape[0], mapped
+        self._kept = Cache() if mapped else DecodedCache()  # A mapping holds a descriptor.
+        self._axes, self._rest = tuple(range(len(shape))), whole_box(shape[1:])
+        self._row_bytes = math.prod(shape[1:]) * dtype.itemsize
+        self._chunk_bytes = math.prod(chunk) * dtype.itemsize
+        self._is_simple = not (dtype.hasobject or dtype.names)
+        self._has_objects = dtype.hasobject
+        most = _AHEAD_OBJECTS * dtype.itemsize if dtype.hasobject else _AHEAD_BYTES
+        self._most_ahead = most // self._row_bytes
+        self._is_small = shape[0] * self._row_bytes <= _SMALL_ARRAY and not dtype.hasobject
+        self._chunk_count = self._touched(whole_box(shape))
+        # What follows only steers speed, so threads may overwrite it.
+        self._last_rows, self._ahead, self._decoded = (-1, 0), 0, 0
+        self._last_missed: object = None
+
+    def short_cut(self, key: object) -> object:
+        """What NumPy gives for a key of integers and slices, or None for any other key."""
+        band: _Band | None = self._kept.get("band")
+        if type(key) is int and band is not None:
+            start, stop, values, files = band
+            if start <= key < stop and _are_current(files):
+                found = values[key - start]
+                if self._is_simple:
+                    return found.copy() if isinstance(found, _VIEWS) else found
+                return self._copy(values[key - start, ...])[()]
+        if self._is_simple and (found := self._in_one_chunk(key, band)) is not None:
+            return found.copy() if isinstance(found, _VIEWS) else found
+        if (parsed := basic_box(key, self._shape)) is None:
+            return None
+        block, shape = self._read_box(parsed[0]), parsed[1]
+        return block.reshape(shape) if shape else block.reshape(())[()]
+
+    def _in_one_chunk(self, key: Any, band: _Band | None) -> Any:
+        """A view for a key of integers alone, if it lies in a band or in one chunk that is kept."""
+        key = key if type(key) is tuple else (key,)
+        if not 0 < len(key) <= len(self._shape):
+            return None
+        place, inner = [], []
+        for index, length, extent in zip(key, self._shape, self._chunk, strict=False):
+            if type(index) is not int or not 0 <= index < length:
+                return None
+            place.append(index // extent)
+            inner.append(index % extent)
+        if band is not None and band.start <= key[0] < band.stop and _are_current(band.files):
+            return band.values[key[0] - band.start, *key[1:]]
+        if rest := len(self._shape) - len(key):
+            if self._chunk[-rest:] != self._shape[-rest:]:
+                return None
+            place += [0] * rest
+        entry = self._kept.get("chunks", {}).get(tuple(place))
+        if entry is None or not _are_current(entry[1]):
+            return None
+        return entry[0][tuple(inner)]
+
+    def read(self, selection: Selection) -> np.ndarray:
+        """A selection that is not empty."""
+        if getattr(_local, "bypassed", False):
+            return self._source.decode(selection)
+        order, key, point_axes = selection
+        if not point_axes:
+            return self._read_box(key)
+        if point_axes == 1 and order[0] == 0 and _are_consecutive(rows := key[0]):
+            return self._read_box((slice(int(rows[0]), int(rows[-1]) + 1, 1), *key[1:]))
+        band = self._band(0, self._shape[0]) or self._whole(min(len(key[0]), self._chunk_count))
+        return self._copy(selection.get(band.values)) if band else self._source.decode(selection)
+
+    def _copy(self, values: np.ndarray) -> np.ndarray:
+        if self._is_simple:
+            return values.copy()
+        out = blank(values.shape, self._dtype)
+        out[...] = values
+        if self._has_objects and isinstance(values.flat[0], np.ndarray):
+            flat = out.reshape(-1)
+            flat[:] = np.fromiter(map(np.ndarray.copy, flat), object, len(flat))
+        return out
+
+    def _touched(self, box: Box) -> int:
+        """How many chunks hold an element of a box."""
+        count = 1
+        for part, extent in zip(box, self._chunk, strict=True):
+            if part.step <= extent:
+                count *= (part.stop - 1) // extent - part.start // extent + 1
+            else:
+                count *= len(range(part.start, part.stop, part.step))
+        return count
+
+    def _read_box(self, box: Box) -> np.ndarray:
+        rows = box[0]
+        if (band := self._band(rows.start, rows.start + 1)) and rows.stop <= band.stop:
+            return self._from_band(band, box)
+        (last_start, last_stop), self._last_rows = self._last_rows, (rows.start, rows.stop)
+        if not self._mapped and rows.step == 1 and box[1:] == self._rest:
+            if band:  # The first rows are at hand, and their chunks need not be decoded again.
+                head = self._from_band(band, (slice(rows.start, band.stop, 1), *self._rest))
+                self._last_rows = band.start, band.stop
+                tail = self._read_box((slice(band.stop, rows.stop, 1), *self._rest))
+                out = blank((len(head) + len(tail), *self._shape[1:]), self._dtype)
+                return np.concatenate([head, tail], out=out)
+            if not last_start < rows.start <= last_stop:
+                self._ahead = 0
+            elif band := self._read_ahead(rows.start, rows.stop):
+                return self._from_band(band, box)
+        count = self._touched(box)
+        if not self._has_objects and (found := self._from_chunks(box, count)) is not None:
+            return found
+        if band := self._whole(count):
+            return self._from_band(band, box)
+        return self._source.decode(Selection(self._axes, box))
+
+    def _files(self, box: Box) -> Files | None:
+        files = None if getattr(_local, "bypassed", False) else self._source.files_of(box)
+        return None if files is None else tuple(map(weakref.ref, files))
+
+    def _band(self, start: int, stop: int) -> _Band | None:
+        """The band, if it has these rows and is current."""
+        band: _Band | None = self._kept.get("band")
+        if band is None or start < band.start or band.stop < stop:
+            return None
+        if _are_current(band.files):
+            return band
+        self._kept.pop("band", None)
+        self._last_rows, self._ahead = (start - 1, start), 0
+        return None
+
+    def _from_band(self, band: _Band, box: Box) -> np.ndarray:
+        rows = slice(box[0].start - band.start, box[0].stop - band.start, box[0].step)
+        return self._copy(band.values[rows, *box[1:]])
+
+    def _read_ahead(self, start: int, stop: int) -> _Band | None:
+        """A band for rows that follow the last ones. The longer a loop runs, the longer it is."""
+        height, count = self._chunk[0], stop - start
+        if 2 * count > self._most_ahead and (count > 2 * height or stop % height == 0):
+            return None  # Few of the chunks, if any, would be decoded twice.
+        ahead, self._ahead = self._ahead, min(self._most_ahead, 4 * max(self._ahead, count))
+        end = max(stop, min(start + ahead, -(-stop // self._shard_rows) * self._shard_rows))
+        return self._new_band(start - start % height, min(self._shape[0], end + -end % height))
+
+    def _whole(self, count: int) -> _Band | None:
+        """All of a small array, if that costs no more than the reads so far. This one has `count`."""
+        is_due = self._is_small and not self._mapped and self._decoded >= self._chunk_count
+        self._decoded = 0 if is_due else self._decoded + count
+        return self._new_band(0, self._shape[0]) if is_due else None
+
+    def _new_band(self, start: int, stop: int) -> _Band | None:
+        box, size = (slice(start, stop, 1), *self._rest), (stop - start) * self._row_bytes
+        if size > MOST_DECODED_BYTES or (files := self._files(box)) is None:
+            return None
+        self._kept.pop("band", None)
+        try:
+            band = _Band(start, stop, self._source.decode(Selection(self._axes, box)), files)
+        except ArrayStoreError:  # The damage may lie in rows that nobody has asked for.
+            self._ahead = 0
+            return None
+        if self._has_objects:
+            size += sum(getattr(item, "nbytes", 0) or len(item) for item in band.values.flat)
+        self._last_rows = start, stop
+        return self._kept.keep("band", band, size) if size <= MOST_DECODED_BYTES else band
+
+    def _from_chunks(self, box: Box, count: int) -> np.ndarray | None:
+        """A box that takes little from each of a few chunks, which the next read may well want."""
+        size = count * self._chunk_bytes
+        if count > _MOST_CHUNKS or (size > _CHUNK_BYTES and size > MOST_DECODED_BYTES // count):
+            return None
+        out = blank(tuple([len(range(s.start, s.stop, s.step)) for s in box]), self._dtype)
+        is_partial = 2 * out.nbytes <= size
+        if count > 1 and not (is_partial and (8 * out.nbytes <= size or count <= 16)):
+            return None
+        places, inners, outers = split_box(box, self._chunk)
+        kept: dict[Shape, tuple[np.ndarray, Files]] = self._kept.get("chunks", {})
+        found, missing, checked = [], [], None
+        for place in places:
+            entry = kept.get(place)
+            if entry is not None and (entry[1] is checked or _are_current(entry[1])):
+                checked = entry[1]
+                found.append(entry[0])
+            else:
+                missing.append(len(found))
+                found.append(out)
+        if missing:
+            if band := self._whole(len(missing)):
+                return self._from_band(band, box)
+            is_again, self._last_missed = self._last_missed == places[0], places[0]
+            is_costly = self._chunk_bytes >= _LARGE_CHUNK or self._mapped
+            files = self._files(box) if is_partial and (is_again or is_costly) else None
+            if files is None and count > 16:
+                return self._source.decode(Selection(self._axes, box))
+            decoded = self._source.decode_chunks([places[at] for at in missing])
+            for at, chunk in zip(missing, decoded, strict=True):
+                found[at] = chunk
+            if files is not None:
+                self._keep(kept, {places[at]: (found[at], files) for at in missing}, count)
+        for chunk, inner, outer in zip(found, inners, outers, strict=True):
+            out[outer] = chunk[inner]
+        return out
+
+    def _keep(self, kept: dict[Shape, Any], new: dict[Shape, Any], count: int) -> None:
+        """Add chunks to those kept, and drop the oldest, but never as many as one read needs."""
+        before = len(kept)
+        kept.update(new)
+        extra = len(kept) - max(count, min(_MOST_CHUNKS, _CHUNK_BYTES // self._chunk_bytes))
+        for place in list(kept)[:extra] if extra > 0 else ():
+            kept.pop(place, None)
+        if len(kept) != before:
+            self._kept.keep("chunks", kept, 0 if self._mapped else len(kept) * self._chunk_bytes)
+
+
+def _are_consecutive(rows: np.ndarray) -> bool:
+    count = len(rows)
+    return count == 1 or bool(rows[-1] - rows[0] == count - 1 and (np.diff(rows) == 1).all())
