@@ -46,7 +46,10 @@ def datasets():
     """Every layout and filter for float32, and the usual ones for the other types."""
     for size, kind, layout, name in itertools.product(SIZES, TYPES, LAYOUTS, FILTERS):
         usual = (layout, name) in (("contiguous", "plain"), ("blocks", "gzip"))
-        if (layout == "contiguous" or kind == "string") and (layout, name) != ("contiguous", "plain"):
+        if (layout == "contiguous" or kind == "string") and (layout, name) != (
+            "contiguous",
+            "plain",
+        ):
             continue
         if usual or kind == "float32":
             yield size, kind, layout, name

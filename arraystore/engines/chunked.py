@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Protocol
@@ -12,7 +13,7 @@ from arraystore.engines import ragged, threads
 from arraystore.engines.chunks import ChunkCoder, ChunkSource
 from arraystore.engines.waves import Waves
 from arraystore.errors import DamagedError
-from arraystore.indexing.selection import Key, Piece, Selection, Shape, blank, pieces
+from arraystore.indexing.selection import Key, Piece, Selection, Shape, blank, pieces, run_shape
 from arraystore.storage.file import Buffer
 from arraystore.units import KIB, MIB
 
@@ -20,6 +21,7 @@ _SMALLEST_GROUP = 64 * KIB
 _LARGEST_GROUP = MIB  # decoded bytes that are still in the CPU's cache when they are scattered
 _LARGE_CHUNK = 32 * KIB  # A chunk of this size is worth a decoder call of its own.
 _RAGGED_GROUP = 256
+_FEWEST_BUNDLED = 6
 
 Chunks = np.ndarray | list[int]  # Coordinates in the chunk grid, or numbers along the rows.
 # One copy into a result: which chunks of a group, what is wanted of them, and where that goes.
@@ -177,9 +179,45 @@ class Chunked:
             self._read_rows(rows, out)
         elif rows is not None and rows.step == 1:
             self._read_run(rows.start, rows.stop, out)
+        elif rows is not None and rows.step > self.coder.shape[0]:
+            self._read_rows(np.arange(rows.start, rows.stop, rows.step), out)
+        elif counts := self._bundle(selection):
+            self._read_bundles(selection, counts, out)
         else:
             self._read_pieces(selection, out)
         return out
+
+    def _bundle(self, selection: Selection) -> Shape | None:
+        """How many small chunks to take together along each axis, if a box lets many be."""
+        if selection.point_axes or self._is_large or not self.shape:
+            return None
+        adjacent = tuple(
+            (part.stop - 1) // extent - part.start // extent + 1 if part.step <= extent else 1
+            for part, extent in zip(selection.key, self.coder.shape, strict=True)
+        )
+        counts = run_shape(adjacent, 1, self._group_size(math.prod(adjacent)))
+        return counts if math.prod(counts) >= _FEWEST_BUNDLED else None
+
+    def _read_bundles(self, selection: Selection, counts: Shape, out: np.ndarray) -> None:
+        """Read a box as if neighbouring chunks were one, so that no work is done for each."""
+        extents, rank = self.coder.shape, len(self.shape)
+        interleaved = [axis for pair in enumerate(range(rank, 2 * rank)) for axis in pair]
+
+        def read(piece: Piece) -> None:
+            corner, grid, inner = [], [], []
+            for at, part, count, extent in zip(
+                piece.chunk, piece.inner.key, counts, extents, strict=True
+            ):
+                first, skipped = part.start // extent, part.start // extent * extent
+                corner.append(at * count + first)
+                grid.append((part.stop - 1) // extent - first + 1)
+                inner.append(slice(part.start - skipped, part.stop - skipped, part.step))
+            chunks = np.indices(grid).reshape(rank, -1).T + corner
+            decoded = self._decode(chunks, self.source.fetch(chunks)).reshape(*grid, *extents)
+            joined = decoded.transpose(interleaved).reshape(np.multiply(grid, extents))
+            out[piece.outer] = joined[tuple(inner)]
+
+        threads.spread(read, pieces(selection, tuple(map(operator.mul, counts, extents))))
 
     def _read_run(self, start: int, stop: int, out: np.ndarray) -> None:
         """Read consecutive rows. Chunks that lie wholly inside are decoded straight into `out`."""
@@ -240,7 +278,10 @@ class Chunked:
         else:
             edges = [*range(0, len(numbers), self._group_size(len(numbers))), len(numbers)]
             # Fetching needs the GIL and decoding does not, so one thread at a time fetches.
-            groups = ((a, b, self._pick(numbers[a:b])) for a, b in itertools.pairwise(edges))
+            copying = self.coder.ragged or not self.coder.chain.takes_views
+            groups = (
+                (a, b, self._pick(numbers[a:b], copying)) for a, b in itertools.pairwise(edges)
+            )
             threads.spread(read, groups, len(edges) - 1)
 
     def _read_pieces(self, selection: Selection, out: np.ndarray) -> None:

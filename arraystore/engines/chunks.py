@@ -93,7 +93,7 @@ class ChunkCoder:
         rows = out.reshape(len(stored), self.count)
         if len(stored) == 1 and stored[0] is not None and not self.ragged:
             self.chain.decode(stored[0], self.nbytes, rows.view(np.uint8)[0])
-        elif None in stored:
+        elif type(None) in set(map(type, stored)):  # Comparing a view with None is slow.
             for place, chunk in enumerate(stored):
                 if chunk is None:
                     rows[place] = self.fill

@@ -13,6 +13,7 @@ forked child.
 """
 
 import math
+import mmap
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -23,7 +24,15 @@ import numpy as np
 
 from arraystore.errors import ArrayStoreError
 from arraystore.indexing.keys import basic_box
-from arraystore.indexing.selection import Box, Selection, Shape, blank, split_box, whole_box
+from arraystore.indexing.selection import (
+    Box,
+    Selection,
+    Shape,
+    blank,
+    chunk_box,
+    split_box,
+    whole_box,
+)
 from arraystore.storage.cache import MOST_DECODED_BYTES, Cache, DecodedCache
 from arraystore.storage.file import File
 from arraystore.units import KIB, MIB
@@ -72,7 +81,7 @@ class _Band(NamedTuple):
 
 
 def _are_current(files: Files) -> bool:
-    for reference in files:
+    for reference in files:  # noqa: SIM110  `all` would take as long as the test itself.
         if (file := reference()) is None or not file.is_current():
             return False
     return True
@@ -131,7 +140,7 @@ class DecodedChunks:
         return block.reshape(shape) if shape else block.reshape(())[()]
 
     def _in_one_chunk(self, key: Any, band: _Band | None) -> Any:
-        """A view for a key of integers alone, if it lies in a band or in one chunk that is kept."""
+        """A view for a key of integers alone, if it lies in the band or in one chunk."""
         key = key if type(key) is tuple else (key,)
         if not 0 < len(key) <= len(self._shape):
             return None
@@ -147,10 +156,26 @@ class DecodedChunks:
             if self._chunk[-rest:] != self._shape[-rest:]:
                 return None
             place += [0] * rest
-        entry = self._kept.get("chunks", {}).get(tuple(place))
-        if entry is None or not _are_current(entry[1]):
-            return None
-        return entry[0][tuple(inner)]
+        kept = self._kept.get("chunks", {})
+        entry = kept.get(chunk := tuple(place))
+        if entry is not None and _are_current(entry[1]):
+            return entry[0][tuple(inner)]
+        if not self._mapped:
+            if self._is_small or (len(key) == 1 and key[0] == self._last_rows[1]):
+                return None  # A band may serve it better.
+            self._last_rows, self._ahead = (key[0], key[0] + 1), 0
+        files = None
+        if self._is_wanted(chunk) and math.prod(self._chunk[: len(key)]) > 1:
+            files = self._files(chunk_box(chunk, self._chunk, self._shape))
+        values = self._source.decode_chunks([chunk])[0]
+        if files is not None and self._chunk_bytes <= MOST_DECODED_BYTES:
+            self._keep(kept, {chunk: (values, files)}, 1)
+        return values[tuple(inner)]
+
+    def _is_wanted(self, missing: Shape) -> bool:
+        """Whether a chunk that is about to be decoded is worth keeping."""
+        is_again, self._last_missed = self._last_missed == missing, missing
+        return is_again or (self._chunk_bytes >= _LARGE_CHUNK and not self._mapped)
 
     def read(self, selection: Selection) -> np.ndarray:
         """A selection that is not empty."""
@@ -263,7 +288,9 @@ class DecodedChunks:
             return None
         out = blank(tuple([len(range(s.start, s.stop, s.step)) for s in box]), self._dtype)
         is_partial = 2 * out.nbytes <= size
-        if count > 1 and not (is_partial and (8 * out.nbytes <= size or count <= 16)):
+        is_viewed = self._mapped and self._chunk_bytes >= _LARGE_CHUNK  # which saves a copy
+        is_sparse = is_partial and (8 * out.nbytes <= size or count <= 16)
+        if count > 1 and not (is_sparse or is_viewed):
             return None
         places, inners, outers = split_box(box, self._chunk)
         kept: dict[Shape, tuple[np.ndarray, Files]] = self._kept.get("chunks", {})
@@ -279,10 +306,8 @@ class DecodedChunks:
         if missing:
             if band := self._whole(len(missing)):
                 return self._from_band(band, box)
-            is_again, self._last_missed = self._last_missed == places[0], places[0]
-            is_costly = self._chunk_bytes >= _LARGE_CHUNK or self._mapped
-            files = self._files(box) if is_partial and (is_again or is_costly) else None
-            if files is None and count > 16:
+            files = self._files(box) if is_partial and self._is_wanted(places[0]) else None
+            if files is None and count > 16 and not is_viewed:
                 return self._source.decode(Selection(self._axes, box))
             decoded = self._source.decode_chunks([places[at] for at in missing])
             for at, chunk in zip(missing, decoded, strict=True):
@@ -296,6 +321,8 @@ class DecodedChunks:
     def _keep(self, kept: dict[Shape, Any], new: dict[Shape, Any], count: int) -> None:
         """Add chunks to those kept, and drop the oldest, but never as many as one read needs."""
         before = len(kept)
+        if self._mapped:  # A copy would not show a write through another mapping.
+            new = {at: entry for at, entry in new.items() if isinstance(entry[0].base, mmap.mmap)}
         kept.update(new)
         extra = len(kept) - max(count, min(_MOST_CHUNKS, _CHUNK_BYTES // self._chunk_bytes))
         for place in list(kept)[:extra] if extra > 0 else ():

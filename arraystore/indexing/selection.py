@@ -1,5 +1,6 @@
 """The one form in which storage is asked for elements, and how it falls across a chunk grid."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -148,10 +149,15 @@ def split_box(box: Box, chunks: Shape) -> tuple[list[Shape], Iterator[Box], Iter
         if (stop := part.stop - chunk * extent) <= extent:
             axes.append(((chunk,), (slice(at, stop, part.step),), (slice(None),)))
         else:
-            split = [(c, inner, outer) for (c,), (inner,), outer in _split_slice(part, extent)]
-            axes.append(tuple(zip(*split, strict=True)))
+            axes.append(_split_axis(part.start, part.stop, part.step, extent))
     places, inners, outers = itertools.starmap(itertools.product, zip(*axes, strict=True))
     return list(places), inners, outers
+
+
+@functools.lru_cache(maxsize=16)  # In a loop, most axes are the same each time.
+def _split_axis(start: int, stop: int, step: int, extent: int) -> Key:
+    split = _split_slice(slice(start, stop, step), extent)
+    return tuple(zip(*[(c, inner, outer) for (c,), (inner,), outer in split], strict=True))
 
 
 def _split_slice(part: slice, extent: int) -> Iterator[tuple[Key, Key, slice]]:

@@ -76,7 +76,9 @@ def can_keep(shape: Shape, dtype: np.dtype) -> bool:
     """Whether `DecodedChunks` can serve an array: it must be able to copy and weigh its elements."""
     kind = dtypes.holds(dtype)
     is_flat = kind == "ragged" and not dtypes.base_of(dtype).hasobject
-    return bool(shape) and 0 not in shape and (is_flat or kind in ("fixed", "text", "blob", "string"))
+    return (
+        bool(shape) and 0 not in shape and (is_flat or kind in ("fixed", "text", "blob", "string"))
+    )
 
 
 def _length(item: Sized) -> int:

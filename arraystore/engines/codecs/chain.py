@@ -7,7 +7,7 @@ import numpy as np
 
 from arraystore.engines.codecs.base import LARGEST_RAGGED_CHUNK, Codec, check_size
 from arraystore.engines.codecs.checksums import Checksum, Crc32c
-from arraystore.engines.codecs.compression import Deflate
+from arraystore.engines.codecs.compression import Deflate, Shuffle
 from arraystore.engines.codecs.zstd import Zstd, can_join, zstd_header
 from arraystore.forking import imported
 from arraystore.storage.file import Buffer
@@ -28,6 +28,8 @@ class Chain:
     def __init__(self, steps: Sequence[Codec] = ()) -> None:
         self.steps = tuple(steps)
         self._joinable = len(steps) == 1 and isinstance(steps[0], Zstd)
+        self._plans: dict[tuple[int, int | None], list[tuple[Codec, int | None, bool]]] = {}
+        self.takes_views = self._joinable  # whether small chunks decode quickest from a mapping
 
     @classmethod
     def of(cls, steps: Sequence[Codec | None]) -> "Chain | None":
@@ -52,26 +54,42 @@ class Chain:
         if self._joinable and type(data) is not Skipping:
             return self.steps[0].decode(data, size, out)
         mask = data.mask if isinstance(data, Skipping) else 0
-        plan: list[tuple[Codec, int | None]] = []
-        expected = size
-        for place, step in enumerate(self.steps):
-            if not mask >> place & 1:
-                plan.append((step, expected))
-                known = expected is not None and step.overhead is not None
-                expected = expected + step.overhead if known else None  # type: ignore[operator]
-        while plan:
-            step, expected = plan.pop()
-            data = step.decode(data, expected, None if plan else out)
-        if size is not None:
+        plan = self._plans.get((mask, size)) or self._plan(mask, size)
+        for step, expected, is_last in plan:
+            data = step.decode(data, expected, out if is_last else None)
+        if size is not None and len(data) != size:
             check_size(len(data), size)
         if out is not None and data is not out:
             out[:] = np.frombuffer(data, np.uint8)
         return data
 
+    def _plan(self, mask: int, size: int | None) -> list[tuple[Codec, int | None, bool]]:
+        """The steps that decode a chunk, each with the size to expect of it and whether it is last."""
+        plan, expected = list[tuple[Codec, int | None, bool]](), size
+        for place, step in enumerate(self.steps):
+            if not mask >> place & 1:
+                plan.insert(0, (step, expected, not plan))
+                known = expected is not None and step.overhead is not None
+                expected = expected + step.overhead if known else None  # type: ignore[operator]
+        if not mask:
+            self._plans[mask, size] = plan
+        return plan
+
     def decode_into(self, chunks: Sequence[Buffer], out: np.ndarray) -> None:
         """Decode each chunk into one row of a 2-D array of bytes."""
         size = out.shape[1]
-        if self._joinable and size < _SMALL_CHUNK and set(map(type, chunks)) == {bytes}:
+        kinds = set(map(type, chunks)) if size < _SMALL_CHUNK else {Skipping}
+        if Skipping not in kinds and self.steps and isinstance(first := self.steps[0], Shuffle):
+            planes = np.empty_like(out)
+            Chain(self.steps[1:]).decode_into(chunks, planes)
+            first.decode_rows(planes, out)
+            return
+        if Skipping not in kinds and not self.steps and set(map(len, chunks)) == {size}:
+            out.reshape(-1)[:] = np.frombuffer(b"".join(chunks), np.uint8)
+            return
+        if self._joinable and memoryview in kinds and Zstd.decode_scattered(chunks, out):
+            return
+        if self._joinable and kinds == {bytes}:
             length, declared = zstd_header(chunks[0])
             header = chunks[0][:length]
             alike = declared == size and all(

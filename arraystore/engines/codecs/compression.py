@@ -73,6 +73,14 @@ class Shuffle(Codec):
         check_size(len(data), size)
         return self._move(data, out, to_planes=False)
 
+    def decode_rows(self, rows: np.ndarray, out: np.ndarray) -> None:
+        """Decode each row of a 2-D array of bytes."""
+        count = rows.shape[1] // self.itemsize
+        end = count * self.itemsize
+        for plane in range(self.itemsize if count else 0):
+            out[:, plane : end : self.itemsize] = rows[:, plane * count : (plane + 1) * count]
+        out[:, end:] = rows[:, end:]
+
     def _move(self, data: Buffer, out: np.ndarray | None, to_planes: bool) -> np.ndarray:
         source = np.frombuffer(data, np.uint8)
         out = np.empty_like(source) if out is None else out

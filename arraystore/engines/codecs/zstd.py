@@ -1,7 +1,9 @@
 """Zstandard: one frame at a time, or many small ones in one call."""
 
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +12,16 @@ from arraystore.forking import imported
 from arraystore.storage.file import Buffer
 from arraystore.units import KIB
 
+_SMALL_CHUNK = 32 * KIB
 _LARGE_CHUNK = 256 * KIB
 
 _local = threading.local()
+
+
+def _decompressor() -> Any:
+    if not hasattr(_local, "zstd"):
+        _local.zstd = imported("zstandard").ZstdDecompressor()
+    return _local.zstd
 
 
 def zstd_header(frame: Buffer) -> tuple[int, int | None]:
@@ -61,11 +70,39 @@ class Zstd(Codec):
         if declared is None:
             return self._decode_unsized(data, size, out)
         check_size(declared, size)
+        if 0 < declared < _SMALL_CHUNK and (decoded := self._decode_small(data)) is not None:
+            if out is None:
+                return decoded
+            out[:] = np.frombuffer(decoded, np.uint8)
+            return out
         if out is None:
             out = np.empty(declared, np.uint8)
         if declared >= _LARGE_CHUNK and _frame_end(data) == len(data):
             return self._decode_frame(data, out)
         return self.decode_joined(data, out)
+
+    @staticmethod
+    def _decode_small(frame: Buffer) -> bytes | None:
+        """None unless it is one sound frame. numcodecs takes 10 µs to set up for each call."""
+        try:
+            return _decompressor().decompress(frame, allow_extra_data=False)  # type: ignore[no-any-return]
+        except imported("zstandard").ZstdError:
+            return None
+
+    @staticmethod
+    def decode_scattered(frames: Sequence[Buffer], out: np.ndarray) -> bool:
+        """Decode a frame into each row of bytes, and say whether all were sound.
+
+        The frames are first touched outside the GIL, so they may lie on a mapping. Each is held to
+        its checksum and to the length of a row.
+        """
+        sizes = np.full(len(out), out.shape[1], np.uint64)
+        try:
+            rows = _decompressor().multi_decompress_to_buffer(list(frames), sizes)
+        except imported("zstandard").ZstdError:
+            return False
+        out.reshape(-1).data[:] = b"".join(rows)
+        return True
 
     @staticmethod
     def _decode_unsized(data: Buffer, size: int | None, out: np.ndarray | None) -> Buffer:
@@ -95,10 +132,8 @@ class Zstd(Codec):
     def _decode_frame(frame: Buffer, out: np.ndarray) -> np.ndarray:
         """Quicker than numcodecs on large frames, but blind to one that is cut short."""
         library = imported("zstandard")
-        if not hasattr(_local, "zstd"):
-            _local.zstd = library.ZstdDecompressor()
         try:
-            reader = _local.zstd.stream_reader(frame)
+            reader = _decompressor().stream_reader(frame)
             if reader.readinto(out) != len(out) or reader.read(1):
                 raise ValueError("its zstd frame does not hold the bytes that it declares")
         except library.ZstdError as error:

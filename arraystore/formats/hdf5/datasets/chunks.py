@@ -123,9 +123,12 @@ class ChunkTable:
 
 
 def table_for(
-    node: Hdf5Node, shape: Shape, chunks: Shape, selection: Selection
+    node: Hdf5Node, shape: Shape, chunks: Shape, wanted: Selection | int
 ) -> ChunkTable | None:
-    """A dataset's table, unless libhdf5 has so far read fewer of its chunks than would pay for it."""
+    """A dataset's table, unless libhdf5 has so far read fewer of its chunks than would pay for it.
+
+    `wanted` is what is about to be read, or how many chunks that is.
+    """
     key = node.location, node.file.version, node.name
     table = _tables.get(key, 0)  # Until it is built, this counts the chunks read without it.
     if isinstance(table, ChunkTable):
@@ -135,16 +138,25 @@ def table_for(
     worth = entries // _READ_COST
     # From a server, each chunk that libhdf5 read would cost a round trip.
     is_costly = entries > _SMALL_TABLE and not node.location.remote
-    if is_costly and math.prod(selection.shape) // math.prod(chunks) < worth:
-        count = table + sum(1 for _ in itertools.islice(pieces(selection, chunks), worth))
-        if count < worth:
+    if is_costly and (count := table + _chunk_count(wanted, chunks, worth)) < worth:
+        if table:
+            _tables[key] = count
+        else:
             _tables.keep(key, count)
-            return None
+        return None
     with library.reading(node.label):
         if not isinstance(table := _tables.get(key), ChunkTable):
             table = ChunkTable(node.open(), node.open().get_create_plist().get_chunk())
             _tables.keep(key, table, table.nbytes)
     return table
+
+
+def _chunk_count(wanted: Selection | int, chunks: Shape, most: int) -> int:
+    if isinstance(wanted, int):
+        return wanted
+    if math.prod(wanted.shape) // math.prod(chunks) >= most:
+        return most
+    return sum(1 for _ in itertools.islice(pieces(wanted, chunks), most))
 
 
 class TableSource:

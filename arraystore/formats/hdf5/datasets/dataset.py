@@ -1,8 +1,10 @@
 """An HDF5 dataset, read by the engines where its bytes are plain to us, else by libhdf5."""
 
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 
+import h5py
 import numpy as np
 from h5py import h5d, h5s, h5t
 
@@ -17,6 +19,7 @@ from arraystore.formats.hdf5 import filters, library, values
 from arraystore.formats.hdf5.datasets import external, lengths, virtual
 from arraystore.formats.hdf5.datasets.chunks import TableSource, table_for
 from arraystore.formats.hdf5.datasets.metadata import DatasetNode
+from arraystore.formats.hdf5.file import Handle
 from arraystore.indexing.selection import (
     Box,
     Selection,
@@ -100,8 +103,12 @@ class Hdf5Dataset(DatasetNode):
         mapped = not facts.filters and not facts.dtype.hasobject and facts.layout != h5d.COMPACT
         if (mapped and not (facts.chain and file.use_map)) or not can_keep(facts.shape, self.dtype):
             return None
-        chunks = self.chunks or ((1, *facts.shape[1:]) if self.dtype.hasobject else facts.shape)
-        return DecodedChunks(self, facts.shape, chunks, self.dtype, mapped=mapped)
+        return DecodedChunks(self, facts.shape, self._grid, self.dtype, mapped=mapped)
+
+    @cached_property
+    def _grid(self) -> Shape:
+        """The chunks that the cache goes by."""
+        return self.chunks or ((1, *self.shape[1:]) if self.dtype.hasobject else self.shape)
 
     @cached_property
     def _open(self) -> Cache:
@@ -116,29 +123,23 @@ class Hdf5Dataset(DatasetNode):
             self._open.keep("watched", file)
         return [file] if file.settled else None
 
-    def _engine(self, selection: Callable[[], Selection]) -> tuple[Chunked, TableSource] | None:
+    def _engine(self, wanted: Selection | int) -> tuple[Chunked, TableSource] | None:
         """The chunked engine, if it can read this dataset and its table of chunks pays."""
         known: tuple[Chunked, TableSource] | None = self._open.get("engine")
         if known is not None and not self.file.flusher and known[1].file.is_current():
             return known
         coder = self._coder
-        if not coder or not (table := table_for(self, self.shape, coder.shape, selection())):
+        if not coder or not (table := table_for(self, self.shape, coder.shape, wanted)):
             return None
         source = TableSource(table, self.file.raw(), self.label)
         known = Chunked(self.shape, coder, source), source
         return known if source.remote else self._open.keep("engine", known, table.nbytes)
 
     def decode_chunks(self, chunks: list[Shape]) -> Sequence[np.ndarray]:
-        def box(chunk: Shape) -> Box:
-            return chunk_box(chunk, self.chunks or self.shape, self.shape)
-
-        def corners() -> Selection:
-            points = tuple(np.multiply(chunks, self.chunks or self.shape).T)
-            return Selection(tuple(range(len(points))), points, len(points))
-
-        if not (known := self._engine(corners)):
+        if not (known := self._engine(len(chunks))):
             self._check_readable()
-            return [self._read_box(box(chunk)) for chunk in chunks]
+            grid, shape = self._grid, self.shape
+            return [self._read_box(chunk_box(chunk, grid, shape)) for chunk in chunks]
         engine, source = known
         if engine.coder.chain.steps:
             return engine.decode_chunks(chunks)
@@ -149,12 +150,13 @@ class Hdf5Dataset(DatasetNode):
         ]
 
     def _check_readable(self) -> None:
-        self.file.check_unchanged()
+        if self._quick_dataset() is None:
+            self.file.check_unchanged()
         if problem := self._problem:
             raise type(problem)(f"cannot read {self.label}: {problem}")
 
     def decode(self, selection: Selection) -> np.ndarray:
-        if known := self._engine(lambda: selection):
+        if known := self._engine(selection):
             return known[0].read(selection)
         self._check_readable()
         facts = self.metadata
@@ -232,7 +234,26 @@ class Hdf5Dataset(DatasetNode):
         )
         return found[order.argsort()].reshape(selection.shape)
 
+    def _quick_dataset(self) -> h5py.Dataset | None:
+        """h5py's own object for plain numbers, once it is open, and while the file is unchanged."""
+        file, reference = self._open.get("h5py", (None, None))
+        return reference() if file is not None and file.is_current() else None
+
+    def _keep_quick_dataset(self, handle: Handle, dataset: h5d.DatasetID) -> None:
+        facts, files = self.metadata, self._decoded and self.files_of(())
+        if files and facts.element.kind in "iuf" and not facts.element.metadata:
+            quick = handle.datasets.get((self.name,)) or handle.datasets.keep(
+                (self.name,), h5py.Dataset(dataset, readonly=True)
+            )
+            self.file.check_unchanged()  # So the file that is watched is the one that was opened.
+            self._open.keep("h5py", (files[0], weakref.ref(quick)))
+
     def _read_by_library(self, box: Box) -> np.ndarray:
+        if (quick := self._quick_dataset()) is not None:
+            try:
+                return quick[box]  # type: ignore[no-any-return]
+            except (OSError, RuntimeError, KeyError, ValueError, TypeError):
+                pass  # The longer way reopens the file, or words the error.
         shape = Selection.of_box(box).shape
         starts, steps = tuple(s.start for s in box), tuple(s.step for s in box)
         return self._read_selected(
@@ -250,6 +271,7 @@ class Hdf5Dataset(DatasetNode):
                 dataset = handle.datasets.get(self.name) or handle.datasets.keep(
                     self.name, self.open(), 1 << 23
                 )
+                self._keep_quick_dataset(handle, dataset)
             space, block = dataset.get_space(), h5s.create_simple(shape)
             if self.file.live and not all(map(int.__ge__, space.shape, facts.extent)):
                 raise StaleError(f"{self.label} has shrunk since it was opened; open it again")

@@ -52,7 +52,8 @@ class Shard:
     """An open file with its index: the offset and size of each chunk."""
 
     def __init__(self, file: File, layout: Layout, use_map: bool = False) -> None:
-        self.file, self.torn, self.picker = file, False, Picker(file, use_map)
+        small = layout.coder.ragged or layout.coder.nbytes < 32 * KIB
+        self.file, self.torn, self.picker = file, False, Picker(file, use_map, small)
         self.entries = self._read_index(layout)
         self.numbers = self.entries.astype(np.int64, copy=False).reshape(-1).view("q").data
         offsets, sizes = self.entries.T

@@ -112,7 +112,9 @@ class Shards:
         if self.remote:
             return self.fetch(np.array([chunk], np.int64))[0]
         ordinal = slot = 0
-        for at, count, step in zip(chunk, self.layout.per_shard, self.layout.shard_strides, strict=True):
+        for at, count, step in zip(
+            chunk, self.layout.per_shard, self.layout.shard_strides, strict=True
+        ):
             ordinal, slot = ordinal + at // count * step, slot * count + at % count
         if (shard := self.open(ordinal)) is None or (offset := shard.numbers[2 * slot]) < 0:
             return None

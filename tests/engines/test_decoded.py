@@ -1,0 +1,261 @@
+"""The cache of decoded chunks and the other quick ways to read chunks, against NumPy."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import h5py
+import numpy as np
+import pytest
+import zarr
+
+import arraystore as ars
+from arraystore.engines import decoded
+from arraystore.engines.codecs import Deflate, Zstd
+from arraystore.errors import DamagedError, StaleError
+from arraystore.storage import cache
+from fault_injection import in_child
+
+DATA = np.random.default_rng(0).integers(0, 99, (3000, 24), "i4")
+HDF5 = {
+    "plain": {},
+    "gzip": {"compression": "gzip"},
+    "shuffle": {"compression": "gzip", "shuffle": True, "fletcher32": True},
+    "lzf": {"compression": "lzf"},
+}
+
+
+@pytest.fixture(autouse=True)
+def no_array_is_small(monkeypatch):
+    monkeypatch.setattr(decoded, "_SMALL_ARRAY", 0)
+
+
+@pytest.fixture
+def decodes(monkeypatch):
+    """Has an item for each chunk that was decoded on its own."""
+    calls = []
+    for codec in (Deflate, Zstd):
+        plain = codec.decode
+        monkeypatch.setattr(codec, "decode", lambda *a, plain=plain: calls.append(1) or plain(*a))
+    return calls
+
+
+def settle():
+    time.sleep(0.03)  # Nothing is cached from a file that has only just been written.
+
+
+def make(folder, kind, chunks, data=DATA):
+    if kind in HDF5:
+        with h5py.File(folder / "a.h5", "w") as file:
+            file.create_dataset("x", data=data, chunks=chunks, **HDF5[kind])
+        settle()
+        return ars.open(folder / "a.h5")["x"]
+    ars.convert(data, folder / "a", chunks=chunks, compression=kind)
+    settle()
+    return ars.open(folder / "a")
+
+
+LOOPS = {
+    "by index": lambda a: [a[i] for i in range(len(a))],
+    "rows": list,
+    "samples": lambda a: list(ars.Dataset(a)),
+    "samples by index": lambda a: list(map(ars.Dataset(a).__getitem__, range(len(a)))),
+    "slabs": lambda a: np.concatenate([a[i : i + 70] for i in range(0, len(a), 70)]),
+    "a view": lambda a: list(map(a.lazy[:].__getitem__, range(len(a)))),
+    "backwards": lambda a: [a[i] for i in reversed(range(len(a)))][::-1],
+    "columns": lambda a: np.stack([a[:, j] for j in range(a.shape[1])], axis=1),
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize(("chunks", "count"), [((700, 24), 5), ((1100, 8), 9)])
+@pytest.mark.parametrize("kind", ["gzip", "zstd"])
+def test_loop_decodes_each_chunk_once(tmp_path, decodes, kind, chunks, count, loop):
+    array = make(tmp_path, kind, chunks)
+    np.testing.assert_array_equal(LOOPS[loop](array), DATA, strict=True)
+    assert len(decodes) == count
+
+
+def random_keys(rng, shape):
+    """Runs of keys, as loops make them, and keys of every other kind."""
+
+    def item(length):
+        start, stop = sorted(rng.integers(-length - 2, length + 2, 2).tolist())
+        step = [None, None, 2, 9, 150, -1][rng.integers(6)]
+        at = rng.integers(-length, length)
+        return [int(at), at, slice(None), slice(start, stop, step)][rng.integers(4)]
+
+    for _ in range(15):
+        start, height = int(rng.integers(shape[0] - 60)), int(rng.integers(1, 200))
+        yield from range(start, start + int(rng.integers(60)))
+        yield from (slice(at, at + height) for at in range(start, start + 4 * height, height))
+        yield from [tuple(map(item, shape))] * 3
+        yield from [tuple(rng.integers(shape).tolist())] * 3
+        yield from (np.arange(start, start + 9), [start, start + 2, start + 1, start + 3])
+        yield rng.integers(shape[0], size=50)
+
+
+def scribble(result):
+    if isinstance(result, np.ndarray | np.void):
+        np.asarray(result)[...] = np.zeros((), result.dtype)
+
+
+@pytest.mark.parametrize("small", [0, 1 << 23])
+@pytest.mark.parametrize("chunks", [(1, 24), (7, 5), (700, 24), (1100, 9)])
+@pytest.mark.parametrize("kind", [*HDF5, "zstd"])
+def test_reads_in_any_order_equal_numpys_and_are_copies(tmp_path, monkeypatch, kind, chunks, small):
+    monkeypatch.setattr(decoded, "_SMALL_ARRAY", small)
+    data = DATA[: 300 if chunks == (7, 5) else None]
+    array = make(tmp_path, kind, chunks, data)
+    for key in random_keys(np.random.default_rng(len(kind) + small), data.shape):
+        found, expected = array[key], data[key]
+        assert type(found) is type(expected) and found.dtype == expected.dtype, key
+        assert found.shape == expected.shape and (found == expected).all(), key
+        scribble(found)
+
+
+@pytest.mark.parametrize("kind", ["plain", "gzip", "zstd"])
+@pytest.mark.parametrize("dtype", [">f8", "S3", "V5", [("a", "u1"), ("b", ">i4")]])
+def test_elements_keep_their_type_and_are_copies(tmp_path, kind, dtype):
+    data = np.frombuffer(bytes(range(1, 121)) * 30, dtype)
+    array = make(tmp_path, kind, (50,), data)
+    for key in [*range(300), *(slice(at, at + 30) for at in range(0, 300, 30))] * 2:
+        found = array[key]
+        assert (type(found), found.dtype) == (type(data[key]), data[key].dtype)
+        assert found.tobytes() == data[key].tobytes()
+        scribble(found)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_ragged_rows_are_copies(tmp_path, in_place):
+    rows = [np.arange(1, 2 + n % 5) for n in range(200)]
+    ars.convert(rows, tmp_path / "a", compression="zstd")
+    ars.export(tmp_path / "a", tmp_path / "a.h5")
+    settle()
+    array = ars.open(tmp_path / "a.h5")["data"] if in_place else ars.open(tmp_path / "a")
+    for at, row in enumerate(rows):
+        for found in (array[at], array[at : at + 1][0], array[[at]][0], array[at]):
+            np.testing.assert_array_equal(found, row, strict=True)
+            found[:] = 0
+
+
+def write_with_zarr_python(path, row, value):
+    zarr.open_array(path, mode="r+")[row] = value
+
+
+def write_with_ours(path, row, value):
+    ars.open(path, "r+")[row] = value
+
+
+@pytest.mark.parametrize("write", [write_with_ours, write_with_zarr_python])
+@pytest.mark.parametrize("pause", [settle, lambda: None])
+def test_write_by_another_process_is_seen_at_once(tmp_path, decodes, write, pause):
+    array, expected = make(tmp_path, "zstd", (700, 24)), DATA.copy()
+    keys = [0, 1, 2, np.s_[1:4], np.s_[2, 3], 2500, np.s_[2500, 3], np.s_[:, 3], [2, 3]]
+    for value, row in enumerate([2, 2500, 2, 2500], 100):
+        pause()
+        for key in keys:
+            array[key]
+        if pause is settle:  # which shows that the cache is in use
+            decodes.clear()
+            assert array[row, 3] == expected[row, 3] and not decodes
+        in_child(lambda: write(tmp_path / "a", row, value))  # noqa: B023
+        expected[row] = value
+        for key in keys[value % 4 :] + keys:
+            np.testing.assert_array_equal(array[key], expected[key])
+
+
+def test_cached_row_is_gone_after_a_shrink(tmp_path):
+    array = make(tmp_path, "zstd", (700, 24))
+    array[0], array[1]
+    zarr.open_array(tmp_path / "a", mode="r+").resize((2, 24))  # This leaves the shard alone.
+    with pytest.raises(IndexError):
+        array[2]
+    np.testing.assert_array_equal(array[-1], DATA[1])
+
+
+@pytest.mark.parametrize("kind", HDF5)
+def test_cached_rows_of_a_changed_hdf5_file_are_refused(tmp_path, kind):
+    array, keys = make(tmp_path, kind, (700, 24)), [0, 1, 2, (2500, 1), (2500, 2), np.s_[:, 3]]
+    for key in keys:
+        array[key]
+
+    def write():
+        with h5py.File(tmp_path / "a.h5", "r+") as file:
+            file["x"][2] = 7
+
+    in_child(write)
+    for key in keys:
+        with pytest.raises((StaleError, DamagedError)):
+            array[key]
+
+
+@pytest.mark.parametrize("mmap", [True, False])
+def test_write_through_a_mapping_to_unfiltered_chunks_is_seen(tmp_path, mmap):
+    make(tmp_path, "plain", (700, 24))
+    with h5py.File(tmp_path / "a.h5") as file:
+        offset = file["x"].id.get_chunk_info(0).byte_offset
+    mapping = np.memmap(tmp_path / "a.h5", "i4", "r+", offset, (700, 24))
+    mapping[2] = 1000  # Further writes to this page move no time.
+    settle()
+    array = ars.open(tmp_path / "a.h5", mmap=mmap)["x"]
+    assert [array[row][0] for row in range(3)] == [*DATA[:2, 0], 1000]
+    mapping[2] = 1001
+    try:
+        assert array[2][0] == array[2, 0] == array[:3, 0][2] == 1001
+    except StaleError as error:
+        assert "was changed" in str(error)  # The page was written out, so the time did move.
+
+
+def test_damage_ahead_of_a_loop_fails_only_its_own_rows(tmp_path):
+    make(tmp_path, "gzip", (100, 24))
+    with h5py.File(tmp_path / "a.h5") as file:
+        offset = file["x"].id.get_chunk_info(5).byte_offset
+    with open(tmp_path / "a.h5", "r+b") as file:
+        os.pwrite(file.fileno(), bytes(20), offset + 30)
+    settle()
+    array = ars.open(tmp_path / "a.h5")["x"]
+    np.testing.assert_array_equal([array[row] for row in range(500)], DATA[:500])
+    with pytest.raises(DamagedError, match=r"chunk \(5, 0\)"):
+        array[500]
+
+
+def test_small_rows_decoded_from_a_mapping_keep_their_checksums(tmp_path):
+    data = np.random.default_rng(1).integers(0, 256, (400, 512), "u1")  # Zstd stores it as it is.
+    make(tmp_path, "zstd", (1, 512), data)
+    (shard,) = (path for path in (tmp_path / "a").iterdir() if path.name.startswith("c"))
+    contents = bytearray(shard.read_bytes())
+    contents[contents.index(data[77].tobytes()) + 9] ^= 1
+    shard.write_bytes(contents)
+    settle()
+    array, rows = ars.open(tmp_path / "a"), np.arange(399, 100, -3)
+    for _ in range(5):  # A shard is mapped once it is in regular use.
+        np.testing.assert_array_equal(array[rows], data[rows])
+    with pytest.raises(DamagedError, match=r"chunk \(77, 0\)"):
+        array[np.append(rows, 77)]
+
+
+@pytest.mark.parametrize("kind", ["gzip", "lzf", "zstd"])
+def test_threads_and_forked_children_share_an_array(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(decoded, "_CHUNK_BYTES", 1 << 17)
+    array = make(tmp_path, kind, (400, 24))
+
+    def read(seed):
+        for key in random_keys(np.random.default_rng(seed), DATA.shape):
+            assert np.array_equal(array[key], DATA[key]), key
+
+    with ThreadPoolExecutor(3) as pool:
+        running = [pool.submit(read, seed) for seed in range(3)]
+        in_child(lambda: read(9))
+        for future in running:
+            future.result()
+
+
+def test_all_arrays_together_keep_a_bounded_amount(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "MOST_DECODED_BYTES", bound := 200_000)
+    make(tmp_path, "gzip", (700, 24))
+    arrays = [ars.open(tmp_path / "a.h5")["x"] for _ in range(20)]
+    for array in arrays:
+        array[0]
+    bands = [array._node._decoded._kept.get("band") for array in arrays]
+    assert 0 < sum(band.values.nbytes for band in bands if band) <= bound
