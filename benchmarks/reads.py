@@ -1,5 +1,6 @@
-"""Reading: shuffled batches (T1 to T4), single rows, scans and columns."""
+"""Reading: shuffled batches (T1 to T3, S3, S9), single rows, loops (S1), scans and columns."""
 
+import collections
 import functools
 import itertools
 import math
@@ -15,8 +16,8 @@ import zstandard
 import arraystore as ars
 from arraystore.bench.timing import chill, race
 from arraystore.storage.system import usable_cpus
-from benchmarks import peers
-from benchmarks.harness import MIB, OURS, ROWS, Row, data_for, remove
+from benchmarks import peers, sweep
+from benchmarks.harness import MIB, OURS, ROWS, Row, data_for, remove, sensor
 
 CORES = usable_cpus()
 _seeds = itertools.count()
@@ -134,6 +135,67 @@ def one_row(folder):
         remove(folder / "a.zarr"), remove(folder / "a.h5")
 
 
+def loops(folder):
+    """The newcomer's loops, over chunks of 256 rows. Every round opens the array anew."""
+    data = sensor(*ROWS["512 B"][:2], 8 * MIB)
+    ways = {
+        "a[i] in order": lambda array: (array[row] for row in range(len(data))),
+        "for row in a": iter,
+        "for sample in Dataset": lambda a: ars.Dataset(a) if isinstance(a, ars.Array) else a,
+    }
+
+    def contestant(opener, way):
+        np.testing.assert_array_equal(list(way(opener())), data)
+
+        def prepare(repeat):
+            array = opener()
+            return lambda: collections.deque(way(array), 0)
+
+        return prepare
+
+    for codec in ("gzip", "zstd"):
+        options = {"chunks": (256, *data.shape[1:]), "compression": codec, "overwrite": True}
+        ars.export(data, folder / "a.h5", **options)
+        ars.convert(data, folder / "a.zarr", **options)
+        openers = {
+            "HDF5 in place": lambda: ars.open(folder / "a.h5")["data"],
+            "store": lambda: ars.open(folder / "a.zarr"),
+            "h5py": lambda: h5py.File(folder / "a.h5")["data"],
+        }
+        for label, way in ways.items():
+            timings = race({name: contestant(o, way) for name, o in openers.items()}, 7)
+            for name in ("HDF5 in place", "store"):
+                pair = {OURS: timings[name], "h5py": timings["h5py"]}
+                yield Row(f"S1 {label}, {codec}, {name}", data.nbytes, pair, {"h5py": 1})
+
+
+def virtual(folder):
+    """2,000 datasets of 16 rows, in 20 files, stacked as one virtual dataset."""
+    data = sensor(*ROWS["512 B"][:2], 2000 * 16 * 512)
+    layout = h5py.VirtualLayout(data.shape, data.dtype)
+    for part in range(20):
+        with h5py.File(folder / f"{part}.h5", "w") as file:
+            for start in range(1600 * part, 1600 * (part + 1), 16):
+                source = file.create_dataset(str(start), data=data[start : start + 16])
+                layout[start : start + 16] = h5py.VirtualSource(source)
+    with h5py.File(folder / "all.h5", "w") as file:
+        file.create_virtual_dataset("data", layout)
+
+    def by_row(array):
+        return lambda rows: np.stack([array[row] for row in rows.tolist()])
+
+    with h5py.File(folder / "all.h5") as file:
+        ours, theirs = ars.open(folder / "all.h5")["data"], file["data"]
+        ours[...], theirs[...]  # Both open every source, once.
+        entrants = {
+            OURS: by_row(ours),
+            "arraystore, a list of rows": ours.__getitem__,
+            "h5py": by_row(theirs),
+        }
+        timings = race({n: gathering(read, data, 256, 1) for n, read in entrants.items()}, 9, 6)
+    yield Row("S1 scattered a[i], 2,000 virtual mappings", data[:256].nbytes, timings, {"h5py": 1})
+
+
 def zstd_alone(data, size, count):
     frames = [numcodecs.zstd.compress(row, 1, True) for row in data[: size * min(count, 8)]]
     share = max(1, size // CORES) if data[0].nbytes < 2**16 else 1
@@ -154,12 +216,15 @@ def decoding(frames, size):
     return lambda repeat: on_all_cores(decode, frames)
 
 
-def compressed(folder):
-    for label, (shape, _, size, nbytes) in ROWS.items():
+def compressed(folder, labels):
+    for label in labels:
+        shape, _, size, nbytes = ROWS[label]
         data = data_for(label)
         data = data[: len(data) * min(nbytes, 256 * MIB) // nbytes]
         path = folder / "a.zarr"
-        entrants = {OURS: ars.convert(data, path, chunks=(1, *shape)).__getitem__}
+        entrants = {
+            OURS: ars.convert(data, path, chunks=(1, *shape), compression="zstd").__getitem__
+        }
         for name, cache in (("TensorStore", 0), ("TensorStore, cached", 8 * MIB)):
             array = peers.open_tensorstore(path, cache)
             entrants[name] = lambda rows, array=array: array[rows].read().result()
@@ -172,9 +237,13 @@ def compressed(folder):
         for name in peers.PIPELINES:
             timings[name].runs[:] = [seconds * count for seconds in timings[name].runs]
         best = min(("TensorStore", "TensorStore, cached"), key=lambda name: timings[name].median)
-        target = {best: 2 if data[0].nbytes < 4096 else 1.2}
+        is_small = data[0].nbytes < 4096
         yield Row(
-            f"T3 shuffled, zstd, {label}", count * data[:size].nbytes, timings, target, "zstd alone"
+            f"{'S3' if is_small else 'T3'} shuffled, zstd, {label}",
+            count * data[:size].nbytes,
+            timings,
+            {best: 4.5 if is_small else 1.2},
+            "zstd alone",
         )
         remove(path)
 
@@ -193,12 +262,11 @@ def in_place(folder):
         contestants = {name: gathering(read, data, 64, 4) for name, read in entrants.items()}
         inflate = on_all_cores(lambda chunk: deflate.zlib_decompress(chunk, data[0].nbytes), stored)
         timings = race(contestants | {"libdeflate alone": lambda repeat: inflate}, 9)
-    best = min((name for name in timings if "h5py" in name), key=lambda name: timings[name].median)
     yield Row(
-        "T4 shuffled, gzip HDF5 in place, 150 KB",
+        "S9 shuffled, gzip HDF5 in place, 150 KB",
         data[:256].nbytes,
         timings,
-        {best: 3},
+        {"libdeflate alone": 1 / 1.15},
         "libdeflate alone",
     )
     remove(folder / "a.h5")
@@ -292,8 +360,12 @@ def ragged(folder):
 CASES = {
     "T1 T2": mapped,
     "row": one_row,
-    "T3": compressed,
-    "T4": in_place,
+    "S1": loops,
+    "S1 virtual": virtual,
+    "S3": functools.partial(compressed, labels=("512 B", "3 KB")),
+    "T3": functools.partial(compressed, labels=("150 KB", "10 MB")),
+    "S9 inflate": in_place,
     "scans": scans,
     "ragged": ragged,
+    "sweep": sweep.summarised,
 }

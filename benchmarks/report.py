@@ -11,7 +11,7 @@ from benchmarks.harness import OURS, Fact, Row
 PEERS = ("numpy", "h5py", "zarr", "zarrs", "tensorstore", "torch", "tensordict", "dask")
 HEADLINES = (
     "T2 shuffled, cold, 3 KB",
-    "T3 shuffled, zstd, 3 KB",
+    "S3 shuffled, zstd, 3 KB",
     "T5",
     "T7",
     "T8",

@@ -200,7 +200,7 @@ def summary(table):
         yield Fact(f"Sweep, {side}", f"{text}. Over: {listed}" if misses else text, not misses)
 
 
-def sweep(folder):
+def summarised(folder):
     yield from summary(list(cells(folder)))
 
 
@@ -221,8 +221,6 @@ def main():
     for fact in summary(table):
         print(f"{fact.label}: {fact.text}")
 
-
-CASES = {"sweep": sweep}
 
 if __name__ == "__main__":
     main()

@@ -93,12 +93,13 @@ def test_fault_in_the_shard_index_reader_is_reported(tmp_path, monkeypatch):
 
 
 def test_fault_in_a_decoder_is_reported(source, tmp_path, monkeypatch):
-    decode = Shuffle.decode
+    decode = Shuffle.decode_rows
 
-    def flipping(self, data, *rest):
-        return decode(self, bytes([bytes(data)[0] ^ 1]) + bytes(data)[1:], *rest)
+    def flipping(self, rows, out):
+        decode(self, rows, out)
+        out[0, 0] ^= 1
 
-    monkeypatch.setattr(Shuffle, "decode", flipping)
+    monkeypatch.setattr(Shuffle, "decode_rows", flipping)
     assert_caught(ars.open(source)["x"], tmp_path / "out")
 
 
