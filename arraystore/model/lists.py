@@ -13,6 +13,7 @@ def as_array(value: object) -> np.ndarray:
     """`np.asarray`, but a list's values come back as they were given or are refused."""
     values = np.asarray(value)
     if not isinstance(value, list | tuple) or not values.size:
+        _refuse_rounded_column(value, values)
         return values
     if values.dtype.kind in "US":
         leaves = np.array(value, object)
@@ -28,6 +29,18 @@ def as_array(value: object) -> np.ndarray:
             if np.asarray(leaf).dtype.kind in "iu" and int(leaf) != held:
                 raise _mixed(f"{leaf} and other numbers", f"round it to {values.dtype}")
     return values
+
+
+def _refuse_rounded_column(column: object, values: np.ndarray) -> None:
+    """pandas, Arrow and Polars hand NumPy a column of integers with nulls as floats."""
+    if isinstance(column, np.ndarray) or values.dtype != np.float64 or values.ndim != 1:
+        return
+    large = np.flatnonzero(np.abs(values) >= _EXACT_IN_A_FLOAT)
+    if len(large) and (listed := getattr(column, "to_pylist", getattr(column, "to_list", None))):
+        given = listed()
+        for at in large.tolist():
+            if isinstance(given[at], int) and given[at] != values.item(at):
+                raise _mixed(f"{given[at]} and nulls", "round it to float64")
 
 
 def common_type(rows: Sequence[np.ndarray]) -> np.dtype:

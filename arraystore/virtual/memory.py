@@ -59,7 +59,7 @@ def in_memory(value: Any) -> np.ndarray:
             return lists.as_array(value)
         except ValueError:
             return elements.objects(list(value), (len(value),))
-    values = np.asarray(value, object if type(value) in (str, bytes) else None)
+    values = np.asarray(value, object) if type(value) in (str, bytes) else lists.as_array(value)
     return values.astype(object) if values.dtype.kind == "T" else values
 
 

@@ -152,3 +152,16 @@ def test_append_warns_before_it_changes_a_value_to_fit(stored, fitting, changed,
         array.append(changed)
     array.append(fitting)
     assert len(array) == 1 + len(fitting)
+
+
+@pytest.mark.parametrize("library", ["pandas", "pyarrow"])
+def test_a_column_of_integers_with_nulls_is_not_rounded(library, tmp_path):
+    module = pytest.importorskip(library)
+
+    def column(first):
+        values = [first, None]
+        return module.Series(values, dtype="Int64") if library == "pandas" else module.array(values)
+
+    with pytest.raises(ars.ArrayStoreError, match=f"{BIG} and nulls"):
+        ars.convert({"id": column(BIG)}, tmp_path / "s")
+    assert_array_equal(ars.convert({"id": column(7)}, tmp_path / "s")["id"][:], [7, np.nan])
