@@ -9,6 +9,7 @@ from h5py import h5, h5g, h5l, h5p
 from arraystore.errors import ArrayStoreError, NoSuchMemberError, UnsupportedError, UsageError, warn
 from arraystore.formats.hdf5 import library
 from arraystore.formats.hdf5.datasets.dataset import Hdf5Dataset
+from arraystore.formats.hdf5.datasets.remote import RemoteDataset
 from arraystore.formats.hdf5.file import Hdf5File
 from arraystore.formats.hdf5.node import Hdf5Node, Hdf5Type
 from arraystore.formats.hdf5.places import Place
@@ -98,9 +99,8 @@ class Hdf5Group(Hdf5Node, GroupNode):
 
 
 def _node(file: Hdf5File, path: str, info: h5g.GroupStat) -> Hdf5Node:
-    node = {h5g.GROUP: Hdf5Group, h5g.DATASET: Hdf5Dataset, h5g.TYPE: Hdf5Type}[info.type](
-        file, path
-    )
+    dataset = RemoteDataset if file.path.remote else Hdf5Dataset
+    node = {h5g.GROUP: Hdf5Group, h5g.DATASET: dataset, h5g.TYPE: Hdf5Type}[info.type](file, path)
     node.identity = file.path, file.place.home, info.objno[0] + (info.objno[1] << 32)
     return node
 
