@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from numbers import Number
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeGuard, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeGuard, Union, Unpack, overload
 
 import numpy as np
 
@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 
 
 Rows = slice | EllipsisType | list[int] | np.ndarray  # the keys that are sure to give an array
-Values = np.ndarray | Any  # With `Any`, a script may go on to use the variable for a tensor.
+# With `Any`, a script may go on to use the variable for a tensor.
+Values = Union[np.ndarray, Any]  # noqa: UP007 (Jedi cannot follow `|` in an alias)
 Axes = int | tuple[int, ...] | None
 
 
