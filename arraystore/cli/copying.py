@@ -136,7 +136,7 @@ def _dry_run(command: str, given: Any, dest: str, executor: Any, options: dict[s
             f"{as_given(dest)} exists{', and would be replaced' if options['overwrite'] else ''}"
         )
     else:
-        destination.check_room(path, needs.disk_certain)
+        path.check_room(needs.disk_certain)
     return "\n".join(lines)
 
 

@@ -5,6 +5,7 @@ that have a body suit one with no links, permissions, directories, renames or lo
 needs to reach its files, such as credentials, lives on the location and so travels in pickles.
 """
 
+import errno
 import hashlib
 import os
 from abc import abstractmethod
@@ -12,9 +13,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, BinaryIO, Literal, NamedTuple, Self, TypeVar
 
-from arraystore.errors import DamagedError, UnsupportedError
+from arraystore.errors import DamagedError, StorageError, UnsupportedError
 from arraystore.forking import imported
 from arraystore.storage.file import Buffer, File, Status
+from arraystore.units import show_size
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -293,6 +295,12 @@ class Location(str):
     def free_space(self) -> int | None:
         """The bytes that can be written beside it, if that is known."""
         return None
+
+    def check_room(self, needed: int, advice: str = "") -> None:
+        """Refuse early what cannot fit. This only saves time: a write that finds no room fails too."""
+        if (free := self.free_space()) is not None and needed > free:
+            sizes = f"{show_size(needed)} is needed and {show_size(free)} is free"
+            raise StorageError(errno.ENOSPC, f"too little disk space: {sizes}{advice}", self)
 
     def mark(self) -> str | None:
         """The text that `set_mark` noted."""

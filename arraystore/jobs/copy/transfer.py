@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from arraystore.errors import warn
 from arraystore.indexing import blocks
 from arraystore.indexing.selection import Box, Shape, whole_box
 from arraystore.jobs.copy import from_dask
 from arraystore.jobs.planning.plan import ArrayPlan, Plan, dask_array
-from arraystore.jobs.publish import destination
 from arraystore.jobs.runtime.budget import COPIES
 from arraystore.jobs.runtime.runner import Accept, Runner
 from arraystore.jobs.runtime.tasks import Task, TaskResult
@@ -20,6 +20,7 @@ from arraystore.model.nodes import ArrayNode
 from arraystore.sources.streams import Stream
 from arraystore.storage.backends import scratch_for
 from arraystore.storage.location import Location
+from arraystore.units import show_size
 from arraystore.virtual.memory import MemoryArray
 
 _MOST_COPIES_IN_A_TASK = 500
@@ -116,7 +117,7 @@ def run_copy(
     if path.remote and not sink.writes_in_workers:
         # libhdf5 writes only to a disk.
         with scratch_for(scratch.parent.parent) as directory:
-            destination.check_local_room(directory, plan.needs().output_certain)
+            _check_local_room(plan, directory)
             run_copy(plan, runner, directory / "out", scratch, mark, stream)
             path.upload((directory / "out").open())
         return [path]
@@ -145,6 +146,14 @@ def run_copy(
     except BaseException:
         sink.abandon()
         raise
+
+
+def _check_local_room(plan: Plan, directory: Location) -> None:
+    advice = "; an HDF5 file for a bucket is built there first, so set TMPDIR to a larger disk"
+    directory.check_room(plan.needs().output_certain, advice)
+    raw, free = sum(array.size for array in plan.arrays), directory.free_space()
+    if free is not None and raw > free:
+        warn(f"{show_size(raw)} must compress to the {show_size(free)} free in {directory}{advice}")
 
 
 def _copy_arrays(plan: Plan, runner: Runner, scratch: Location, accept: Accept) -> None:

@@ -6,20 +6,17 @@ work directory first, and if the job dies right then, the next job puts it back.
 even be moved it is removed, and the next job puts the new version in its place.
 """
 
-import errno
 from collections.abc import Iterable
 
 from arraystore.errors import (
     ArrayStoreError,
     ExistsError,
-    StorageError,
     UsageError,
     naming,
 )
 from arraystore.formats import detect
 from arraystore.formats.zarr import consolidated, documents
 from arraystore.storage.location import Location, Staging, is_within
-from arraystore.units import show_size
 
 UPDATED = "updated"  # Takes the place of a fingerprint once an update has made that untrue.
 
@@ -58,25 +55,6 @@ def _check_kind(dest: Location) -> None:
         raise ExistsError(
             f"{dest} is not a store, HDF5 or .npy file, so overwrite will not replace it"
         )
-
-
-def check_room(dest: Location, needed: int) -> None:
-    """Refuse early what cannot fit. This only saves time: a write that finds no room fails too."""
-    if (free := dest.free_space()) is not None and needed > free:
-        raise StorageError(
-            errno.ENOSPC,
-            f"too little disk space: {show_size(needed)} is needed and {show_size(free)} is free",
-            dest,
-        )
-
-
-def check_local_room(directory: Location, needed: int) -> None:
-    """Like `check_room`, for the temporary directory in which a file is built to be uploaded."""
-    try:
-        check_room(directory, needed)
-    except StorageError as error:
-        advice = "an HDF5 file for a bucket is built here first, so set TMPDIR to a larger disk"
-        raise StorageError(error.errno, f"{error.strerror}; {advice}", directory) from None
 
 
 def check_unlisted(dest: Location) -> None:

@@ -83,7 +83,7 @@ class Job:
             journal = kind(staging.work, resumable=fingerprint is not None)
             if not journal.finished:
                 staging.empty()
-                destination.check_room(self.dest, disk)
+                self.dest.check_room(disk)
         try:
             built = self._built(staging, journal, inputs, build)
         except Exception as error:

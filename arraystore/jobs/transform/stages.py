@@ -11,7 +11,6 @@ from arraystore.indexing.selection import Selection, Shape, whole_box
 from arraystore.jobs.copy import from_dask, transfer
 from arraystore.jobs.planning.plan import Plan, dask_array
 from arraystore.jobs.planning.tiles import Tiles
-from arraystore.jobs.publish import destination
 from arraystore.jobs.runtime.budget import Budget
 from arraystore.jobs.runtime.runner import Runner
 from arraystore.jobs.runtime.tasks import Task, TaskResult
@@ -163,7 +162,7 @@ class Transform:
         plan = self._plan(nodes, grid.rows_out)
         if any(array.target.unit and grid.rows_out % array.target.unit[0] for array in plan.arrays):
             return None
-        destination.check_room(path, plan.needs().disk_certain if not path.exists() else 0)
+        path.check_room(plan.needs().disk_certain if not path.exists() else 0)
         plan.sink.start(plan.tree, path)
         fields = {id(node): field for field, node in nodes.items()}
         self._direct_fields = [fields[id(array.source)] for array in plan.arrays]

@@ -130,7 +130,7 @@ def update(source: Source, sink: MemberSink, job: Job) -> None:
             _refuse_what_cannot_be_placed(match)
             if match.new_items:
                 plan = Plan(_to_build(match, sink), sink, job.budget)
-                destination.check_room(job.dest, plan.needs().disk_certain)
+                job.dest.check_room(plan.needs().disk_certain)
                 out = claimed.work / "out"
                 journal.wrote(run_copy(plan, runner, out, scratch, None, found.stream))
         for item, old in match.succeeded.items():

@@ -14,17 +14,22 @@ from typing import Any, NamedTuple
 from arraystore.errors import NoSuchFileError, ReadOnlyError, StorageError
 from arraystore.storage.remote import waves
 from arraystore.storage.remote.s3 import S3
-from arraystore.storage.remote.service import PassingFault, Service
+from arraystore.storage.remote.service import PassingFault, Service, retried
 
 ABSENT = "*"  # In place of an ETag, this says that there must be no object.
 _WRITE = "arraystore-write"  # in an object's metadata: who wrote it, and a number for that write
 _PASSING = {408, 409, 429, 500, 502, 503, 504}  # 409 is for conditional writes that overlap
 _MOST_DELETED = 1000  # by one request
 _PARTS_AT_ONCE = 8
+_SECONDS_FOR_A_COPY = 60  # during which a server may stay silent
 
 
 class Conflict(StorageError):
     """The object is not the version that a conditional request was meant for."""
+
+
+class _Overlap(StorageError):
+    """Another write came while an upload was being completed, which must then begin again."""
 
 
 class Listed(NamedTuple):
@@ -77,6 +82,7 @@ class Objects(S3):
     def _connect(self, options: Mapping[str, Any]) -> Any:
         # botocore and s3fs would each multiply our attempts, and would not call `before`.
         config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": waves.MOST_REQUESTS}
+        config["read_timeout"] = _SECONDS_FOR_A_COPY
         config |= options.get("config_kwargs") or {}
         file_system = super()._connect({**options, "config_kwargs": config})
         file_system.retries = 1
@@ -104,6 +110,8 @@ class Objects(S3):
                 cause = f"HTTP {status} {code.get('Code', '')}"
                 if status == 412:
                     raise Conflict(errno.EEXIST, "another writer changed it", str(path)) from None
+                if status == 409 and method == "complete_multipart_upload":
+                    raise _Overlap(cause) from None
                 # A copy can fail after the status 200 has been sent.
                 if status in (*_PASSING, 200) or code.get("Code") == "RequestTimeout":
                     raise PassingFault(cause) from None
@@ -146,7 +154,7 @@ class Objects(S3):
             if len(parts) == 1 and callable(parts[0]):
                 options = {"Body": parts[0](), "Metadata": noted, **_condition(expected)}
                 return str(self._send("put_object", path, **options)["ETag"])
-            return self._write_in_parts(path, parts, expected, noted)
+            return retried(lambda: self._write_in_parts(path, parts, expected, noted), path)
         except (Conflict, NoSuchFileError):
             # An attempt whose reply was lost may have succeeded, which makes the next one fail.
             if (found := self.head(path)) and found.metadata.get(_WRITE) == noted[_WRITE]:
@@ -175,9 +183,11 @@ class Objects(S3):
             sent = waves.each(send, range(1, len(parts) + 1), _PARTS_AT_ONCE)
             options = {"MultipartUpload": {"Parts": sent}, **_condition(expected)}
             reply = self._send("complete_multipart_upload", path, UploadId=upload, **options)
-        except Exception:
+        except Exception as error:
             with suppress(StorageError):  # The next job here aborts what is left.
                 self._send("abort_multipart_upload", path, UploadId=upload)
+            if isinstance(error, _Overlap):
+                raise PassingFault(str(error)) from None
             raise
         return str(reply["ETag"])
 
@@ -185,8 +195,11 @@ class Objects(S3):
         self._send("copy_object", path, CopySource=_address(source))
 
     def delete(self, path: str, expected: str | None = None) -> None:
-        with suppress(NoSuchFileError):
+        try:
             self._send("delete_object", path, **_condition(expected))
+        except (Conflict, NoSuchFileError):
+            if self.head(path):  # If not, an attempt whose reply was lost may have deleted it.
+                raise
 
     def delete_all(self, directory: str, names: Sequence[str]) -> None:
         prefix = _address(directory)["Key"]

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import arraystore as ars
-from arraystore.jobs.publish import destination
 from arraystore.storage.local import files
 from fault_injection import in_child, snapshot, watching
 
@@ -50,7 +49,7 @@ def cramped(request, tmp_path, monkeypatch):
     """A directory, and a way to run something that must fail for lack of room in it."""
     if request.param == "full disk":
         request.getfixturevalue("mounted")
-    monkeypatch.setattr(destination, "check_room", lambda dest, needed: None)
+    monkeypatch.setattr("arraystore.storage.location.Location.check_room", lambda *_: None)
 
     def fails(action):
         def attempt():

@@ -130,6 +130,14 @@ def test_every_write_survives_a_passing_fault_or_a_lost_reply(bucket, relay, nam
     assert all(key.startswith(name) for key in keys(bucket))
 
 
+def test_an_upload_that_overlaps_another_write_begins_again(bucket, relay):
+    faults, values = iter([409]), np.arange(11 << 17)
+    relay.fault = lambda r: next(faults, None) if r.command == "POST" and "Id=" in r.path else None
+    made = ars.convert(values, bucket.url("a.npy"), storage_options=relay.options)
+    assert np.array_equal(made[:], values)
+    assert sum(asked == ("POST", "a.npy", "uploads") for asked in relay.requests) == 2
+
+
 @pytest.mark.parametrize(("status", "message"), [(500, "7 attempts"), (403, "access was denied")])
 def test_a_lasting_fault_names_the_url_and_no_credential(bucket, relay, status, message):
     relay.fault = lambda request: status if "/out" in request.key and request.changes else None

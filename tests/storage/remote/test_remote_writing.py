@@ -117,9 +117,12 @@ def test_an_export_is_built_on_the_local_disk_whose_room_is_checked(bucket, tmp_
         patch.setattr(shutil, "disk_usage", lambda _: full)
         with pytest.raises(OSError, match=r"too little disk space.*TMPDIR"):
             ars.export({"x": VALUES}, url, **options)
-    assert not keys(bucket)
+        assert not keys(bucket)
+        with pytest.warns(UserWarning, match=r"must compress to.*TMPDIR"):
+            ars.export({"x": VALUES}, url, compression="gzip", **options)
+    options["overwrite"] = True
     old = ars.export({"x": np.zeros((MIB, 1))}, url, **options)["x"]
-    ars.export({"x": VALUES}, url, overwrite=True, **options)
+    ars.export({"x": VALUES}, url, **options)
     with h5py.File(fetched(bucket, "a.h5")) as file:
         np.testing.assert_array_equal(file["x"], VALUES, strict=True)
     with pytest.raises(OSError, match="replaced"):
