@@ -4,6 +4,7 @@ Its objects pickle and survive a fork, and any process that has one may write to
 never changed in place. Names that involve no open file, such as `string_dtype`, are h5py's own.
 """
 
+from types import ModuleType
 from typing import Any, Never
 
 import h5py as _h5py
@@ -79,6 +80,21 @@ def unregister_driver(name: str) -> Never:
 
 def registered_drivers() -> frozenset[str]:
     return frozenset({"sec2", "fileobj"})
+
+
+def _with_our_classes(module: ModuleType) -> ModuleType:
+    copy = ModuleType(module.__name__)
+    for name, value in vars(module).items():
+        if isinstance(value, ModuleType) and value.__name__.startswith(f"{module.__name__}."):
+            value = _with_our_classes(value)
+        elif name in __all__:
+            value = globals().get(name, value)
+        setattr(copy, name, value)
+    return copy
+
+
+# Many scripts ask `isinstance(member, h5py._hl.dataset.Dataset)`, which must not be quietly false.
+_hl = _with_our_classes(_h5py._hl)
 
 
 def __getattr__(name: str) -> Any:

@@ -11,6 +11,7 @@ from arraystore.h5py.group import Group
 from arraystore.h5py.handles import Handle
 from arraystore.h5py.objects import NotOfferedError, kinds, no_low_level, no_mpi
 from arraystore.h5py.sessions.session import READ, Options, Unnamed
+from arraystore.storage.backends import StorageOptions, takes_storage_options
 
 # h5py's parameters after `driver`, in their order.
 _PARAMETERS = """libver userblock_size swmr rdcc_nslots rdcc_nbytes rdcc_w0 track_order fs_strategy
@@ -21,7 +22,8 @@ alignment_threshold alignment_interval meta_block_size""".split()  # noqa: SIM90
 def no_drivers(what: str) -> NotOfferedError:
     return NotOfferedError(
         f"{what} is not offered: arraystore.h5py has no drivers, since other processes must reach "
-        "a file by its path. For a file in memory use File.in_memory; otherwise use h5py itself"
+        "a file by its path. For a file in memory use File.in_memory, and for one in a bucket give "
+        "its URL and storage_options; otherwise use h5py itself"
     )
 
 
@@ -40,18 +42,27 @@ def _open(name: Any, mode: str, driver: str | None, options: Options) -> Handle:
         raise no_drivers(f"the driver {driver!r}")
     if mode != "r" and options.pop("swmr", False):
         warnings.warn("swmr=True only affects read ('r') mode", stacklevel=3)
-    return handles.open_path(os.fsdecode(name), mode, options)
+    return handles.open_path(name if isinstance(name, str) else os.fsdecode(name), mode, options)
 
 
 class File(Group):
     """An HDF5 file, or a store if `name` is a directory or a new name that ends in `.zarr`.
 
     The arguments are h5py's. Changes to an HDF5 file go into it at `flush` and `close`, each time in
-    one step. Changes to a store go into it at once.
+    one step. Changes to a store go into it at once. A URL can be read, with `storage_options` and
+    `cache` as for `arraystore.open`.
     """
 
+    @takes_storage_options
     def __init__(
-        self, name: Any, mode: str = "r", driver: str | None = None, *more: Any, **options: Any
+        self,
+        name: Any,
+        mode: str = "r",
+        driver: str | None = None,
+        *more: Any,
+        storage_options: StorageOptions = None,
+        cache: str | os.PathLike[str] | None = None,
+        **options: Any,
     ) -> None:
         if len(more) > len(_PARAMETERS) or not options.keys().isdisjoint(_PARAMETERS[: len(more)]):
             raise TypeError("File was given too many arguments, or one of them twice")

@@ -83,6 +83,7 @@ class Group(HLObject, Members):
         elink_swmr: bool | None = None,
     ) -> Any:
         """A member, its class, its link or its link's class; `default` if there is none."""
+        self._handle.check_open()
         options = links.options_for(self._handle.mode, elink_mode, elink_locking, elink_swmr)
         try:
             if not (getclass or getlink or options or elink_mode):

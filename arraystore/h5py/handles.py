@@ -16,8 +16,10 @@ from arraystore.errors import (
     StorageError,
     UsageError,
 )
+from arraystore.formats.hdf5.opening import recognises
+from arraystore.formats.hdf5.places import Place
 from arraystore.formats.zarr.documents import metadata_file
-from arraystore.h5py.sessions import drafting
+from arraystore.h5py.sessions import drafting, remote
 from arraystore.h5py.sessions.files import Hdf5Session, report_abandoned
 from arraystore.h5py.sessions.pending import Pending, random_name
 from arraystore.h5py.sessions.session import Exclusive, Need, Options, Session
@@ -30,6 +32,10 @@ _MODES = ("r", "r+", "w", "w-", "x", "a")
 
 class ModeError(ReadOnlyError, KeyError, RuntimeError):
     """A change through a handle that only reads. h5py's error for that depends on the call."""
+
+
+class ClosedError(NoSuchMemberError, UsageError, RuntimeError):
+    """A use of a file that has been closed. h5py's error for that depends on the call too."""
 
 
 class Handle:
@@ -51,7 +57,7 @@ class Handle:
 
     def check_open(self) -> None:
         if self.closed:
-            raise UsageError(f"{self.filename} has been closed (invalid identifier)")
+            raise ClosedError(f"{self.filename} has been closed (invalid identifier)")
 
     def using(self, need: Need) -> AbstractContextManager[object]:
         self.check_open()
@@ -85,14 +91,19 @@ class Handle:
                     if not other.closed:
                         other.flush()
 
-    def linked(self, name: str, mode: str | None, options: Options) -> "Handle":
-        """The file that an external link names, sought where libhdf5 would seek it."""
+    def _seek(self, name: str) -> Location | None:
+        if self.session.path.remote:  # A file on a server may lead only within its own directory.
+            found = Place.of(self.session.path, confined=True).locate(name)
+            return found.real if found else None
         relative = os.path.basename(name) if os.path.isabs(name) else name
         prefixes = filter(None, os.environ.get("HDF5_EXT_PREFIX", "").split(":"))
         starts = [*prefixes, self.home, "", self.session.path.resolved().parent]
         places = [name] * os.path.isabs(name) + [os.path.join(start, relative) for start in starts]
-        path = next((place for place in map(local, places) if place.is_reachable()), None)
-        if path is None:
+        return next((place for place in map(local, places) if place.is_reachable()), None)
+
+    def linked(self, name: str, mode: str | None, options: Options) -> "Handle":
+        """The file that an external link names, sought where libhdf5 would seek it."""
+        if (path := self._seek(name)) is None:
             raise NoSuchMemberError(f"unable to open {name}, to which {self.filename} links")
         key = path.absolute(), mode or self.mode
         if key not in self._linked or self._linked[key].closed:
@@ -121,9 +132,8 @@ def open_path(filename: str, mode: str, options: Options) -> Handle:
     if mode != "r":
         location.check_changeable(f"mode {mode!r}")
     if location.remote:
-        raise UsageError(
-            f"{location} is a URL, and arraystore.h5py opens local paths only; use arraystore.open"
-        )
+        with Exclusive():
+            return Handle(remote.session_for(location, options), location, mode, "")
     named = spelled(filename).absolute()
     with Exclusive():
         session = (_for_reading if mode == "r" else _for_writing)(named, mode, options)
@@ -176,4 +186,6 @@ def _for_writing(named: Location, mode: str, options: Options) -> Session:
 def is_hdf5(fname: str | bytes | os.PathLike[str]) -> bool:
     """Whether `File` can open a path: an HDF5 file, or a store."""
     path = spelled(fname)
+    if path.remote:
+        return recognises(path, path.open()) if path.is_file() else bool(metadata_file(path))
     return bool(metadata_file(path) if path.is_dir() else h5py.is_hdf5(path))

@@ -26,6 +26,9 @@ class Values(ValuesView[Any]):
     def __contains__(self, value: object) -> bool:
         return any(value == each for each in self)
 
+    def __repr__(self) -> str:
+        return f"ValuesViewHDF5({self._mapping!r})"
+
 
 class Items(ItemsView[str, Any]):
     _mapping: "Members"
@@ -39,6 +42,9 @@ class Items(ItemsView[str, Any]):
     def __contains__(self, item: Any) -> bool:
         name, value = item
         return name in self._mapping and bool(value == self._mapping.get(name))
+
+    def __repr__(self) -> str:
+        return f"ItemsViewHDF5({self._mapping!r})"
 
 
 class Members(MutableMapping[str, Any]):

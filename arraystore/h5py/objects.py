@@ -12,7 +12,7 @@ from arraystore.errors import ArrayStoreError, UsageError
 from arraystore.formats import detect
 from arraystore.formats.hdf5.group import borrow
 from arraystore.h5py.handles import Handle
-from arraystore.h5py.sessions.session import READ, WRITE, Name, Need, Place, Real, Unnamed, text
+from arraystore.h5py.sessions.session import READ, WRITE, Name, Need, Place, Real, Unnamed
 from arraystore.model.nodes import GroupNode, Node
 
 if TYPE_CHECKING:
@@ -35,7 +35,8 @@ class NoLowLevelError(NotOfferedError, AttributeError):
 def no_low_level(what: str) -> NoLowLevelError:
     return NoLowLevelError(
         f"{what} belongs to h5py's low-level interface, which arraystore.h5py does not offer, since "
-        "an identifier is valid in one process only; close the file and open it with h5py itself"
+        "an identifier is valid in one process only. `bool(f)` tells whether a file is open; for all "
+        "else close the file and open it with h5py itself"
     )
 
 
@@ -169,12 +170,12 @@ class HLObject:
         with self._using() as real:
             if isinstance(session, Unnamed):
                 return borrow(real, follow_external)
-            if (name := real.name) is None:
+            if (path := session.path_of(real)) is None:
                 raise UsageError("an object without a name cannot be a source; link it first")
         session.flush()
         root = detect.open_given(session.path, follow_external=follow_external)
         assert isinstance(root, GroupNode)
-        return root.find(text(name))
+        return root.find(path)
 
     def _identity(self) -> tuple[str, int]:
         return self._handle.session.identity, self._place.address
@@ -188,7 +189,7 @@ class HLObject:
         return self._identity() == other._identity()
 
     def __bool__(self) -> bool:
-        return not (self._handle.closed or self._place.gone)
+        return not self._handle.closed
 
 
 class _Regions:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from h5py import RegionReference
 
 from arraystore import opening
 from arraystore.array import Array
@@ -109,6 +110,8 @@ class Reader:
         return band[row - start].copy()
 
     def _select(self, key: Any) -> Any:
+        if type(key[0] if type(key) is tuple and key else key) is RegionReference:
+            return MISSED  # Its selection lies in a heap, which may be newer than this file.
         self._calls += 1
         if self._calls == _CALLS_BEFORE_ENGINE and self._chunks is None:
             self._mapped = self._array

@@ -216,7 +216,7 @@ def test_a_loop_over_rows_sees_the_writes_made_in_it(tmp_path):
         (lambda f: f["table"].id, "low-level"),
         (lambda f: f.attrs.get_id("title"), "low-level"),
         (lambda f: f.create_dataset("x", (1,), "f4", dapl=object()), "low-level"),
-        (lambda f: ours.File("memory://bucket/a.h5"), "local paths only"),
+        (lambda f: ours.File("memory://bucket/a.h5", "a"), "mode 'a'"),
         (lambda f: f["table"].collective, "MPI"),
         (lambda f: setattr(f, "swmr_mode", True), "SWMR"),
         (lambda f: ours.File(f.filename, driver="mpio"), "MPI"),

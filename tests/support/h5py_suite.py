@@ -23,7 +23,7 @@ import pytest
 import arraystore.h5py as ours
 from arraystore.formats import suffixes
 from arraystore.h5py import handles
-from arraystore.h5py.sessions.session import READ, WRITE, high_level
+from arraystore.h5py.sessions.session import READ, WRITE, Unnamed, high_level
 from arraystore.storage import system
 
 TESTS = Path(h5py.__file__).parent / "tests"
@@ -66,7 +66,9 @@ class Recorder:
                 owner._handle.session.note("other", owner._place)
             return real
 
-    def lend(self, owner):
+    def lend(self, owner, own=ours.HLObject.id.fget):
+        if isinstance(owner._handle.session, Unnamed):  # These do give their identifiers.
+            return own(owner)
         real = self.real(owner)
         return real.file.id if isinstance(owner, ours.File) else real.id
 

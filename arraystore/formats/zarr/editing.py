@@ -16,6 +16,7 @@ from arraystore.formats.zarr.node import StoredNode
 from arraystore.indexing import blocks
 from arraystore.indexing.selection import Selection
 from arraystore.model import dtypes, elements
+from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import Node, join_path
 from arraystore.model.origin import with_type_moved
 from arraystore.model.references import Reference
@@ -44,26 +45,76 @@ def add_link(group: ZarrGroup, name: str, link: dict[str, str]) -> None:
         _list_last(group, own, name)
 
 
-def move(group: ZarrGroup, name: str, new_group: ZarrGroup, new_name: str) -> None:
+def has_paths(attribute: Attribute) -> bool:
+    refers = attribute.dtype is not None and dtypes.has_references(attribute.dtype)
+    return refers or "named_type" in attribute.origin
+
+
+def _holds_paths(node: Node) -> bool:
+    assert isinstance(node, StoredNode)
+    own = private(node.document.current())
+    return (
+        "named_type" in own.get("hdf5", {})
+        or any("hard" in link for link in own.get("links", {}).values())
+        or (isinstance(node, ZarrArray) and dtypes.has_references(node.dtype))
+        or any(map(has_paths, node.attributes().values()))
+    )
+
+
+class PathHolders:
+    """The nodes that store paths of others, in references, hard links or uses of named types.
+
+    Only these need a change after a move. One walk finds them, at the first move, and from then on
+    whoever gives a node such a path must call `notice`.
+    """
+
+    _paths: set[str] | None = None
+
+    def notice(self, node: Node) -> None:
+        if self._paths is not None and _holds_paths(node):
+            self._paths.add(node.name)
+
+    def forget(self) -> None:
+        self._paths = None
+
+    def paths(self, root: ZarrGroup) -> set[str]:
+        """Their stored paths, some of which may have been deleted since."""
+        if self._paths is None:
+            self._paths = {node.name for node in _stored_nodes(root) if _holds_paths(node)}
+        return self._paths
+
+    def after_move(self, root: ZarrGroup) -> list[StoredNode]:
+        self._paths = set(map(root.current_path, self.paths(root)))
+        return [node for node in map(root.stored_at, self._paths) if isinstance(node, StoredNode)]
+
+
+def move(
+    group: ZarrGroup, name: str, new_group: ZarrGroup, new_name: str, holders: PathHolders
+) -> None:
     """Give a member another name, which must be free. No data is copied."""
     directory, root = group.directory_of(name), group.root()
     if directory is None:
         add_link(new_group, new_name, group.table().links[name])
+        holders.notice(new_group)
         group.remove(name)
         return
-    inner = new_group.directory_for(new_name)
-    with root.document.edit() as edited:
-        moved = [join_path(group.name, name), join_path(new_group.name, new_name)]
-        ensure_private(edited).setdefault("moved", []).append(moved)
-    with new_group.document.edit() as edited:
-        ensure_private(edited).setdefault("directories", {})[new_name] = inner
+    inner, table = new_group.directory_for(new_name), new_group.table()
+    if may_be_named := bool(holders.paths(root)):
+        with root.document.edit() as edited:
+            moved = [join_path(group.name, name), join_path(new_group.name, new_name)]
+            ensure_private(edited).setdefault("moved", []).append(moved)
+    if inner != table.directories.get(new_name, new_name) or new_name in table.renamed:
+        with new_group.document.edit() as edited:
+            ensure_private(edited).setdefault("directories", {})[new_name] = inner
     group._unlist(name)
     with naming(directory), group._changing_members(), new_group._changing_members():
         directory.move(new_group.location / inner)
         group.location.sync()
-    with new_group.document.edit() as edited:
-        _list_last(new_group, ensure_private(edited), new_name)
-    forget_moves(root)
+    if table.ordered:
+        with new_group.document.edit() as edited:
+            _list_last(new_group, ensure_private(edited), new_name)
+    if may_be_named:
+        forget_moves(root, holders.after_move(root))
 
 
 def _stored_nodes(node: Node) -> Iterator[StoredNode]:
@@ -75,40 +126,50 @@ def _stored_nodes(node: Node) -> Iterator[StoredNode]:
                 yield from _stored_nodes(child)
 
 
-def forget_moves(root: ZarrGroup) -> None:
+def forget_moves(root: ZarrGroup, holders: list[StoredNode] | None = None) -> None:
     """Bring every stored path up to date, and clear the record of moves.
 
     While a move is on record, a new object at its old path could not be linked or referred to.
     """
     if root.table().moved:
-        for node in _stored_nodes(root):
+        for node in _stored_nodes(root) if holders is None else holders:
             _update_paths(node, root.current_path)
         with root.document.edit() as edited:
             del private(edited)["moved"]
 
 
 def _update_paths(node: StoredNode, current: Callable[[str], str]) -> None:
-    def moved(reference: Reference) -> Reference:
-        return Reference(current(reference.path), reference.region)
+    """Only what holds a path that has changed is written again."""
+    changes_seen = 0
 
-    with_type = partial(with_type_moved, new_path=current)
+    def new_path(path: str) -> str:
+        nonlocal changes_seen
+        changes_seen += (found := current(path)) != path
+        return found
+
+    def moved(reference: Reference) -> Reference:
+        return Reference(new_path(reference.path), reference.region)
+
+    with_type = partial(with_type_moved, new_path=new_path)
 
     for name, attribute in dict(node.attributes()).items():
-        values, dtype = attribute.values, attribute.dtype
+        values, dtype, before = attribute.values, attribute.dtype, changes_seen
         refers = dtype is not None and values is not None and dtypes.has_references(dtype)
         if dtype is not None and (refers or "named_type" in attribute.origin):
             values = elements.map_references(values, dtype, moved) if refers else values
             changed = replace(attribute, values=values, origin=with_type(attribute.origin))
-            node.change_attributes({name: changed})
+            if changes_seen > before:
+                node.change_attributes({name: changed})
     origin = with_type(private(node.document.current()).get("hdf5", {}))
     if isinstance(node, ZarrArray) and dtypes.has_references(kind := node.dtype):
         block = blocks.grown(node.chunks or node.shape, node.shape, 256, blocks.USUAL_BLOCK)
         for box in blocks.each_box(
             node.shape, block, blocks.occupied(node.shape, block, node.stored())
         ):
-            node.write(
-                Selection.of_box(box), elements.map_references(node.read_box(box), kind, moved)
-            )
+            before = changes_seen
+            values = elements.map_references(node.read_box(box), kind, moved)
+            if changes_seen > before:
+                node.write(Selection.of_box(box), values)
         if "fill" in origin:
             fill = elements.map_references(
                 elements.from_bytes(base64.b64decode(origin["fill"]), kind), kind, moved

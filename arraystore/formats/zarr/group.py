@@ -248,7 +248,9 @@ class ZarrGroup(StoredNode, GroupNode):
     def remove(self, name: str) -> None:
         if not self.writable:
             raise self.read_only()
-        if name not in self.names():
+        tables = self.table()
+        is_member = name in tables.members or name in tables.links or self._is_member(name)
+        if not is_member or name.startswith(UNNAMED):
             raise NoSuchMemberError(f"{self.location} has no member {name!r}")
         with naming(self.location), self._changing_members():
             if self.directory_of(name):

@@ -35,6 +35,7 @@ from arraystore.h5py.sessions.session import (
     Session,
     at_address,
     keep_for_next_task,
+    raw,
     text,
 )
 from arraystore.storage import system
@@ -127,6 +128,9 @@ class Drafting(Session):
     def _check(self) -> None:
         """Raise if the call that has just ended has spoilt the draft."""
 
+    def _changed_elsewhere(self) -> None:
+        """Forget what was learnt about the draft, since another process may have changed it."""
+
     def start(self, mode: str, options: Options) -> None:
         """Become the owner, or else join an owner that takes turns with others already."""
         pending = self.pending
@@ -155,6 +159,7 @@ class Drafting(Session):
         if self._version != (state.epoch, state.version) and not self._writing:
             self.release()
             self._forget_readers()
+            self._changed_elsewhere()
         self._version, self.lineage = (state.epoch, state.version), state.lineage
 
     @contextmanager
@@ -242,8 +247,13 @@ class Drafting(Session):
         """Closing would free the objects that have no name, although handles to them live on."""
         for place in self._bound:
             if not h5g.get_objinfo(place.real.id).nlink:
-                library.call("H5Oincr_refcount", place.real.id)
-                self.pending.note("kept", place.address, "")
+                self._keep_alive(place.real)
+
+    def _keep_alive(self, real: Real) -> None:
+        """Until the file is closed, an object then stays at its address even without a name."""
+        if (address := library.address(real.id)) not in self.pending.journal.of("kept"):
+            library.call("H5Oincr_refcount", real.id)
+            self.pending.note("kept", address, "")
 
     def _is_alive(self, address: int) -> bool:
         def is_it(name: bytes, info: Any) -> bool | None:
@@ -252,6 +262,20 @@ class Drafting(Session):
         kept = self.pending.journal.of("kept")
         tops = [self.file, *(at_address(self.file, each) for each in kept)]
         return address in kept or any(h5o.visit(top.id, is_it, info=True) for top in tops)
+
+    def path_of(self, real: Real) -> str | None:
+        """libhdf5 goes on giving the old name when a group above an object has moved."""
+        if (name := real.name) is None:
+            return None
+        own = h5g.get_objinfo(real.id)
+        with suppress(KeyError, RuntimeError, ValueError):
+            named = h5g.get_objinfo(self.file.id, raw(name))
+            if (named.fileno, named.objno) == (own.fileno, own.objno):
+                return text(name)
+        # For an object that is opened by its address, libhdf5 searches the file.
+        return (
+            super().path_of(at_address(self.file, library.address(real.id))) if own.nlink else None
+        )
 
     def bind_under(self, group: Real, name: Name) -> None:
         """Open the objects that are about to lose a name, so that their handles stay with them."""

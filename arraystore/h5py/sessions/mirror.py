@@ -8,12 +8,13 @@ import posixpath
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import cast
 
 import h5py
 from h5py import h5g, h5l
 
 from arraystore.errors import NoSuchMemberError, UnsupportedError
-from arraystore.formats import chunking
+from arraystore.formats import chunking, detect
 from arraystore.formats.hdf5 import library
 from arraystore.formats.hdf5.file import Hdf5File
 from arraystore.formats.hdf5.group import Hdf5Group
@@ -34,9 +35,10 @@ from arraystore.model.origin import Origin
 from arraystore.sources.tree import Tree
 from arraystore.storage.backends import local
 from arraystore.storage.file import as_bytes
-from arraystore.storage.location import Location
+from arraystore.storage.location import Location, is_within
 
 _LARGEST_MAPPED = 1 << 41
+_MOST_NODES = 16
 _ITEM_BYTES = 256  # what a variable-length element is taken to weigh
 
 
@@ -125,12 +127,41 @@ def _rebuild(old: ZarrArray, blueprint: Blueprint) -> None:
 class Mirror:
     """Repeats on a store what has been done to its skeleton. Paths are absolute."""
 
-    def __init__(self, root: ZarrGroup, skeleton: h5py.File) -> None:
-        self._root, self._skeleton = root, skeleton
+    skeleton: h5py.File  # The session sets it, since it may open the skeleton anew for any call.
+
+    def __init__(self, root: ZarrGroup, aside: Location) -> None:
+        """The directory `aside` is for deleted arrays to which there are still handles."""
+        self._root, self._aside, self._holders = root, aside, editing.PathHolders()
+        self._nodes: dict[str, Node] = {}
+
+    def find(self, path: str) -> Node:
+        """The store's node. Opening one reads its metadata, so the last few are kept."""
+        path = "/".join(split_path(path))
+        node = self._nodes.pop(path, None)
+        if node is None:
+            above, _, name = path.rpartition("/")
+            parent = self.find(above) if above else self._root
+            node = parent.find(name) if isinstance(parent, GroupNode) else self._root.find(path)
+        return self._remember(path, node)
+
+    def _remember(self, path: str, node: Node) -> Node:
+        self._nodes[path] = node
+        if len(self._nodes) > _MOST_NODES:
+            del self._nodes[next(iter(self._nodes))]
+        return node
+
+    def _forget(self, path: str) -> None:
+        """Before a name goes, forget all but the groups in which it lies."""
+        inside = self._parent(path)[0].name
+        self._nodes = {
+            key: node
+            for key, node in self._nodes.items()
+            if node.name == f"/{key}" and is_within(inside, node.name)
+        }
 
     def _parent(self, path: str) -> tuple[ZarrGroup, str]:
         *above, name = split_path(path)
-        group = self._root.find("/".join(above))
+        group = self.find("/".join(above))
         assert isinstance(group, ZarrGroup)
         return group, name
 
@@ -143,7 +174,7 @@ class Mirror:
                 group, name = self._parent(start)
             except (NoSuchMemberError, AssertionError):
                 return None  # h5py will refuse the path
-            if group.entry(name) is None:
+            if start[1:] not in self._nodes and group.entry(name) is None:
                 return start
         return None
 
@@ -152,40 +183,42 @@ class Mirror:
         self._add(self._skeleton_node(), path)
 
     def _skeleton_node(self) -> GroupNode:
-        place = Place.of(local(self._skeleton.filename), True)
-        return Hdf5File.through_library(self._skeleton, Hdf5Group, place).root()
+        place = Place.of(local(self.skeleton.filename), True)
+        return Hdf5File.through_library(self.skeleton, Hdf5Group, place).root()
 
     def _add(self, top: GroupNode, path: str) -> None:
         group, name = self._parent(path)
-        link = self._skeleton.get(library.encoded(path), getlink=True)
+        link = self.skeleton.get(library.encoded(path), getlink=True)
         if isinstance(link, h5py.SoftLink):
             editing.add_link(group, name, {"soft": link.path})
         elif isinstance(link, h5py.ExternalLink):
             editing.add_link(group, name, {"file": link.filename, "path": text(link.path)})
-        elif known := self._stored_elsewhere(real := self._skeleton[library.encoded(path)]):
+        elif known := self._stored_elsewhere(real := self.skeleton[library.encoded(path)]):
             editing.add_link(group, name, {"hard": known.name})
+            self._holders.notice(group)
         else:
             source = top.find(path)
-            made = self._make(group, name, source, real)
+            made = self._remember("/".join(split_path(path)), self._make(group, name, source, real))
             if attributes := dict(source.attributes()):
                 made.change_attributes(attributes)
+            self._holders.notice(made)
             for member in real if isinstance(real, h5py.Group) else ():
                 self._add(top, join_path(path, text(member)))
 
     def _stored_elsewhere(self, real: Real) -> Node | None:
         """The store's node for an object that has other hard links."""
-        if h5g.get_objinfo(real.id).nlink < 2 and real != self._skeleton:
+        if h5g.get_objinfo(real.id).nlink < 2 and real != self.skeleton:
             return None
         address = library.address(real.id)
 
         def stored(name: bytes, link: Real) -> Node | None:
             if link.type == h5l.TYPE_HARD and link.u == address:
                 with suppress(NoSuchMemberError):
-                    return self._root.find(text(name))
+                    return self.find(text(name))
             return None
 
-        is_root = real == self._skeleton
-        return self._root if is_root else self._skeleton.id.links.visit(stored, info=True)
+        is_root = real == self.skeleton
+        return self._root if is_root else self.skeleton.id.links.visit(stored, info=True)
 
     def _make(self, group: ZarrGroup, name: str, source: Node, real: Real) -> Node:
         if not isinstance(source, ArrayNode):
@@ -193,7 +226,7 @@ class Mirror:
             kind = {"dtype": dtypes.to_json(source.dtype)} if isinstance(source, TypeNode) else {}
             if origin or kind:
                 editing.record(made, {"hdf5": origin} | kind)
-            return group.find(name)
+            return group.find(name) if kind else made
         if real.is_virtual or real.external:
             raise holds_own_elements()
         origin = source.origin()
@@ -205,35 +238,58 @@ class Mirror:
         blueprint.extra = {"hdf5": origin} | ({"null": True} if source.null else {})
         blueprint.check()
         made = group.add(name, blueprint)
-        if real.id.get_storage_size():
-            _copy(source, made)
+        if (deleted := self.deleted(real)) or real.id.get_storage_size():
+            _copy(deleted or source, made)
         return made
+
+    def set_aside(self, path: str, real: Real) -> None:
+        """Keep the files of an array that is about to be removed, by giving them second names."""
+        node, place = self.find(path), self._aside / str(library.address(real.id))
+        assert isinstance(node, ZarrArray)
+        place.discard()
+        if not dtypes.has_references(node.dtype):
+            for file in node.location.walk(node.document.store.boundary):
+                (kept := place / posixpath.relpath(file, node.location)).parent.make_directories()
+                file.share_as(kept)
+
+    def deleted(self, real: Real) -> ArrayNode | None:
+        """The array that was set aside for a dataset."""
+        place = self._aside / str(library.address(real.id))
+        return cast(ArrayNode, detect.open_given(place, writable=True)) if place.is_dir() else None
 
     def remove(self, path: str) -> None:
         group, name = self._parent(path)
+        self._forget(path)
         group.remove(name)
-        editing.forget_moves(self._root)
+        if self._root.table().moved:  # Some of it had other hard links, and has moved to those.
+            self._holders.forget()
+            self._nodes.clear()
+            editing.forget_moves(self._root)
 
     def move(self, path: str, new_path: str) -> None:
         """Move a member. h5py has made the groups on the way to its new name."""
         while missing := self.first_missing(posixpath.dirname(new_path.rstrip("/"))):
             group, name = self._parent(missing)
             group.add(name)
-        editing.move(*self._parent(path), *self._parent(new_path))
+        old, new = self._parent(path), self._parent(new_path)
+        self._forget(path)
+        editing.move(*old, *new, self._holders)
 
-    def copy_attributes(self, real: Real, names: tuple[Name, ...]) -> None:
-        found = self._skeleton_node().find(text(real.name)).attributes()
+    def copy_attributes(self, path: str, names: tuple[Name, ...]) -> None:
+        found = self._skeleton_node().find(path).attributes()
         changes = {name: found.get(name) for name in map(text, map(raw, names))}
-        self._root.find(text(real.name)).change_attributes(changes)
+        (node := self.find(path)).change_attributes(changes)
+        if any(each is not None and editing.has_paths(each) for each in changes.values()):
+            self._holders.notice(node)
 
-    def copy_elements(self, real: Real, box: Box) -> None:
-        source, dest = self._skeleton_node().find(text(real.name)), self._root.find(text(real.name))
+    def copy_elements(self, path: str, box: Box) -> None:
+        source, dest = self._skeleton_node().find(path), self.find(path)
         assert isinstance(source, ArrayNode) and isinstance(dest, ZarrArray)
-        box += tuple(slice(0, n, 1) for n in real.dtype.shape)
         dest.write(Selection.of_box(box), source.read_box(box))
 
-    def resize(self, real: Real) -> None:
-        node, shape = self._root.find(text(real.name)), real.shape + real.dtype.shape
+    def resize(self, node: ArrayNode, real: Real) -> None:
+        """Give an array the shape of its dataset in the skeleton."""
+        shape = real.shape + real.dtype.shape
         assert isinstance(node, ZarrArray)
         if shape[1:] == node.shape[1:]:
             node.resize(shape[0])
@@ -243,4 +299,5 @@ class Mirror:
         blueprint = _blueprint(node, shape, node.chunks, "zstd" if compressed else "none")
         blueprint.extra = {"hdf5": origin}
         blueprint.check()
+        self._nodes.clear()
         _rebuild(node, blueprint)

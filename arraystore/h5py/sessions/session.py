@@ -74,11 +74,10 @@ class Place:
     lineage: str
     real: Real = None
     access: Options | None = None  # h5py's arguments for opening a dataset, such as `rdcc_nbytes`
-    gone: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         name = self.name if self.real is None else self.real.name
-        return Place, (name, self.address, self.lineage, None, self.access, self.gone)
+        return Place, (name, self.address, self.lineage, None, self.access)
 
 
 def text(name: Name | None) -> str:
@@ -156,7 +155,7 @@ class Session:
     def bind(self, place: Place) -> Real:
         """h5py's object for a place."""
         if place.real is None:
-            found = None if place.gone else self._find(place, self.file)
+            found = self._find(place, self.file)
             if found is None:
                 raise UsageError(f"{text(place.name)!r} in {self.path} has been deleted")
             if place.access and (name := found.name):
@@ -182,6 +181,10 @@ class Session:
 
     def _is_alive(self, address: int) -> bool:
         return True
+
+    def path_of(self, real: Real) -> str | None:
+        """A path that leads to an object now, or None if there is none."""
+        return None if (name := real.name) is None else text(name)
 
     def release(self) -> None:
         """Close libhdf5's handle. The next call opens another."""

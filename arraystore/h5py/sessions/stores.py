@@ -5,12 +5,11 @@ import os
 import posixpath
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any, cast
 
 import h5py
 import numpy as np
-from h5py import h5g
 
 from arraystore import opening
 from arraystore.array import Array
@@ -37,8 +36,10 @@ from arraystore.h5py.sessions.session import (
     keep_for_next_task,
     text,
 )
+from arraystore.indexing.selection import whole_box
 from arraystore.jobs.copy.api import convert
 from arraystore.model import dtypes
+from arraystore.model.nodes import ArrayNode, join_path
 from arraystore.storage.backends import scratch_directory
 from arraystore.storage.location import Location
 
@@ -64,7 +65,8 @@ class StoreSession(Session):
     @property
     def root(self) -> ZarrGroup:
         node = self.store._node
-        assert isinstance(node, ZarrGroup)
+        if not isinstance(node, ZarrGroup):
+            raise UnsupportedError(f"{self.path} is neither HDF5 nor a store; use arraystore.open")
         return node
 
     def using(self, need: Need = READ) -> AbstractContextManager[object]:
@@ -76,16 +78,18 @@ class StoreSession(Session):
             self.lineage = random_name()
             return h5py.File(path, "r", **self.options)
 
+    def _node_of(self, real: Real) -> ArrayNode | None:
+        path = self.path_of(real)
+        return None if path is None else cast(ArrayNode, self.store._node.find(path))
+
     def reader(self, place: Place) -> StoreReader | None:
-        """None if the elements lie in the skeleton: references, or those of an unnamed dataset."""
+        """None if the elements lie in the skeleton: references, or a dataset yet to be named."""
         real = self.bind(place)
         if (found := self._readers.get(place.address)) is None:
-            if real.name is None or real.shape is None:
+            node = None if real.shape is None else self._node_of(real)
+            if node is None or dtypes.has_references(node.dtype):
                 return None
-            array: Array = self.store[text(real.name)]
-            if dtypes.has_references(array.dtype):
-                return None
-            found = self._keep(place, StoreReader(real, array))
+            found = self._keep(place, StoreReader(real, Array(node)))
         assert isinstance(found, StoreReader)
         return found
 
@@ -106,8 +110,10 @@ class StoreSession(Session):
 class WritableStoreSession(Drafting, StoreSession):
     """The skeleton is the draft, which all processes share. Elements are written outside its lock."""
 
+    _kept_mirror: mirror.Mirror | None = None
+
     def _begin(self, mode: str, options: Options) -> None:
-        self._store = None
+        self._store = self._kept_mirror = None
         self._restart(State(draft="whole"))
         draft, absent = self.pending.draft, self.path.is_vacant()
         if absent and mode == "r+":
@@ -130,7 +136,16 @@ class WritableStoreSession(Drafting, StoreSession):
 
     @property
     def _mirror(self) -> mirror.Mirror:
-        return mirror.Mirror(self.root, self.file)
+        self._kept_mirror = self._kept_mirror or mirror.Mirror(self.root, self.pending.blocks)
+        self._kept_mirror.skeleton = self.file
+        return self._kept_mirror
+
+    def _changed_elsewhere(self) -> None:
+        self._kept_mirror = None
+
+    def _node_of(self, real: Real) -> ArrayNode | None:
+        path = self.path_of(real)
+        return cast(ArrayNode, self._mirror.find(path)) if path else self._mirror.deleted(real)
 
     @contextmanager
     def _following(self) -> Iterator[None]:
@@ -144,8 +159,8 @@ class WritableStoreSession(Drafting, StoreSession):
             self._forget_readers()
 
     def _path(self, group: Real, name: Name) -> str | None:
-        start = "/" if text(name).startswith("/") else group.name
-        return None if start is None else posixpath.join(text(start), text(name))
+        start = "/" if text(name).startswith("/") else self.path_of(group)
+        return None if start is None else posixpath.join(start, text(name))
 
     @contextmanager
     def linking(self, group: Real, name: Name | None) -> Iterator[None]:
@@ -158,6 +173,8 @@ class WritableStoreSession(Drafting, StoreSession):
                 self._add(new)
 
     def _add(self, path: str) -> None:
+        if self.pending.journal.of("kept"):  # An array that was set aside may be coming back.
+            self._forget_readers()
         try:
             self._mirror.add(path)
         except BaseException:
@@ -181,32 +198,46 @@ class WritableStoreSession(Drafting, StoreSession):
             and f"{posixpath.normpath(new_path)}/".startswith(f"{posixpath.normpath(path)}/")
         ):
             raise UsageError(f"cannot move {path} into itself")
-        self.bind_under(group, name)
-        named = [place for place in self._bound if place.real.name is not None]
+        held = self._held() if path and not new_path else []
         yield
         with self._following():
             if path and new_path:
                 self._mirror.move(path, new_path)
             elif path:
+                for real, old_path in held:
+                    if self.path_of(real) is None:
+                        self._set_aside(real, old_path)
                 self._mirror.remove(path)
-                self._close_deleted(named)
 
-    def _close_deleted(self, places: list[Place]) -> None:
-        """The elements of a deleted array are gone, so its handles must not show the skeleton's."""
-        for place in places:
-            if not h5g.get_objinfo(place.real.id).nlink or place.real.name is None:
-                place.name, place.real, place.gone = "an object", None, True
-                self._bound.discard(place)
+    def _held(self) -> list[tuple[Real, str]]:
+        """The objects that have a name and to which this process has handles, with their paths."""
+        found = {}
+        for place in list(self.places):
+            with suppress(UsageError):  # Another process has deleted it.
+                found[place.address] = self.bind(place)
+        return [(real, path) for real in found.values() if (path := self.path_of(real))]
+
+    def _set_aside(self, real: Real, old_path: str) -> None:
+        """As in h5py, a deleted object works for as long as there is a handle to it."""
+        members = [(old_path, real)]
+        if isinstance(real, h5py.Group):
+            real.visititems(
+                lambda name, each: members.append((join_path(old_path, text(name)), each))
+            )
+        for path, member in members:
+            if isinstance(member, h5py.Dataset):
+                self._keep_alive(member)
+                self._mirror.set_aside(path, member)
 
     def changed_attributes(self, real: Real, *names: Name) -> None:
-        if real.name is not None:
+        if path := self.path_of(real):
             with self._following():
-                self._mirror.copy_attributes(real, names)
+                self._mirror.copy_attributes(path, names)
 
     def resized(self, real: Real) -> None:
-        if real.name is not None:
+        if (node := self._node_of(real)) is not None:
             with self._following():
-                self._mirror.resize(real)
+                self._mirror.resize(node, real)
 
     def note(self, *change: object) -> None:  # type: ignore[override]
         """Nothing is pending, so there is nothing to record."""
@@ -224,9 +255,9 @@ class WritableStoreSession(Drafting, StoreSession):
         with self.using(WRITE):
             real = self.bind(place)
             real[key] = value
-            if real.name is not None and (box := elements.bounds(real, key)) is not None:
+            if (path := self.path_of(real)) and (box := elements.bounds(real, key)) is not None:
                 with self._following():
-                    self._mirror.copy_elements(real, box)
+                    self._mirror.copy_elements(path, box + whole_box(real.dtype.shape))
 
 
 def is_store(path: Location) -> bool:

@@ -62,11 +62,14 @@ def statistic(
     """What NumPy's method `name` gives. `options` are its other arguments."""
     if node.null:
         raise UsageError(f"{node.label} is a null dataset, which has no values")
-    if memory is None and node.nbytes <= MIB and not node.dtype.hasobject:
+    # Without a budget from the caller nothing is refused, since NumPy would read the array whole.
+    limited = memory is not None
+    if not limited and node.nbytes <= MIB and not node.dtype.hasobject:
         memory = 256 * MIB  # asking the system for its limit would take longer than the work
     budget, shape = Budget.of(executor, workers, memory), node.shape
     if not _splits(name, node, options.get("dtype")):
-        return _all_at_once(name, node, budget, axis=axis, out=out, keepdims=keepdims, **options)
+        limit = budget if limited else None
+        return _all_at_once(name, node, limit, axis=axis, out=out, keepdims=keepdims, **options)
     with _as_our_errors(name, node):
         dtype = _result_type(name, node, axis, options)
         axes = normalize_axis_tuple(range(len(shape)) if axis is None else axis, len(shape))
@@ -80,7 +83,7 @@ def statistic(
             dtype = np.promote_types(dtype, out.dtype) if out.dtype.kind in "fc" else dtype
         result = np.empty(kept, dtype)
         job = _Job.of(name, node, shape, axes, result, options)
-    job.run(budget, default_memory() if memory is None else budget.memory, progress)
+    job.run(budget, default_memory() if memory is None else budget.memory, limited, progress)
     if out is None:
         return result.reshape(final)[()]
     np.copyto(out, result.reshape(final), casting="unsafe")
@@ -96,13 +99,14 @@ def _splits(name: str, node: ArrayNode, dtype: Any) -> bool:
         return dtype is None or np.dtype(dtype).kind in kinds
 
 
-def _all_at_once(name: str, node: ArrayNode, budget: Budget, **arguments: object) -> Any:
+def _all_at_once(name: str, node: ArrayNode, limit: Budget | None, **arguments: object) -> Any:
     """Leave to NumPy what has no blocks, or is not arithmetic, such as the greatest of strings."""
     with _as_our_errors(name, node):
         if node.dtype.kind in "SUV" and node.shape:  # to refuse before reading
             _result_type(name, node, arguments["axis"], {})
-    needed = math.prod(node.shape) * sizes.item_memory(node.dtype, sizes.item_bytes(node))
-    budget.require(needed, f"the {name} of {node.label} is not taken in blocks, so it")
+    if limit is not None:
+        needed = math.prod(node.shape) * sizes.item_memory(node.dtype, sizes.item_bytes(node))
+        limit.require(needed, f"the {name} of {node.label} is not taken in blocks, so it")
     values = node.read_box(whole_box(node.shape))
     with _as_our_errors(name, node):
         return getattr(values, name)(**arguments)
@@ -213,9 +217,10 @@ class _Job:
     def _unsorted(self, values: tuple[object, ...]) -> tuple[Any, ...]:
         return tuple(value for _, value in sorted(zip(self._order, values, strict=True)))
 
-    def run(self, budget: Budget, memory: int, progress: bool) -> None:
+    def run(self, budget: Budget, memory: int, limited: bool, progress: bool) -> None:
         node, (block, piece, cost) = self.node, self._plan(memory)
-        budget.require(cost, f"cannot take the {self.name} of {node.label}: one chunk")
+        if limited:
+            budget.require(cost, f"cannot take the {self.name} of {node.label}: one chunk")
         grid, work = grid_shape(self.shape, block), _BlockWork(self.method, self.axes, piece)
         per_result = math.prod(grid[axis] for axis in self.axes)
         merged, count = None, 0

@@ -166,6 +166,16 @@ def test_each_chunk_is_decoded_once(chunks, tmp_path, decoded):
     assert sum(decoded) == cover * 8
 
 
+def test_only_a_budget_that_the_caller_gave_refuses_anything(monkeypatch, tmp_path):
+    values, words = np.arange(1e6).reshape(1000, 1000), np.array(["b", "c", "a"] * 9000, object)
+    array, text = chunked(values, (500, 1000)), ars.convert(words, tmp_path / "text")
+    monkeypatch.setattr("arraystore.storage.system.usable_memory", lambda: 1 << 16)
+    monkeypatch.setattr("arraystore.jobs.runtime.budget.MIB", 1)
+    assert np.mean(array) == values.mean() and np.max(text) == "c"
+    with pytest.raises(ars.ArrayStoreError, match="memory budget"):
+        text.max(memory="16KiB")
+
+
 def test_a_chunk_that_is_too_large_for_the_budget_is_refused():
     with pytest.raises(ars.ArrayStoreError, match=r"one chunk needs .* raise it"):
         chunked(np.zeros((999, 999)), (999, 999)).mean(memory="1MiB")
