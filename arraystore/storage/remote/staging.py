@@ -141,7 +141,11 @@ class RemoteStaging(Staging):
         if {*old, *new} != {""}:
             self._is_marked = True
             objects.put(self._top / "publishing", b"")
+        folders = {name[:at] for name in old for at, letter in enumerate(name) if letter == "/"}
         self._take_down(old, new)
+        if "" in new:  # On a server that keeps real directories, empty ones would be in the way.
+            for folder in sorted(folders, reverse=True):
+                objects.delete(f"{self.dest}{folder}/")
         levels = _levels(new)
         for level in (list(set(new).difference(*levels)), *reversed(levels)):
             waves.each(place, level, _FILES_AT_ONCE)

@@ -131,6 +131,16 @@ def test_an_export_is_built_on_the_local_disk_whose_room_is_checked(bucket, tmp_
     assert not os.listdir(tmp_path)
 
 
+def test_a_file_can_replace_a_store(bucket, tmp_path):
+    ars.convert({"x": VALUES}, tmp_path / "a")
+    ars.export(
+        {"x": -VALUES}, bucket.put(tmp_path / "a"), overwrite=True, storage_options=bucket.options
+    )
+    assert keys(bucket) == ["a"]
+    with h5py.File(fetched(bucket, "a")) as file:
+        np.testing.assert_array_equal(file["x"], -VALUES)
+
+
 def drop_late_rows(block):
     return block[block[:, 0] < 400] if block[0, 0] < 450 else block
 
