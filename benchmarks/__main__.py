@@ -8,6 +8,7 @@ from pathlib import Path
 def main():
     # Imported here, since spawned workers run this module too.
     from benchmarks import (
+        epochs,
         jobs,
         joining,
         loading,
@@ -26,7 +27,7 @@ def main():
     cases = reads.CASES | jobs.CASES | writes.CASES | loading.CASES | scaling.CASES
     cases |= verifying.CASES
     cases |= updating.CASES
-    cases |= sampling.CASES
+    cases |= sampling.CASES | epochs.CASES
     cases |= joining.CASES
     cases |= scripts.CASES
     cases |= sparse.CASES

@@ -10,10 +10,12 @@ import itertools
 import math
 import mmap
 import time
+from collections.abc import Callable
 
 import numpy as np
 
 from arraystore.engines import readahead, threads
+from arraystore.errors import StaleError
 from arraystore.indexing.keys import checked_index, checked_indices, row_numbers
 from arraystore.indexing.selection import (
     Piece,
@@ -90,12 +92,28 @@ class Region:
             return None  # The general way words the error.
         return None if (rows := row_numbers(key)) is None else self.take(rows)
 
-    def run(self, rows: slice) -> np.ndarray:
-        """The rows of a slice without a step."""
+    def run(self, rows: slice, out: np.ndarray | None = None) -> np.ndarray:
+        """The rows of a slice without a step. `out` must be contiguous, and of their shape."""
         start, stop, _ = rows.indices(self.shape[0])
-        out = np.empty((max(0, stop - start), *self.row_shape), self.dtype)
+        if out is None:
+            out = np.empty((max(0, stop - start), *self.row_shape), self.dtype)
+        elif len(out) != stop - start:
+            raise StaleError(f"{self.file.path} has shrunk since these rows were chosen")
         self._read_run(self.offset + start * self.row_bytes, out)
         return out
+
+    def announce_run(self, rows: slice) -> None:
+        """Have the disk start on some rows that `run` will soon be asked for."""
+        start, size = (
+            self.offset + rows.start * self.row_bytes,
+            (rows.stop - rows.start) * self.row_bytes,
+        )
+        if self.file.is_cold(start + size // 2):
+            self.file.announce([start], [size])
+
+    def preload(self, is_stopped: Callable[[], bool]) -> None:
+        """Bring all rows into the page cache, in order."""
+        self._sweep.preload(self.file, is_stopped)
 
     def view(self) -> np.ndarray | None:
         """The elements on the mapping itself, to copy from at once; None if there is no mapping."""
@@ -113,7 +131,7 @@ class Region:
         span = abs(found.strides[0]) * len(found)
         return found.copy() if found.nbytes <= _SHARE and span <= 2 * _MAPPED_WINDOW else None
 
-    def take(self, rows: np.ndarray) -> np.ndarray:
+    def take(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """Gather whole rows, given as a 1-D `intp` array that may hold negative indices."""
         count, size = len(rows), self.row_bytes
         shape = (count, *self.row_shape)
@@ -126,13 +144,17 @@ class Region:
                 self._announce(checked_indices(rows, self.shape[0]))
             else:
                 self._warm_until = now + _TRUSTED_SECONDS
-        if self.use_map and count * size < 2 * _SHARE:
+        if (
+            self.use_map
+            and count * size < 2 * _SHARE
+            and (out is None or count * size < _SHARE // 8)
+        ):
             try:
                 return np.ndarray(shape, self.dtype, self._mapped_rows().take(rows, 0))
             except IndexError:
                 pass  # the check below words the error
         rows = checked_indices(rows, self.shape[0])
-        out = np.empty(shape, self.dtype)
+        out = np.empty(shape, self.dtype) if out is None else out
         flat = as_bytes(out).reshape(count, size)
         step = count if self.file.remote else -(-max(_SHARE, count * size // 16) // size)
         mapped = self._mapped_rows() if self.use_map else None

@@ -27,12 +27,14 @@ from arraystore.training.loading.building import (
 from arraystore.training.loading.prefetch import Prefetcher, PrefetchLimits
 from arraystore.training.loading.ranks import Rank, Sharing
 from arraystore.training.loading.schedule import Schedule
+from arraystore.training.recycling import Recycler
 from arraystore.training.sampling.plan import Draw
 from arraystore.training.transforms import Transform
 from arraystore.units import MIB, checked_int, parse_size
 
 _STATE_VERSION = 1
 _TASK_BYTES = 4 * MIB  # handing a task to a thread costs more than gathering a small batch
+_KEPT_BYTES = 64 * MIB  # up to this much memory for batches is kept for the next pass
 _READ_BYTES = MIB // 2  # smaller batches are read several at a time, to share the cost of the calls
 
 
@@ -111,6 +113,7 @@ class Loader:
         room = parse_size(buffer, "buffer")
         self._schedule = Schedule(self.dataset, shuffle, room, weights, bucket)
         self._pass = self._timed = self._fresh(0)
+        self._memory: Recycler | None = None
         if isinstance(pad, Mapping) and not runs_user_code(self.dataset):
             check_pad_names(pad, self.dataset._sources[0].keys)
 
@@ -223,7 +226,11 @@ class Loader:
             self.dataset, self._pad, self._transform, draw, self._rank.place()[0]
         )
         finish = batches.tensor_maker() if self._to == "torch" else None
-        return Prefetcher(builder, self._schedule, finish, self._in_processes, self._limits())
+        limits = self._limits()
+        memory = self._memory or Recycler(limits.reads_alive)
+        size = limits.batches_in_a_read * self._batch_size * self.dataset._sample_bytes()
+        self._memory = memory if size * limits.reads_alive <= _KEPT_BYTES else None
+        return Prefetcher(builder, self._schedule, finish, self._in_processes, limits, memory)
 
     def _limits(self) -> PrefetchLimits:
         dataset, workers = self.dataset, self._workers

@@ -1,26 +1,29 @@
 """Carry out a sampler's plan: read each field of a batch in as few calls as may be."""
 
+import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from arraystore.errors import StaleError
-from arraystore.indexing.selection import Selection, blank, whole_box
+from arraystore.indexing.selection import Selection, Shape, blank, whole_box
 from arraystore.model import dtypes, elements
 from arraystore.model.nodes import ArrayNode
 from arraystore.model.runs import Runs
 from arraystore.storage.file import Buffer
 from arraystore.training import batches, casts, sparse
 from arraystore.training.fields import Key, Source, Sources
+from arraystore.training.recycling import Recycler
 from arraystore.training.sampling.plan import Draw, Piece, RowRead, TokenRead
 from arraystore.training.transforms import Transform
 from arraystore.units import KIB
 from arraystore.virtual.sparse import SparseRows, is_scipy
 
 Field = tuple[int, int]  # the number of a source, and of a field in it
+Allocator = Callable[[Shape, np.dtype], np.ndarray]
 
 
 @dataclass
@@ -32,13 +35,14 @@ class Request:
     draw: Draw
     given: Mapping[Field, np.ndarray] = field(default_factory=dict)  # rows that were read ahead
     has_epoch: bool = True  # without one, a transform that can make its own noise is left to
+    memory: Recycler | None = None  # for the batch, if it is read in the process that asks
 
 
 def batch(sources: Sources, request: Request, transform: Transform | None) -> Any:
     """The samples, with each field stacked."""
     if len(request.numbers) and (transform or sources.has_transforms):
         return batches.stacked(list(samples(sources, request, transform)))
-    found = [_read_piece(sources[piece.source], piece, request.given) for piece in request.plan]
+    found = [_read_piece(sources[piece.source], piece, request) for piece in request.plan]
     if len(found) == 1:
         return found[0]
     return batches.merged(
@@ -53,7 +57,7 @@ def samples(sources: Sources, request: Request, transform: Transform | None) -> 
         source = sources[piece.source]
         steps = (*source.transforms, transform) if transform else source.transforms
         places = range(len(found)) if piece.places is None else piece.places.tolist()
-        own = batches.unstacked(_read_piece(source, piece, request.given))
+        own = batches.unstacked(_read_piece(source, piece, request))
         for place, sample in zip(places, own, strict=True):
             found[place] = sample, steps
     for number, (sample, steps) in zip(request.numbers.tolist(), found, strict=True):
@@ -68,15 +72,16 @@ def samples(sources: Sources, request: Request, transform: Transform | None) -> 
         yield sample
 
 
-def _read_piece(source: Source, piece: Piece, given: Mapping[Field, np.ndarray]) -> Any:
+def _read_piece(source: Source, piece: Piece, request: Request) -> Any:
     """A batch in the source's form. In a dict "x" gains "x_valid"; elsewhere it becomes a pair."""
     found: dict[Key, Any] = {}
     for number, (key, node) in enumerate(zip(source.keys, source.nodes, strict=True)):
-        read, ahead = piece.read(number), given.get((piece.source, number))
+        read, ahead = piece.read(number), request.given.get((piece.source, number))
         if isinstance(read, TokenRead):
             found[key] = _widened(_blocks(node, read, ahead), source.types.get(key))
             continue
-        found[key] = _widened(_rows(node, read, ahead), source.types.get(key))
+        empty = functools.partial(request.memory.blank, number) if request.memory else blank
+        found[key] = _widened(_rows(node, read, ahead, empty), source.types.get(key))
         if read.valid is not None and source.form is dict:
             found[f"{key}_valid"] = read.valid.copy()
         elif read.valid is not None:
@@ -96,7 +101,7 @@ def _widened(values: np.ndarray, dtype: np.dtype | None) -> np.ndarray:
     return values.astype(dtype, copy=False)
 
 
-def _rows(node: ArrayNode, read: RowRead, ahead: np.ndarray | None) -> np.ndarray:
+def _rows(node: ArrayNode, read: RowRead, ahead: np.ndarray | None, empty: Allocator) -> np.ndarray:
     if isinstance(node, SparseRows) and read.corners is None:
         found = node.sparse_rows(read.rows.reshape(-1)) if ahead is None else ahead
         # CSR has just two axes and no fill value, so windows are dense, as patches are.
@@ -104,9 +109,9 @@ def _rows(node: ArrayNode, read: RowRead, ahead: np.ndarray | None) -> np.ndarra
             return found
         ahead = node.densified(found)
     if read.corners is not None:
-        values = _patches(node, read, read.corners)
+        values = _patches(node, read, read.corners, empty)
     else:
-        values = node.take(read.rows.reshape(-1)) if ahead is None else ahead
+        values = _taken(node, read.rows.reshape(-1), empty) if ahead is None else ahead
         if read.rows.ndim > 1:
             values = values.reshape(*read.rows.shape, *values.shape[1:])
     if read.valid is not None and read.fill is not None:
@@ -114,10 +119,16 @@ def _rows(node: ArrayNode, read: RowRead, ahead: np.ndarray | None) -> np.ndarra
     return values
 
 
-def _patches(node: ArrayNode, read: RowRead, corners: np.ndarray) -> np.ndarray:
+def _taken(node: ArrayNode, rows: np.ndarray, empty: Allocator) -> np.ndarray:
+    if empty is blank or (region := node.region()) is None:
+        return node.take(rows)
+    return region.take(rows, empty((len(rows), *region.row_shape), region.dtype))
+
+
+def _patches(node: ArrayNode, read: RowRead, corners: np.ndarray, empty: Allocator) -> np.ndarray:
     shape = node.shape
     whole_axes, axes = shape[1 : -len(read.size)], tuple(range(len(shape)))
-    out = blank((*read.rows.shape, *whole_axes, *read.size), node.dtype)
+    out = empty((*read.rows.shape, *whole_axes, *read.size), node.dtype)
     if read.rows.max(initial=-1) >= shape[0]:
         raise StaleError(f"{node.label} has shrunk since this dataset was made")
     region = node.region()

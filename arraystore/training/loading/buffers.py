@@ -1,27 +1,31 @@
 """Reading ahead for fields whose rows are costly one by one, so that each is read once an epoch."""
 
+import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from arraystore.caching import cached_property
 from arraystore.engines import threads
+from arraystore.engines.mapped import Region
 from arraystore.indexing.selection import blank, whole_box
 from arraystore.model import elements, sizes
 from arraystore.model.nodes import ArrayNode
 from arraystore.training import sparse
 from arraystore.training.fields import Sources
-from arraystore.training.reading import Field
+from arraystore.training.reading import Allocator, Field
+from arraystore.training.recycling import Recycler
 from arraystore.training.sampling.plan import Piece, Traits
 from arraystore.units import KIB, MIB
 from arraystore.virtual.sparse import SparseRows, is_scipy
 
 _CHEAP_CHUNK = 16 * KIB  # decoding this much for one row costs about what fetching the row does
 _SEQUENTIAL_POOL = 16 * MIB
+_ANNOUNCED = 16 * MIB
 _RUNS_IN_A_POOL = 256  # with shuffle="blocks", unless that makes a run longer than a MiB
 
 
@@ -112,13 +116,16 @@ class Buffering:
         nodes = ((field, self._node(field)) for field in self.held if not is_stopped())
         return {field: DecodedRows(None, _read_whole(n)) for field, n in nodes}
 
-    def read_pool(self, plan: list[Piece], is_stopped: Callable[[], bool]) -> Pool:
+    def read_pool(
+        self, plan: list[Piece], memory: Recycler, is_stopped: Callable[[], bool]
+    ) -> Pool:
         found = {}
         for piece in plan:
             for number, node in enumerate(self._sources[piece.source].nodes):
                 if (field := (piece.source, number)) in self.pooled and not is_stopped():
                     rows = _distinct(piece.read(number).rows.ravel())
-                    values = _read_runs(node, rows, self._edges(field), is_stopped)
+                    empty = functools.partial(memory.blank, number)
+                    values = _read_runs(node, rows, self._edges(field), empty, is_stopped)
                     found[field] = DecodedRows(rows, values)
         return found
 
@@ -144,7 +151,11 @@ def _distinct(rows: np.ndarray) -> np.ndarray:
 
 
 def _read_runs(
-    node: ArrayNode, rows: np.ndarray, edges: np.ndarray, is_stopped: Callable[[], bool]
+    node: ArrayNode,
+    rows: np.ndarray,
+    edges: np.ndarray,
+    empty: Allocator,
+    is_stopped: Callable[[], bool],
 ) -> np.ndarray:
     """Read ascending rows. Where they are dense, each run is one slice and not many points."""
     if isinstance(node, SparseRows):
@@ -154,45 +165,77 @@ def _read_runs(
     size = len(rows) * math.prod(shape[1:]) * node.dtype.itemsize
     if node.dtype.hasobject or size < _CHEAP_CHUNK * len(cuts) or rows[-1] >= shape[0]:
         return node.take(rows)
-    out = blank((len(rows), *shape[1:]), node.dtype)
+    out, region = empty((len(rows), *shape[1:]), node.dtype), node.region()
+    spans = [slice(*span) for span in itertools.pairwise(cuts)]
+    runs = [slice(int(rows[span.start]), int(rows[span.stop - 1]) + 1, 1) for span in spans]
 
-    def read(span: tuple[int, int]) -> None:
-        own = rows[slice(*span)]
-        if not is_stopped():
-            with threads.helped_by(None):
-                box = (slice(int(own[0]), int(own[-1]) + 1, 1), *whole_box(shape[1:]))
-                values = node.read_box(box)
-            out[slice(*span)] = values if len(values) == len(own) else values[own - own[0]]
+    def read(number: int) -> None:
+        run, into = runs[number], out[spans[number]]
+        is_whole = run.stop - run.start == len(into)
+        with threads.helped_by(None):
+            if region and is_whole:
+                region.run(run, into)
+                return
+            values = node.read_box((run, *whole_box(shape[1:])))
+        into[...] = values if is_whole else values[rows[spans[number]] - run.start]
 
-    threads.spread(read, itertools.pairwise(cuts))
+    numbers = _announced(region, runs) if region else range(len(runs))
+    threads.spread(read, itertools.takewhile(lambda _: not is_stopped(), numbers))
     return out
 
 
-def pick(pools: Sequence[Pool], plan: list[Piece], sources: Sources) -> dict[Field, np.ndarray]:
+def _announced(region: Region, runs: list[slice]) -> Iterator[int]:
+    """The number of each run, with the disk already at work on those that follow it.
+
+    The kernel then also reads exactly these. Left to guess, it would read on past the end of each.
+    """
+    asked = ahead = 0
+    for number, run in enumerate(runs):
+        while asked < len(runs) and ahead < _ANNOUNCED:
+            region.announce_run(runs[asked])
+            ahead += (runs[asked].stop - runs[asked].start) * region.row_bytes
+            asked += 1
+        yield number
+        ahead -= (run.stop - run.start) * region.row_bytes
+
+
+def pick(
+    pools: Sequence[Pool], plan: list[Piece], sources: Sources, memory: Recycler
+) -> dict[Field, np.ndarray]:
     """The rows that a plan reads, for each field that the pools have."""
     found = {}
     for piece in plan:
         for number in range(len(sources[piece.source].nodes)):
             field = piece.source, number
             if having := [pool[field] for pool in pools if field in pool]:
-                found[field] = _owned(_picked(having, piece.read(number).rows.ravel()))
+                empty = functools.partial(memory.blank, number)
+                found[field] = _owned(_picked(having, piece.read(number).rows.ravel(), empty))
     return found
 
 
-def _picked(having: list[DecodedRows], rows: np.ndarray) -> np.ndarray:
+def _picked(having: list[DecodedRows], rows: np.ndarray, empty: Allocator) -> np.ndarray:
     """A batch that straddles pools finds each of its rows in at least one of them."""
     (known, values), *others = having
     if known is None:
-        return values[rows] if is_scipy(values) else values.take(rows, 0)
+        return _gathered(values, rows, empty)
     places = np.minimum(known.searchsorted(rows), len(known) - 1)
     missing = known[places] != rows
     if is_scipy(values) and missing.any():
-        pieces = values[places[~missing]], _picked(others, rows[missing])
+        pieces = values[places[~missing]], _picked(others, rows[missing], blank)
         return sparse.merged(pieces, [np.flatnonzero(~missing), np.flatnonzero(missing)])
-    found = values[places] if is_scipy(values) else values.take(places, 0)
+    found = _gathered(values, places, empty)
     if missing.any():
-        found[missing] = _picked(others, rows[missing])
+        found[missing] = _picked(others, rows[missing], blank)
     return found
+
+
+def _gathered(values: np.ndarray, places: np.ndarray, empty: Allocator) -> np.ndarray:
+    if is_scipy(values):
+        return values[places]
+    if values.dtype.hasobject or places.max(initial=0) >= len(values):
+        return values.take(places, 0)
+    # The default mode would check the bounds again, and copy twice.
+    return values.take(places, 0, empty((len(places), *values.shape[1:]), values.dtype), "clip")
 
 
 def _owned(values: np.ndarray) -> np.ndarray:

@@ -20,6 +20,7 @@ from arraystore.training.loading.building import BatchBuilder
 from arraystore.training.loading.order import Order
 from arraystore.training.loading.schedule import Schedule
 from arraystore.training.reading import Request
+from arraystore.training.recycling import Recycler
 
 if TYPE_CHECKING:
     from arraystore.training.loading.processes import WorkerProcesses
@@ -35,6 +36,11 @@ class PrefetchLimits(NamedTuple):
     batches_in_a_task: int = 1
     batches_in_a_read: int = 1
 
+    @property
+    def reads_alive(self) -> int:
+        """Those of the tasks in hand, of the one being delivered, and of one that the loop holds."""
+        return (max(1, self.ahead) + 2) * -(-self.batches_in_a_task // self.batches_in_a_read)
+
 
 class PlannedBatch(NamedTuple):
     position: int
@@ -49,12 +55,14 @@ class Prefetcher:
     finish: Callable[[Any], Any] | None
     in_processes: bool
     limits: PrefetchLimits
+    memory: Recycler  # for batches
 
     def __post_init__(self) -> None:
         self._reader = Threads(1, "buffer", helped=True)
         self._threads = Threads(self.limits.workers, "loader")
         self._processes: WorkerProcesses | None = None
         self._owner = os.getpid()
+        self._pool_memory = Recycler(2)
 
     def run(self, order: Order, share: Spans, batch_size: int) -> Iterator[Any]:
         """Yield the batches at some positions. Call `close` afterwards, whatever happens."""
@@ -92,12 +100,15 @@ class Prefetcher:
         buffering, held = self.schedule.buffering, []
         if buffering.held and not self.builder.is_customised:
             held.append(self._reader.start(lambda: buffering.read_held(self._is_stopped)))
+        if self.limits.workers and (regions := self.schedule.worth_preloading()):
+            self._reader.start(lambda: [region.preload(self._is_stopped) for region in regions])
+        in_hand = (self.limits.ahead + 1) * self.limits.batches_in_a_task * size
         runs = ((*run, self._start_pool(order, *run)) for run in order.runs(share))
         batch, missing, following = PlannedBatch(0, [], []), size, next(runs, None)
         while following is not None:
             (start, stop, pool), following = following, None
             # The next pool is started a little way into this one, when the last has been let go.
-            look_at = start + (stop - start) // 4
+            look_at = start + min(in_hand, (stop - start) // 4)
             for position, slots in _segments(order, start, stop):
                 while len(slots):
                     if not batch.slots:
@@ -123,7 +134,7 @@ class Prefetcher:
         def read() -> Pool:
             samples = schedule.samples(order.members(start, stop), builder.draw)
             plan = builder.dataset._sampler.plan(samples, builder.draw)
-            return schedule.buffering.read_pool(plan, self._is_stopped)
+            return schedule.buffering.read_pool(plan, self._pool_memory, self._is_stopped)
 
         is_needed = schedule.buffering.pooled and not builder.is_customised
         return [self._reader.start(read)] if is_needed else []
@@ -153,9 +164,10 @@ class Prefetcher:
             request = Request(dataset._sampler.plan(samples, draw), slots, draw)
         if planned.pools:
             pools = [pool.result() for pool in planned.pools]
-            request.given = buffers.pick(pools, request.plan, dataset._sources)
+            request.given = buffers.pick(pools, request.plan, dataset._sources, self.memory)
         # To reach a worker process is to wait for whichever thread is talking to it.
         remote = None if threads.holds_h5py_lock() else self._processes
+        request.memory = None if remote else self.memory
         return (remote or self.builder)(planned.position, request)
 
 

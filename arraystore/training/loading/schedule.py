@@ -1,10 +1,13 @@
 """What a loader's options make of a dataset: the sample in each slot, and the order of the slots."""
 
 import hashlib
+import math
 
 import numpy as np
 
+from arraystore.engines.mapped import Region
 from arraystore.errors import UsageError, warn
+from arraystore.model import sizes
 from arraystore.storage import system
 from arraystore.training import arguments
 from arraystore.training.arguments import Labels
@@ -15,6 +18,10 @@ from arraystore.training.loading.order import BlockShuffle, GlobalShuffle, InOrd
 from arraystore.training.sampling.plan import Draw, count_before, digest
 from arraystore.training.sampling.weights import Resampling, checked_weights
 from arraystore.units import MIB, show_size
+
+_SMALLEST_PRELOAD = 16 * MIB
+_MANY_ROWS = 1000
+_MOST_FILES = 32  # which stay open until they have been read
 
 
 class Schedule:
@@ -95,6 +102,25 @@ class Schedule:
         size = self.buffering.pool_samples(int(np.diff(self._blocks).max()))
         return world_size * max(1, -(-self.count // (world_size * size)))
 
+    def worth_preloading(self) -> list[Region]:
+        """The files of a global shuffle that reads most of them, if they can all stay cached.
+
+        Reading those once in order is several times as quick as waiting for each row.
+        """
+        dataset = self._dataset
+        if (
+            self.shuffle is not True
+            or self._blocks is not None
+            or len(dataset._nodes) > _MOST_FILES
+        ):
+            return []
+        regions = [
+            region for node in dataset._nodes if (region := node.region()) and region.use_map
+        ]
+        size = sum(region.end - region.offset for region in regions)
+        is_worth = _SMALLEST_PRELOAD <= size <= 2 * self.count * dataset._sample_bytes()
+        return regions if is_worth and size <= system.usable_memory() // 2 else []
+
     @property
     def has_buckets(self) -> bool:
         return self._lengths is not None
@@ -132,8 +158,12 @@ class Schedule:
 
 def _suggest_blocks(dataset: Dataset) -> None:
     """Scattered rows that the page cache cannot hold come at a fraction of the disk's speed."""
-    stored = sum(node.nbytes for node in dataset._nodes)
-    each = dataset._sample_bytes()
+    nodes, each = dataset._nodes, dataset._sample_bytes()
+    stored = sum(node.nbytes for node in nodes)
+    if ragged := [node for node in nodes if node.dtype.hasobject and node.shape[0] > _MANY_ROWS]:
+        # The size of such rows, encoded images for instance, is known only from a sample of them.
+        found = sum(int(sizes.item_bytes(node)) * math.prod(node.shape) for node in ragged)
+        stored, each = stored + found, max(each, found // dataset._sources.first_rows[-1])
     if each < MIB and (size := min(stored, each * len(dataset))) > system.usable_memory():
         warn(
             f"a global shuffle of {show_size(size)} does not fit in this machine's memory, so most "
