@@ -1,5 +1,6 @@
 """Bounds for the whole process: on open files and their tables, and on decoded chunks."""
 
+import itertools
 import os
 import threading
 import weakref
@@ -10,7 +11,8 @@ from typing import Any
 from arraystore.storage import system
 from arraystore.units import MIB
 
-MOST_ENTRIES = 1024
+MOST_ENTRIES = 4096
+_MOST_DECODED_ENTRIES = 1024
 MOST_BYTES = 128 * MIB
 MOST_DECODED_BYTES = 128 * MIB
 
@@ -24,9 +26,7 @@ class Cache(dict[Any, Any]):
 
     def keep(self, key: Hashable, value: object, size: int = 0) -> Any:
         self[key] = value
-        # An entry may hold two descriptors, since a mapping keeps its own.
-        most = max(2, min(MOST_ENTRIES, system.descriptor_limit() // 6))
-        _ledger.add(self, key, size, range(8, most), MOST_BYTES)
+        _ledger.add(self, key, size, range(8, _most_entries()), MOST_BYTES)
         return value
 
     def __reduce__(self) -> Any:
@@ -38,7 +38,7 @@ class DecodedCache(Cache):
 
     def keep(self, key: Hashable, value: object, size: int = 0) -> Any:
         self[key] = value
-        _decoded_ledger.add(self, key, size, range(1, MOST_ENTRIES), MOST_DECODED_BYTES)
+        _decoded_ledger.add(self, key, size, range(1, _MOST_DECODED_ENTRIES), MOST_DECODED_BYTES)
         return value
 
 
@@ -58,12 +58,16 @@ class _Ledger:
 
     def add(self, cache: Cache, key: Hashable, size: int, counts: range, most_bytes: int) -> None:
         """`counts` goes from as many entries as may exceed `most_bytes` to the most there may be."""
-        dropped, least, most = [], counts.start, counts.stop
         with self.lock:
             if previous := self.entries.pop((id(cache), key), None):
                 self.size -= previous[2]
             self.entries[id(cache), key] = weakref.ref(cache), key, size
             self.size += size
+        self.trim(counts, most_bytes)
+
+    def trim(self, counts: range, most_bytes: int) -> None:
+        dropped, least, most = [], counts.start, counts.stop
+        with self.lock:
             while len(self.entries) > (min(least, most) if self.size > most_bytes else most):
                 dropped.append(self.entries.popitem(last=False)[1])
                 self.size -= dropped[-1][2]
@@ -73,3 +77,22 @@ class _Ledger:
 
 
 _ledger, _decoded_ledger = _Ledger(), _Ledger()
+_requests = itertools.count()
+
+
+def _most_entries() -> int:
+    """How many entries may stay, when another descriptor is about to be kept.
+
+    An entry holds up to two descriptors, since a mapping keeps its own, but many hold none or share
+    one. So past the number that is always safe, the process's descriptors are counted now and then.
+    """
+    limit = system.descriptor_limit()
+    safe = max(2, limit // 6)
+    is_due = len(_ledger.entries) >= safe and next(_requests) % max(1, limit // 64) == 0
+    is_crowded = is_due and system.open_descriptors() > limit // 2
+    return min(safe, MOST_ENTRIES) if is_crowded else MOST_ENTRIES
+
+
+def make_room() -> None:
+    """Call this before giving a descriptor to something that may be in a cache already."""
+    _ledger.trim(range(8, _most_entries()), MOST_BYTES)

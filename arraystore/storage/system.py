@@ -252,6 +252,14 @@ def descriptor_limit() -> int:
     return 1 << 20 if soft == resource.RLIM_INFINITY else soft
 
 
+def open_descriptors() -> int:
+    """How many this process has. If they cannot be listed, it is taken to have no more to spare."""
+    try:
+        return len(os.listdir("/proc/self/fd" if LINUX else "/dev/fd"))
+    except OSError:
+        return descriptor_limit()
+
+
 def _cgroup_values(controller: str, *names: str) -> list[list[str]]:
     """The words in the files `names`, for this process's control group and each one above it."""
     found = []

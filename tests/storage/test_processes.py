@@ -161,6 +161,36 @@ print([sum(int(batch.sum()) for batch in loader) for _ in range(2)])
     assert done.stdout.strip() == str([6 * sum(range(2000))] * 2), done.stderr
 
 
+WIDE = """
+import os, resource, sys, arraystore as ars
+from arraystore.storage.local.files import LocalFile
+resource.setrlimit(resource.RLIMIT_NOFILE, (int(sys.argv[2]),) * 2)
+group = ars.open(sys.argv[1])
+columns = {name: group[name] for name in group}
+data, opened, init = ars.Dataset(columns), [], LocalFile.__init__
+[column[0] for column in columns.values()]  # which opens each file, and does not map it yet
+for _ in range(2):
+    data[[5, 1, 7]]
+LocalFile.__init__ = lambda *args, **options: opened.append(1) or init(*args, **options)
+LocalFile.map = lambda *args, map=LocalFile.map: opened.append(1) or map(*args)
+print(sum(int(values.sum()) for values in data[[5, 1, 7]].values()), len(opened) > 10)
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "limit", "reopens"),
+    [("s.zarr", 100, 1024, False), ("a.h5", 300, 1024, False), ("a.h5", 300, 128, True)],
+)
+def test_the_columns_of_a_batch_stay_open_if_the_limit_allows(
+    name, count, limit, reopens, tmp_path
+):
+    write = ars.export if name == "a.h5" else ars.convert
+    write({f"c{n}": np.arange(2000) for n in range(count)}, tmp_path / name)
+    command = [sys.executable, "-c", WIDE, tmp_path / name, str(limit)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout.strip() == f"{13 * count} {reopens}", done.stderr
+
+
 UNFINISHED = """
 import sys, arraystore as ars
 batches = iter(ars.Loader(ars.open(sys.argv[1]), 64, shuffle=True, buffer="8MiB"))

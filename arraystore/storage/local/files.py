@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 import numpy as np
 
 from arraystore.errors import DamagedError, naming, storage_error
-from arraystore.storage import signatures, system
+from arraystore.storage import cache, signatures, system
 from arraystore.storage.file import Buffer, File, Status, as_bytes
 from arraystore.storage.local import access
 from arraystore.storage.local.paths import confined
@@ -252,6 +252,7 @@ class LocalFile(File):
             return system.reserve(self.fd, offset, size)
 
     def map(self, offset: int, size: int, writable: bool = False) -> mmap.mmap:
+        cache.make_room()
         with naming(self.path):
             how = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
             return mmap.mmap(self.fd, size, access=how, offset=offset)
