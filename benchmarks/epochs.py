@@ -9,6 +9,7 @@ import tracemalloc
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import torch
@@ -144,6 +145,7 @@ def bytes_from_disk():
 def small_page_cache(path, size):
     """Imitate a lack of memory: empty a store's page cache each time that `size` bytes were read.
 
+    The loader is told that the machine has that much, so it bypasses the cache as it then would.
     A real kernel would evict the oldest pages first. This also drops those that were read ahead and
     not yet used, from both contestants. It cannot drop mapped pages, and neither contestant has any.
     """
@@ -161,7 +163,8 @@ def small_page_cache(path, size):
     thread = threading.Thread(target=evict)
     thread.start()
     try:
-        yield
+        with mock.patch("arraystore.storage.system.usable_memory", lambda: size):
+            yield
     finally:
         ended.set()
         thread.join()
@@ -191,7 +194,7 @@ def larger_than_memory(folder):
         OURS: cold(OURS, lambda: drain(loader("blocks").__iter__, length)),
         IN_ORDER: cold(IN_ORDER, lambda: read_in_order(path)),
     }
-    timings = race(contestants, 5, 12)
+    timings = race(contestants, 5, 8)
     yield Row('S4 epoch, shuffle="blocks", 3 KB', nbytes, timings, {IN_ORDER: 0.7})
 
     tracemalloc.start()

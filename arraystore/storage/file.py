@@ -10,6 +10,7 @@ from __future__ import annotations
 import mmap
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -145,6 +146,11 @@ class File:
         """Fill each row of a contiguous array from an offset of its own."""
         for offset, row in zip(offsets, out, strict=True):
             self.read_into(offset, row)
+
+    @contextmanager
+    def uncached(self) -> Iterator[Callable[[int, np.ndarray], None]]:
+        """A `read_into` for one thread, for bytes that would be evicted before they are read again."""
+        yield self.read_into
 
     def try_read(self, buffers: Sequence[Buffer], offset: int, /) -> int:
         """A bare `preadv`, for hot paths. If it falls short or raises, use `read_into`."""

@@ -58,6 +58,14 @@ def is_cached(fd: int, offset: int) -> bool:
     return ctypes.get_errno() != errno.EAGAIN
 
 
+def reopen_direct(fd: int) -> int | None:
+    """Another descriptor of the file, whose reads bypass the page cache, if that is possible."""
+    with suppress(OSError):
+        if sys.platform == "linux":
+            return os.open(f"/proc/self/fd/{fd}", os.O_RDONLY | os.O_DIRECT)
+    return None
+
+
 def drop_cache(fd: int) -> bool:
     """Empty a file's page cache, for measuring. Return whether that worked, as it may on Linux."""
     if sys.platform != "linux":

@@ -11,7 +11,7 @@ from arraystore.errors import UsageError, optional
 from arraystore.indexing import spans
 from arraystore.indexing.spans import Spans
 from arraystore.storage import system
-from arraystore.training import batches
+from arraystore.training import batches, sparse
 from arraystore.training.arguments import Labels
 from arraystore.training.batches import Batch
 from arraystore.training.dataset import Dataset
@@ -35,7 +35,7 @@ from arraystore.units import MIB, checked_int, parse_size
 _STATE_VERSION = 1
 _TASK_BYTES = 4 * MIB  # handing a task to a thread costs more than gathering a small batch
 _KEPT_BYTES = 64 * MIB  # up to this much memory for batches is kept for the next pass
-_READ_BYTES = MIB // 2  # smaller batches are read several at a time, to share the cost of the calls
+_READ_BYTES = 4 * MIB  # smaller batches are read several at a time, to share the cost of the calls
 
 
 @dataclass
@@ -241,7 +241,10 @@ class Loader:
             return PrefetchLimits(workers, workers * (self._prefetch or 1))
         if self._chooses_workers and dataset._sampler.traits.packed:
             workers = 1  # packing holds the GIL, which a second thread would only contend for
-        in_a_read = _READ_BYTES // size if size <= _READ_BYTES // 4 and is_regular(dataset) else 1
+        in_a_read = min(32, max(1, _READ_BYTES // size)) if is_regular(dataset) else 1
+        # Without workers the loop waits for each read, and sparse batches are copied to part them.
+        if not workers or any(map(sparse.gives_sparse, dataset._nodes)):
+            in_a_read = max(1, min(in_a_read, _READ_BYTES // 8 // size))
         in_a_task = min(32, _TASK_BYTES // size if workers else in_a_read)
         return PrefetchLimits(workers, workers * (self._prefetch or 2), in_a_task, in_a_read)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -110,6 +111,24 @@ def test_a_shuffle_of_blocks_resumes_on_other_ranks_with_the_rest(stored):
         own.load_state_dict(before[0].state_dict())
         seen += own
     assert_array_equal(np.sort(np.concatenate(seen), 0), ROWS[train.rows()])
+
+
+@pytest.mark.parametrize("name", ["a.zarr", "a.h5"])
+def test_blocks_larger_than_memory_bypass_the_cache_and_show_unsynced_writes(
+    name, tmp_path, monkeypatch
+):
+    rows = np.ascontiguousarray(ROWS[:3000, :777])  # so that no run begins or ends with a page
+    (ars.export if name == "a.h5" else ars.convert)({"x": rows}, tmp_path / name)
+    x = ars.open(tmp_path / name, "r" if name == "a.h5" else "r+")["x"]
+    if name == "a.zarr":
+        x[::9] = rows[::9] = -rows[::9]
+    monkeypatch.setattr("arraystore.storage.system.usable_memory", lambda: 2**20)
+    uncached = mock.create_autospec(LocalFile.uncached, side_effect=LocalFile.uncached)
+    monkeypatch.setattr(LocalFile, "uncached", uncached)
+    for data in (ars.Dataset(x), ars.Dataset(x).split(0.8, 0.2)[0]):
+        found = np.concatenate(list(ars.Loader(data, 50, shuffle="blocks", buffer="16MiB")))
+        assert_array_equal(found[abs(found[:, 0]).argsort()], rows[data.rows()])
+    assert uncached.called
 
 
 def test_a_global_shuffle_preloads_only_what_it_needs_and_memory_holds(

@@ -25,6 +25,7 @@ MOST_SINGLE_SYNCS = 64
 _LARGEST_CALL = 1 << 30  # macOS refuses reads and writes of 2 GiB
 _MOST_VECTORS = 1024
 _LARGEST_ADVICE = 128 * KIB  # Linux cuts a longer one down to the device's read-ahead window
+_DIRECT_READ = 1024 * KIB
 _last_reads = 0
 
 
@@ -179,6 +180,33 @@ class LocalFile(File):
             if not count:
                 raise self.cut_short(offset + view.size)
             view, offset = view[count:], offset + count
+
+    @contextmanager
+    def uncached(self) -> Iterator[Callable[[int, np.ndarray], None]]:
+        """Direct reads take a third of the CPU. The kernel writes dirty pages out before each."""
+        if (direct := system.reopen_direct(self.fd)) is None:
+            yield self.read_into
+            return
+        # They need aligned memory, which must be shared if a fork is not to spoil a read under way.
+        scratch = np.frombuffer(mmap.mmap(-1, _DIRECT_READ + 2 * mmap.PAGESIZE), np.uint8)
+
+        def read_into(offset: int, out: np.ndarray) -> None:
+            flat = as_bytes(out)
+            for at in range(0, len(flat), _DIRECT_READ):
+                into, skip = flat[at : at + _DIRECT_READ], (offset + at) % mmap.PAGESIZE
+                end, count = skip + len(into), 0
+                with suppress(OSError):  # A real fault shows again in the plain read.
+                    whole_pages = scratch[: end + -end % mmap.PAGESIZE]
+                    count = os.preadv(direct, [whole_pages.data], offset + at - skip)
+                if count >= end:
+                    into[:] = scratch[skip:end]
+                else:
+                    self.read_into(offset + at, into)
+
+        try:
+            yield read_into
+        finally:
+            os.close(direct)
 
     def write(self, offset: int, data: Buffer) -> None:
         view = memoryview(data)

@@ -15,8 +15,10 @@ from arraystore.engines.mapped import Region
 from arraystore.indexing.selection import blank, whole_box
 from arraystore.model import elements, sizes
 from arraystore.model.nodes import ArrayNode
+from arraystore.storage import system
 from arraystore.training import sparse
 from arraystore.training.fields import Sources
+from arraystore.training.loading.background import Threads
 from arraystore.training.reading import Allocator, Field
 from arraystore.training.recycling import Recycler
 from arraystore.training.sampling.plan import Piece, Traits
@@ -25,6 +27,7 @@ from arraystore.virtual.sparse import SparseRows, is_scipy
 
 _CHEAP_CHUNK = 16 * KIB  # decoding this much for one row costs about what fetching the row does
 _SEQUENTIAL_POOL = 16 * MIB
+_DIRECT_READERS = 8  # a disk is quickest with several requests in hand
 _ANNOUNCED = 16 * MIB
 _RUNS_IN_A_POOL = 256  # with shuffle="blocks", unless that makes a run longer than a MiB
 
@@ -106,6 +109,12 @@ class Buffering:
         width = self._traits.width
         return 32 * width + min(self._traits.stride, width) * max(by_source.values())
 
+    @cached_property
+    def _exceeds_memory(self) -> bool:
+        """Whether the page cache would lose each run before the next epoch comes back to it."""
+        each = (size * self._node(field).shape[0] for field, size in self.pooled.items())
+        return sum(each) > system.usable_memory()
+
     def pool_samples(self, longest_block: int) -> int:
         size = self._buffer // 2  # one pool is in use while the next is read
         if not self._shuffle and not self._traits.unordered:
@@ -125,7 +134,8 @@ class Buffering:
                 if (field := (piece.source, number)) in self.pooled and not is_stopped():
                     rows = _distinct(piece.read(number).rows.ravel())
                     empty = functools.partial(memory.blank, number)
-                    values = _read_runs(node, rows, self._edges(field), empty, is_stopped)
+                    edges, direct = self._edges(field), self._exceeds_memory
+                    values = _read_runs(node, rows, edges, empty, is_stopped, direct)
                     found[field] = DecodedRows(rows, values)
         return found
 
@@ -156,6 +166,7 @@ def _read_runs(
     edges: np.ndarray,
     empty: Allocator,
     is_stopped: Callable[[], bool],
+    direct: bool,
 ) -> np.ndarray:
     """Read ascending rows. Where they are dense, each run is one slice and not many points."""
     if isinstance(node, SparseRows):
@@ -179,6 +190,28 @@ def _read_runs(
             values = node.read_box((run, *whole_box(shape[1:])))
         into[...] = values if is_whole else values[rows[spans[number]] - run.start]
 
+    def read_directly(region: Region, first: int) -> None:
+        with region.file.uncached() as read_into:
+            for span, run in zip(
+                spans[first::_DIRECT_READERS], runs[first::_DIRECT_READERS], strict=True
+            ):
+                if is_stopped():
+                    return
+                into, count = out[span], run.stop - run.start
+                values = into if count == len(into) else blank((count, *shape[1:]), node.dtype)
+                read_into(region.offset + run.start * region.row_bytes, values)
+                if values is not into:
+                    values.take(rows[span] - run.start, 0, into, "clip")
+
+    if direct and region and not region.file.remote and rows[-1] < region.shape[0]:
+        readers = Threads(_DIRECT_READERS, "disk")
+        try:
+            calls = (functools.partial(read_directly, region, n) for n in range(_DIRECT_READERS))
+            for task in list(map(readers.start, calls)):
+                task.result()
+        finally:
+            readers.close()
+        return out
     numbers = _announced(region, runs) if region else range(len(runs))
     threads.spread(read, itertools.takewhile(lambda _: not is_stopped(), numbers))
     return out
