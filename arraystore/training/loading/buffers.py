@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from arraystore.caching import cached_property
-from arraystore.engines import threads
+from arraystore.engines import decoded, threads
 from arraystore.engines.mapped import Region
 from arraystore.indexing.selection import blank, whole_box
 from arraystore.model import elements, sizes
@@ -183,7 +183,7 @@ def _read_runs(
     def read(number: int) -> None:
         run, into = runs[number], out[spans[number]]
         is_whole = run.stop - run.start == len(into)
-        with threads.helped_by(None):
+        with threads.helped_by(None), decoded.bypassed():  # the pool is the cache
             if region and is_whole:
                 region.run(run, into)
                 return
