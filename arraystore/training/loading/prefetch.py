@@ -100,8 +100,8 @@ class Prefetcher:
         buffering, held = self.schedule.buffering, []
         if buffering.held and not self.builder.is_customised:
             held.append(self._reader.start(lambda: buffering.read_held(self._is_stopped)))
-        if self.limits.workers and (regions := self.schedule.worth_preloading()):
-            self._reader.start(lambda: [region.preload(self._is_stopped) for region in regions])
+        for region in self.schedule.worth_preloading() if self.limits.workers else ():
+            self._reader.start(functools.partial(region.preload, self._is_stopped))
         in_hand = (self.limits.ahead + 1) * self.limits.batches_in_a_task * size
         runs = ((*run, self._start_pool(order, *run)) for run in order.runs(share))
         batch, missing, following = PlannedBatch(0, [], []), size, next(runs, None)
