@@ -84,13 +84,15 @@ def _most_entries() -> int:
     """How many entries may stay, when another descriptor is about to be kept.
 
     An entry holds up to two descriptors, since a mapping keeps its own, but many hold none or share
-    one. So past the number that is always safe, the process's descriptors are counted now and then.
+    one, and the rest of the process may hold any number. So descriptors are counted now and then.
     """
     limit = system.descriptor_limit()
-    safe = max(2, limit // 6)
-    is_due = len(_ledger.entries) >= safe and next(_requests) % max(1, limit // 64) == 0
-    is_crowded = is_due and system.open_descriptors() > limit // 2
-    return min(safe, MOST_ENTRIES) if is_crowded else MOST_ENTRIES
+    if next(_requests) % max(1, limit // 64):
+        return MOST_ENTRIES
+    spare = limit - system.open_descriptors()
+    return (
+        MOST_ENTRIES if spare >= limit // 2 else max(2, min(limit // 6, spare // 2, MOST_ENTRIES))
+    )
 
 
 def make_room() -> None:

@@ -169,11 +169,14 @@ def test_without_locks_reads_and_jobs_work_and_unsafe_changes_refuse(
         assert (array[0] == 1).all()
 
 
-def test_many_arrays_are_converted_read_and_written_with_few_descriptors(tmp_path, layout):
+@pytest.mark.parametrize("taken", [0, 150])
+def test_many_arrays_are_converted_read_and_written_with_few_descriptors(tmp_path, layout, taken):
     def work():
+        for _ in range(taken):  # as a server's sockets would
+            os.open(os.devnull, os.O_RDONLY)
         limit = max(map(int, os.listdir("/dev/fd"))) + 48
         resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
-        arrays = {f"a{n}": np.full((4, 2), n) for n in range(limit + 20)}
+        arrays = {f"a{n}": np.full((4, 2), n) for n in range(min(limit + 20, 120))}
         ars.convert(arrays, tmp_path / "d", format=layout)
         held = dict(ars.open(tmp_path / "d", "r+"))
         with watching(tmp_path):
