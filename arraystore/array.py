@@ -308,13 +308,12 @@ class Array:
     def append(self, rows: object) -> None:
         """Add rows at the end, in one step: readers see none of them or all, and so does a crash.
 
-        On a joined array they are a new part. An `Array` brings its own parts, and its CF times
-        are rebased to this array's units.
+        On a joined array they are a new part, and an `Array` brings its own parts. Dates, and the
+        CF times of an `Array`, h5py dataset or DataArray, are rebased to this array's units.
         """
         self._check_resizable()
         source = rows._node if isinstance(rows, Array) else None
-        if source is not None:
-            rows = appending.in_units_of(self._node, source, np.asarray(rows))
+        rows = appending.with_meaning_kept(self._node, rows, source)
         shape = self._node.shape
         is_ragged = dtypes.holds(self.dtype) == "ragged"
         values = elements.as_array(rows, self.dtype, len(shape) if is_ragged else None)

@@ -169,6 +169,11 @@ class Source:
                 path for each in given for path in list[str](expand(each) or ()) or [as_given(each)]
             ]
         self._many = self._names is not None or (listed and all(map(_is_stored, given)))
+        # Only `along` makes parts of a list in memory. Otherwise it holds rows, or batches of them.
+        if listed and along is not None:
+            self._many |= all(hasattr(part, "shape") or _is_stored(part) for part in given)
+        elif listed and not join and all(map(is_xarray, given)):
+            self._many = False
         # The files or directories named, if the source is given by path.
         named = self._names or ([given] if is_path(given) else [])
         self.paths = list(map(locate, named))

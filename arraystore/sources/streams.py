@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from arraystore.errors import UsageError, WrongTypeError
+from arraystore.errors import UsageError, WrongTypeError, warn
 from arraystore.indexing.selection import blank
 from arraystore.model import dtypes, elements
 from arraystore.model.attributes import Attribute
 from arraystore.model.casts import owned
 from arraystore.model.nodes import Node, split_path
+from arraystore.sources.xarray.objects import is_xarray
 from arraystore.virtual.memory import MemoryGroup, StreamedArray, in_memory
 
 Batch = dict[str, np.ndarray]  # by path; a lone array has the path "/"
@@ -58,6 +59,18 @@ def _called(path: str) -> str:
     return "the array" if path == "/" else repr(path.lstrip("/"))
 
 
+def _noting_labels(batches: Iterable[object]) -> Iterator[object]:
+    """Warn once if xarray's objects come as batches, of which only the values are kept."""
+    is_said = False
+    for batch in batches:
+        if not is_said and (is_said := is_xarray(batch)):
+            warn(
+                "a stream keeps only the values of xarray's objects, without dimension names, "
+                "coordinates or attributes; to keep those, pass a list of Datasets, with along"
+            )
+        yield batch
+
+
 def as_root(fields: Mapping[str, Node]) -> Node:
     return fields["/"] if list(fields) == ["/"] else MemoryGroup.of(fields)
 
@@ -70,7 +83,7 @@ class Stream:
         batches: Iterable[object],
         attributes: Mapping[str, Mapping[str, Attribute]] | None = None,
     ) -> None:
-        self._rest = map(as_batch, batches)
+        self._rest = map(as_batch, _noting_labels(batches))
         first, self._skipped = None, 0
         for first in self._rest:
             if len(next(iter(first.values()))):

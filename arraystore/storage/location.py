@@ -219,7 +219,11 @@ class Location(str):
         raise self.lacks("cloning")
 
     def share_as(self, dest: "Location") -> None:
-        """Give a file that will not change a second name: a hard link, or else a clone."""
+        """Give a file a second name: a hard link, or else a clone.
+
+        A later write may show under both names or under one. So only bytes that the readers of the
+        other name never use may be written, such as those past an array's committed end.
+        """
         self.clone(dest)
 
     def make_private_directory(self) -> None:

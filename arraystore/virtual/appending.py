@@ -9,12 +9,55 @@ from arraystore.errors import UsageError, warn
 from arraystore.model import capabilities, casts, dtypes, parts
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode
+from arraystore.virtual.memory import MemoryArray
 
 Attributes = Mapping[str, Attribute]
 _PACKING = ("scale_factor", "add_offset")
 
 
-def in_units_of(target: ArrayNode, source: ArrayNode, values: np.ndarray) -> np.ndarray:
+class _Described(MemoryArray):
+    """Values from another library, with the attributes that say what they mean."""
+
+    label = "these rows"
+
+    def __init__(self, values: np.ndarray, attributes: Mapping[str, object]) -> None:
+        super().__init__(values)
+        self._attributes = {name: Attribute.of(value) for name, value in attributes.items()}
+
+    def attributes(self) -> Attributes:
+        return self._attributes
+
+
+def with_meaning_kept(target: ArrayNode, rows: object, source: ArrayNode | None) -> object:
+    """The rows to append. `source` is their node, if they are one of our arrays."""
+    if source is None:
+        given = getattr(rows, "attrs", None)
+        names = [n for n in given or () if str(n).lower() in netcdf.MEANING]
+        if given and names:
+            source = _Described(np.asarray(rows), {name: given[name] for name in names})
+    if getattr(getattr(rows, "dtype", None), "kind", None) == "M" and target.dtype.kind in "iuf":
+        source = _counted(target, np.asarray(rows)) or source
+    if source is None:
+        return rows
+    return _in_units_of(
+        target, source, source.data if type(source) is _Described else np.asarray(rows)
+    )
+
+
+def _counted(target: ArrayNode, dates: np.ndarray) -> _Described | None:
+    """NumPy's dates as CF times, if the target holds such."""
+    ours = _meaning(target)
+    if not times.is_time(ours.get("units")) or dates.dtype.kind != "M":
+        return None
+    dates = dates.astype(np.promote_types(dates.dtype, "M8[s]"))
+    # The standard calendar has been NumPy's since its reform.
+    is_modern = ours["calendar"] == "standard" and not (dates < np.datetime64("1582-10-15")).any()
+    units = f"{np.datetime_data(dates.dtype)[0]} since 1970-01-01"
+    calendar = "standard" if is_modern else "proleptic_gregorian"
+    return _Described(dates.astype(np.int64), {"units": units, "calendar": calendar})
+
+
+def _in_units_of(target: ArrayNode, source: ArrayNode, values: np.ndarray) -> np.ndarray:
     """The values of `source` as `target` must store them. Refuses if they would be misread."""
     ours, theirs = _meaning(target), _meaning(source)
     differing = [name for name in ours if name in theirs and ours[name] != theirs[name]]

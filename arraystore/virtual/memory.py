@@ -32,6 +32,11 @@ def _refuse_lossy(value: object) -> None:
             f"a {type(value).__name__} would lose its columns' names and types; pass a dict of "
             "its columns, or save it as Parquet and convert that"
         )
+    if hasattr(type(value), "write_h5ad"):
+        raise WrongTypeError(
+            "an AnnData cannot be stored as one array; save it with write_h5ad() and convert that "
+            "file, or pass a dict of its matrices"
+        )
     if hasattr(type(value), "toarray"):
         raise WrongTypeError("a sparse matrix cannot be stored as it is; pass its toarray()")
 

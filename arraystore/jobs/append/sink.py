@@ -108,7 +108,7 @@ class AppendSink(StoreSink):
         return self._store.root.node
 
     def start(self, tree: Tree, path: Location) -> None:
-        self._path = path
+        self._path = self._directories[tree.root] = path
         self._unsynced = growth.link_next_generation(self._root.document.store, path)
         for item, tail in self._tails.items():
             array = self._in_new(item.path)

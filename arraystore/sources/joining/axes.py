@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from arraystore.conventions import scales
+from arraystore.conventions import netcdf, scales
 from arraystore.errors import UsageError, WrongTypeError
 from arraystore.sources.tree import Tree, TreeObject
 
@@ -61,6 +61,11 @@ def axes_of(tree: Tree, along: Along, label: str) -> Axes:
     if axes and all(axis is None for axis in axes.values()):
         known = sorted({name for names in named.values() for name in names if name})
         choices = f"one of {known}, or an axis number" if known else "the number of an axis"
+        if isinstance(along, str) and named.get(f"/{along}") == []:
+            choices += (
+                f". {along} is a scalar there: to make it a dimension, convert "
+                f"[xarray.open_dataset(path).expand_dims({along!r}) for path in paths]"
+            )
         wanted = f"the dimension {along!r}" if isinstance(along, str) else f"axis {along or 0}"
         raise UsageError(f"no array in {label} can be joined along {wanted}; along takes {choices}")
     # A null dataset has no elements to join, so it is kept once.
@@ -69,13 +74,12 @@ def axes_of(tree: Tree, along: Along, label: str) -> Axes:
 
 def _unlimited(tree: Tree) -> list[str]:
     """The unlimited dimensions of a netCDF file, or of a store made from one."""
-    marked = "_NCProperties" in tree.root.attributes
-    found = (
-        item.path.rpartition("/")[2]
+    found = (  # The variables lead to them, since a filter may have left the dimensions out.
+        scale.name.rpartition("/")[2]
         for item in tree.arrays
-        if scales.is_scale(item.attributes)
-        and (marked or "_Netcdf4Dimid" in item.attributes)
-        and item.origin.get("maxshape", [0])[0] is None
+        if None in item.origin.get("maxshape", ())
+        for scale in netcdf.scales_of(item.array).values()
+        if netcdf.is_unlimited_dimension(scale)
     )
     return list(dict.fromkeys(filter(None, found)))
 

@@ -40,6 +40,7 @@ class _JoinedGroup(MemoryGroup):
 
 def build(root: Column, report: Report) -> Node:
     builder = _Builder(report)
+    series.pad_short_variables(root)
     if root.array is not None:
         series.rebase_times(root, report)
     joined = builder.build(root, {})
@@ -51,7 +52,9 @@ def build(root: Column, report: Report) -> Node:
         node.top = joined
     for column in root.walk():
         series.check_order(column, report)
+        series.check_repeats(column, report)
     indices.check_indices(builder.arrays, builder.lengths, report)
+    indices.check_whole(root, report)
     return joined
 
 

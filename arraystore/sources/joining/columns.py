@@ -134,7 +134,7 @@ class ArrayColumn:
         else:
             self.files = None
         alike = number not in self.shapes.others and number not in self.types.others
-        if number and alike and not self.is_bare and not _equal(self.first, node):
+        if number and alike and not self.is_bare and not are_equal(self.first, node):
             self.unequal.append(number)
 
 
@@ -145,7 +145,7 @@ def blocks_of(node: ArrayNode) -> Iterator[Box]:
     return iter(()) if 0 in shape else boxes(shape, run_shape(shape, itemsize, 2 * MIB))
 
 
-def _equal(first: ArrayNode, other: ArrayNode) -> bool:
+def are_equal(first: ArrayNode, other: ArrayNode) -> bool:
     dtype = max(first.dtype, other.dtype, key=lambda dtype: dtype.itemsize)
     for box in blocks_of(first):
         a, b = (node.read_box(box).astype(dtype, copy=False) for node in (first, other))

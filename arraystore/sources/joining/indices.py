@@ -8,8 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from arraystore.conventions import anndata
 from arraystore.model import dtypes
-from arraystore.sources.joining.columns import ArrayColumn, blocks_of
+from arraystore.model.nodes import ArrayNode
+from arraystore.sources.joining.columns import ArrayColumn, Column, blocks_of
 from arraystore.sources.joining.report import Report, some
 
 
@@ -21,13 +23,16 @@ def check_indices(
     for path, own in lengths.items():
         alike.setdefault(own.tobytes(), []).append(path)
     suspects = []
-    for path, own in lengths.items() if len(alike) > 1 else ():
+    for path, own in lengths.items():
         array = arrays[path]
         if array.first.dtype.kind not in "iu" or len(array.dimensions) > 2 or not own.any():
             continue
+        tables = [other for other in alike[own.tobytes()] if _is_text(arrays[other])]
+        if len(alike) == 1 and not tables:
+            continue
         number = int(np.flatnonzero(own)[-1 if report.has_earlier else 0])
         node = array.nodes[number]
-        values = node.read_box(next(blocks_of(node))) if 0 not in node.shape else np.zeros(0)
+        values = _start_of(node)
         targets = [
             other
             for paths in alike.values()
@@ -35,9 +40,45 @@ def check_indices(
             for other in paths
             if arrays[other].dimensions and (node.shape or _is_text(arrays[other]))
         ]
+        targets += [other for other in tables if _may_be_table(arrays[other], values, number)]
         if targets:
             suspects.append(f"{path} (into {some(targets, 3)})")
     _note(suspects, report)
+
+
+def _start_of(node: ArrayNode) -> np.ndarray:
+    return node.read_box(next(blocks_of(node))) if 0 not in node.shape else np.zeros(0)
+
+
+def _may_be_table(texts: ArrayColumn, codes: np.ndarray, number: int) -> bool:
+    """For texts that are as many as the codes, and so are more often just a name for each row.
+
+    A table has no entry twice. Unlike names of rows, its last entry is used, or another part has
+    some of its entries.
+    """
+    node, other = texts.nodes[number], texts.nodes[number - 1]
+    if len(node.shape) != 1 or codes.size < 2 or not -1 <= codes.min() <= codes.max() < len(codes):
+        return False
+    ours, theirs = _start_of(node).tolist(), _start_of(other).tolist()
+    if ours == theirs or len(set(ours)) < len(ours):
+        return False
+    counts_rows = np.array_equal(codes, np.arange(len(codes)))
+    return not set(ours).isdisjoint(theirs) or (
+        codes.max() == node.shape[0] - 1 and not counts_rows
+    )
+
+
+def check_whole(root: Column, report: Report) -> None:
+    """Note AnnData's codes or offsets, if they were given without the group that explains them."""
+    node = root.array.nodes[-1] if root.array and len(root.array.nodes) > 1 else None
+    group, _, name = node.name.rpartition("/") if node else ("", "", "")
+    if node is None or name not in ("codes", "indptr") or (top := node.root()) is None:
+        return
+    if encoding := anndata.encoding_of(top.find(group)):
+        report.doubts.append(
+            f"the {name} of a {encoding} mean something only within their own part; join the "
+            f"groups {group or '/'} instead"
+        )
 
 
 def _may_point(
@@ -61,7 +102,7 @@ def _is_text(array: ArrayColumn) -> bool:
 def _note(suspects: Sequence[str], report: Report) -> None:
     if suspects:
         report.doubts.append(
-            f"these integers may be codes or offsets into an array of another length: "
+            f"these integers may be codes or offsets into another array: "
             f"{some(suspects, 20)}. If so, they still count from the start of their own part, so "
             "add the `start` that `parts` gives for that array"
         )

@@ -1,21 +1,44 @@
-"""Bring the times of all parts to one unit and date, and see that they run forwards."""
+"""Make netCDF parts into one series: equal in length, in one unit of time, and running forwards."""
 
 import json
 
 import numpy as np
 
-from arraystore.conventions import times
+from arraystore.conventions import netcdf, times
 from arraystore.errors import UsageError
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode
-from arraystore.sources.joining.columns import Column, blocks_of
+from arraystore.sources.joining.columns import Column, are_equal, blocks_of
 from arraystore.sources.joining.report import PerPart, Report, some
 from arraystore.virtual.adapted import Rebased
+from arraystore.virtual.reshaped import Padded
 
 _DECODE = (
     "To join times that cannot be rebased exactly, write the files with the same units and a type "
     "that holds them all, such as int64 seconds."
 )
+
+
+def pad_short_variables(root: Column) -> None:
+    """In each part, make the variables on an unlimited dimension as long as netCDF reads them."""
+    sharing: dict[str, list[tuple[list[ArrayNode], int]]] = {}
+    for column in root.walk():
+        array = column.array
+        if array is None or array.axis is None or not array.dimension or array.is_bare:
+            continue
+        if column.kinds.others or array.shapes.others:  # These will be refused.
+            continue
+        scale = netcdf.scales_of(array.nodes[-1]).get(array.axis)
+        if scale is not None and netcdf.is_unlimited_dimension(scale):
+            sharing.setdefault(scale.name, []).append((array.nodes, array.axis))
+    for variables in sharing.values():
+        lengths = np.array([[node.shape[axis] for node in nodes] for nodes, axis in variables])
+        longest = lengths.max(axis=0)
+        for variable, number in np.argwhere(lengths < longest).tolist():
+            nodes, axis = variables[variable]
+            node = nodes[number]
+            shape = (*node.shape[:axis], int(longest[number]), *node.shape[axis + 1 :])
+            nodes[number] = Padded(node, shape, netcdf.padding_of(node, node.origin()))
 
 
 def rebase_times(group: Column, report: Report) -> None:
@@ -102,6 +125,21 @@ def _adopt(column: Column, nodes: list[ArrayNode], units: str) -> None:
     for name in times.RANGES:  # Readers would hide the times that lie outside the old range.
         if name in column.attributes and not column.attributes[name].others:
             del column.attributes[name]
+
+
+def check_repeats(column: Column, report: Report) -> None:
+    """Note a coordinate that every part repeats, as `lat` does when the wrong dimension is joined."""
+    array, name = column.array, column.path.rpartition("/")[2]
+    if array is None or array.is_bare or array.dimensions != [name] or len(array.nodes) < 2:
+        return
+    first, *others = array.nodes
+    if first.shape[0] and all(
+        node.shape == first.shape and are_equal(first, node) for node in others
+    ):
+        report.doubts.append(
+            f"the coordinate {column.path} is the same in every part, and now repeats; if another "
+            "dimension was meant, name it with along (--along)"
+        )
 
 
 def check_order(column: Column, report: Report) -> None:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from arraystore.conventions import netcdf
+from arraystore.conventions import anndata, netcdf
 from arraystore.errors import warn
 from arraystore.formats.zarr import names
 from arraystore.model.nodes import ArrayNode
@@ -16,14 +16,20 @@ def owned_by(group: TreeObject) -> dict[str, TreeObject]:
 
 
 def warn_of_renamed_variables(tree: Tree) -> None:
-    """xarray knows a variable by its directory, which cannot always have the variable's name."""
-    renamed = [
-        f"{owned[name].path[1:]!r} as {inner!r}"
+    """xarray and anndata know a member by its directory, which cannot always have its name."""
+    escaped = {
+        owned[name]: inner
         for owned in map(owned_by, tree.objects)
         for name, inner in directories_of(owned).items()
-        if inner.startswith("~") and "/" not in inner and trees.is_variable(owned[name])
-    ]
-    if renamed:
+        if inner.startswith("~") and "/" not in inner
+    }
+    if elements := [repr(item.path[1:]) for item in escaped if anndata.TYPE in item.attributes]:
+        warn(
+            f"the names {some(elements)} cannot be directories on every file system, so "
+            "anndata.read_zarr will fail on such a column, and show anything else under another "
+            "name. arraystore and an export keep the names; for read_zarr, rename them in the source"
+        )
+    if renamed := [f"{i.path[1:]!r} as {d!r}" for i, d in escaped.items() if trees.is_variable(i)]:
         warn(
             "some names cannot be directories on every file system, so xarray will show "
             f"{some(renamed)}. arraystore and an export keep the names; in xarray, use rename()"

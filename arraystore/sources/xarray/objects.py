@@ -1,12 +1,12 @@
 """xarray's objects as nodes, which xarray reads back as they were. This never imports xarray first.
 
-Values are stored as xarray shows them, so packing and masking are not applied again. Only times
-are encoded, as CF's counts since a date.
+Values are stored as xarray shows them, so packing and masking are not applied again. Only the
+times of coordinates, and those that NumPy has no type for, are encoded as CF's counts since a date.
 """
 
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -105,7 +105,7 @@ def _group(dataset: Any) -> MemoryGroup:
     unlimited = dataset.encoding.get("unlimited_dims") or ()
     unlimited = [unlimited] if isinstance(unlimited, str) else unlimited
     group = MemoryGroup(_attributes(attributes))
-    for name, variable in _with_times_encoded(variables).items():
+    for name, variable in _with_times_encoded(variables, dataset.data_vars).items():
         if not isinstance(name, str) or "/" in name:
             raise UsageError(f"{name!r} cannot be the name of a variable; rename it first")
         if not isinstance(variable.dtype, np.dtype):
@@ -145,7 +145,7 @@ def _variable_attributes(variable: Any) -> dict[str, Attribute]:
     return found
 
 
-def _with_times_encoded(variables: dict[Any, Any]) -> dict[Any, Any]:
+def _with_times_encoded(variables: dict[Any, Any], data: Container[Any]) -> dict[Any, Any]:
     from xarray.core.common import contains_cftime_datetimes
 
     times = [
@@ -157,6 +157,8 @@ def _with_times_encoded(variables: dict[Any, Any]) -> dict[Any, Any]:
     bounded = {(variables[n].encoding | variables[n].attrs).get("bounds"): n for n in times}
     found = dict(variables)
     for name in sorted(times, key=bounded.__contains__):
+        if name in data and name not in bounded and variables[name].dtype.kind in "Mm":
+            continue  # Those who read the store with arraystore expect NumPy's types back.
         variable = variables[name].to_base_variable()
         wanted = {key: value for key, value in variable.encoding.items() if key in _OF_TIMES}
         if name in bounded:  # CF wants the bounds of a time counted as that time is.

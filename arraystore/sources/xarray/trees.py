@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
+import numpy as np
+
 from arraystore.conventions import netcdf, scales, xarray
 from arraystore.errors import NoSuchMemberError, warn
 from arraystore.model.nodes import ArrayNode
@@ -61,10 +63,29 @@ def coordinates_beside(array: TreeObject) -> list[TreeObject]:
 def for_store(tree: Tree) -> None:
     """Have xarray see in the store what it sees in the source."""
     warn_of_lost_coordinates(tree.arrays)
+    _warn_of_attributes(tree)
     if is_netcdf(tree):
         padding.pad(tree)
         for item in tree.objects:
             item.origin = item.origin | {"netcdf": True}
+
+
+def _warn_of_attributes(tree: Tree) -> None:
+    """Zarr's attributes are strict JSON, and xarray takes a fill value there only for numbers."""
+    if not any(map(is_variable, tree.arrays)):
+        return
+    changed = []
+    for item in tree.objects:
+        for name, attribute in item.attributes.items():
+            values = attribute.values
+            kind = None if values is None or attribute.dtype is None else attribute.dtype.kind
+            if name == xarray.FILL and isinstance(item.node, ArrayNode):
+                if item.array.dtype.kind in "SUO" and is_variable(item):
+                    changed.append(f"the strings of {item.path} unmasked by their {name}")
+            elif kind == "f" and name not in netcdf.NUMBERS and not np.isfinite(values).all():
+                changed.append(f"NaN or infinity in {name!r} of {item.path} as text")
+    if changed:
+        warn(f"in a store, xarray will show {some(changed)}. arraystore and an export keep them")
 
 
 def for_hdf5(tree: Tree, dest: str, is_lone_array: bool) -> None:
