@@ -75,6 +75,13 @@ def drain(epoch, length):
     assert sum(len(batch["x"]) for batch in epoch()) == length
 
 
+def race_in_two(contestants, repeats, seconds):
+    """Worker processes copy each batch again, and are so slow that they would use up all the rounds."""
+    slow = {name: each for name, each in contestants.items() if "workers" in name}
+    quick = {name: each for name, each in contestants.items() if name not in slow}
+    return race(quick, repeats, seconds) | race(slow, 3, 1)
+
+
 def beside_experts(folder, label):
     x, size = data_for(label), ROWS[label][2]
     fields, length = {"x": x, "y": np.arange(len(x))}, len(x)
@@ -105,7 +112,7 @@ def beside_experts(folder, label):
     warm = {name: lambda _, e=epoch: lambda: drain(e, length) for name, epoch in opened.items()}
     warm[COPY] = lambda _: lambda: copy_on_all_cores(x, size)
     race(warm, 1)  # starts workers, and fills page tables
-    yield row("warm", race(warm, 9, 3), 2, COPY)
+    yield row("warm", race_in_two(warm, 15, 3), 2, COPY)
     del opened, warm
 
     def cold(path, opener):
@@ -121,11 +128,8 @@ def beside_experts(folder, label):
         return prepare
 
     entrants[IN_ORDER] = mapped, None
-    timings = race({name: cold(*entrant) for name, entrant in entrants.items()}, 5, 7)
-    # This advice is for data that the cache cannot hold. Here it is slow enough for a single round.
-    timings |= race(
-        {"np.memmap with MADV_RANDOM, 2 workers": cold(*batched(2, mmap.MADV_RANDOM))}, 1
-    )
+    entrants["np.memmap with MADV_RANDOM, 2 workers"] = batched(2, mmap.MADV_RANDOM)
+    timings = race_in_two({name: cold(*entrant) for name, entrant in entrants.items()}, 5, 6)
     yield row("cold", timings, 1, IN_ORDER)
     for path in (ours, mapped, theirs):
         remove(path)

@@ -4,6 +4,7 @@ import itertools
 import tracemalloc
 from unittest import mock
 
+import h5py
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -154,3 +155,15 @@ def test_blocks_are_suggested_for_encoded_rows_that_memory_cannot_hold(tmp_path,
     monkeypatch.setattr("arraystore.storage.system.usable_memory", lambda: 10 * 2**20)
     with pytest.warns(UserWarning, match="shuffle='blocks'"):
         ars.Loader(blobs, 8, shuffle=True)
+
+
+def test_the_first_batch_of_a_billion_chunked_rows_costs_one_buffer(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (10**9,), "i2", chunks=(2**16,), compression="gzip", fillvalue=7)
+    tracemalloc.start()
+    batch = next(
+        iter(ars.Loader(ars.open(tmp_path / "a.h5")["x"], 256, shuffle=True, buffer="32MiB"))
+    )
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert batch.tolist() == [7] * 256 and peak < 32 * 2**20
