@@ -256,8 +256,8 @@ def in_place(folder):
         stored = [theirs.id.read_direct_chunk((row, 0, 0, 0))[1] for row in range(256)]
         entrants = {
             OURS: ours.__getitem__,
+            # A sorted list of rows takes h5py many times as long as this.
             "h5py, row by row": lambda rows: peers.h5py_rows(theirs, rows),
-            "h5py, sorted": lambda rows: peers.h5py_sorted(theirs, rows),
         }
         contestants = {name: gathering(read, data, 64, 4) for name, read in entrants.items()}
         inflate = on_all_cores(lambda chunk: deflate.zlib_decompress(chunk, data[0].nbytes), stored)

@@ -4,6 +4,7 @@
 
 Words choose a part, as in `tiles gzip column points`. A cell is our time over h5py's on the same
 keys. Every round opens the array anew, outside the clock, so no side starts with decoded chunks.
+We keep our table of an HDF5 dataset's chunks between rounds, except for the pattern `open`.
 Before it is timed, each cell's result is compared with h5py's.
 """
 
@@ -19,6 +20,8 @@ import numpy as np
 
 import arraystore as ars
 from arraystore.bench.timing import race
+from arraystore.formats.hdf5 import file as hdf5_file
+from arraystore.formats.hdf5.datasets import chunks as hdf5_chunks
 from benchmarks.harness import MIB, Fact, sensor
 
 SIZES = {"small": 2 * MIB, "large": 32 * MIB}
@@ -96,6 +99,7 @@ def keys_of(pattern, shape, rng):
 
 def reading(opener, pattern, shape):
     def prepare(repeat):
+        hdf5_file._recent.clear()  # Or libhdf5 would keep the file open, with its decoded chunks.
         array, keys = opener()["data"], keys_of(pattern, shape, np.random.default_rng(repeat))
         array.shape  # noqa: B018  h5py has read the metadata by now, and we read it on first use.
 
@@ -103,6 +107,15 @@ def reading(opener, pattern, shape):
             for key in keys:
                 array[key]
 
+        return work
+
+    return prepare
+
+
+def afresh(work):
+    def prepare(repeat):
+        hdf5_file._recent.clear()
+        hdf5_chunks._tables.clear()
         return work
 
     return prepare
@@ -139,8 +152,10 @@ def array_cells(folder, dataset, patterns):
     openers = openers_of(path, chunks_of(layout, data) if name == "gzip" else None)
     for pattern in patterns:
         if pattern == "open":
-            opening = {s: lambda _, o=o: lambda: o()["data"][5] for s, o in openers.items()}
-            yield pattern, ratios(opening)
+            yield (
+                pattern,
+                ratios({s: afresh(lambda o=o: o()["data"][5]) for s, o in openers.items()}),
+            )
         elif keys := keys_of(pattern, data.shape, np.random.default_rng(0)):
             expected = openers["h5py"]()["data"][keys[-1]]
             for opener in openers.values():
@@ -159,7 +174,7 @@ def listing(folder):
 
     openers = openers_of(path, None)
     assert all(sorted(listed(o)) == sorted(listed(openers["h5py"])) for o in openers.values())
-    return ratios({side: lambda _, o=o: lambda: listed(o) for side, o in openers.items()})
+    return ratios({side: afresh(lambda o=o: listed(o)) for side, o in openers.items()})
 
 
 def cells(folder, words=()):

@@ -11,6 +11,7 @@ import numpy as np
 
 from arraystore.engines import ragged, threads
 from arraystore.engines.chunks import ChunkCoder, ChunkSource
+from arraystore.engines.codecs import Zstd
 from arraystore.engines.waves import Waves
 from arraystore.errors import DamagedError
 from arraystore.indexing.selection import Key, Piece, Selection, Shape, blank, pieces, run_shape
@@ -22,6 +23,7 @@ _LARGEST_GROUP = MIB  # decoded bytes that are still in the CPU's cache when the
 _LARGE_CHUNK = 32 * KIB  # A chunk of this size is worth a decoder call of its own.
 _RAGGED_GROUP = 256
 _FEWEST_BUNDLED = 6
+_LARGEST_BATCH = 8 * MIB  # decoded; it is held twice for a moment
 
 Chunks = np.ndarray | list[int]  # Coordinates in the chunk grid, or numbers along the rows.
 # One copy into a result: which chunks of a group, what is wanted of them, and where that goes.
@@ -171,10 +173,12 @@ class Chunked:
         if self.source.remote and 0 not in selection.shape:
             waves = Waves(self.source, selection, self.shape, self.coder)
             return Chunked(self.shape, self.coder, waves).read(selection)
+        rows = selection.rows(self.shape) if self._whole_rows else None
+        if isinstance(rows, np.ndarray) and (found := self._read_batch(rows)) is not None:
+            return found
         out = blank(selection.shape, self.coder.dtype)
         if not out.size:
             return out
-        rows = selection.rows(self.shape) if self._whole_rows else None
         if isinstance(rows, np.ndarray):
             self._read_rows(rows, out)
         elif rows is not None and rows.step == 1:
@@ -237,6 +241,28 @@ class Chunked:
 
         threads.spread(read, itertools.pairwise(edges))
 
+    def _read_batch(self, rows: np.ndarray) -> np.ndarray | None:
+        """Scattered rows of small zstd chunks on a mapping, in one call of the decoder.
+
+        None leaves them to `_read_rows`, which also reads a cold file and words any error.
+        """
+        coder, height = self.coder, self.coder.shape[0]
+        if coder.ragged or not (self.source.mapped and coder.chain.decodes_scattered(coder.nbytes)):
+            return None
+        if len(rows) < _FEWEST_BUNDLED or not 0 < len(rows) * coder.nbytes <= _LARGEST_BATCH:
+            return None
+        numbers, owners = np.unique(rows // height, return_inverse=True)
+        stored = self.source.pick(numbers.tolist(), False)
+        if stored is None or type(None) in set(map(type, stored)):
+            return None
+        if height == 1:  # Decoding in the order that was asked for saves a copy.
+            stored = list(map(stored.__getitem__, owners.tolist()))
+        count = min(threads.available(), 1 + len(stored) * (coder.nbytes + 2 * KIB) // (256 * KIB))
+        if (data := Zstd.decode_scattered(stored, coder.nbytes, count)) is None:
+            return None
+        decoded = np.ndarray((len(stored) * height, *self.shape[1:]), coder.dtype, data)
+        return decoded if height == 1 else decoded.take(owners * height + rows % height, 0)
+
     def _read_rows(self, rows: np.ndarray, out: np.ndarray) -> None:
         """Read scattered rows in storage order, decoding each chunk once."""
         height, order = self.coder.shape[0], rows.argsort()
@@ -278,10 +304,7 @@ class Chunked:
         else:
             edges = [*range(0, len(numbers), self._group_size(len(numbers))), len(numbers)]
             # Fetching needs the GIL and decoding does not, so one thread at a time fetches.
-            copying = self.coder.ragged or not self.coder.chain.takes_views
-            groups = (
-                (a, b, self._pick(numbers[a:b], copying)) for a, b in itertools.pairwise(edges)
-            )
+            groups = ((a, b, self._pick(numbers[a:b])) for a, b in itertools.pairwise(edges))
             threads.spread(read, groups, len(edges) - 1)
 
     def _read_pieces(self, selection: Selection, out: np.ndarray) -> None:

@@ -47,6 +47,11 @@ def helped_by(helpers: Helpers | None) -> Iterator[None]:
         vars(_local).update(before)
 
 
+def available() -> int:
+    """How many threads this thread's work may use, for a library that starts its own."""
+    return 1 if getattr(_local, "helpers", _shared) is None else helper_count() + 1
+
+
 def spread(work: Callable[[T], object], items: Iterable[T], count: int | None = None) -> None:
     """Call `work` on every item. Only one thread at a time draws from `items`.
 

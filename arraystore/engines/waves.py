@@ -31,7 +31,7 @@ def _needed(selection: Selection, shape: Shape, chunk: Shape) -> Iterator[Shape]
 class Waves:
     """Stands in for a remote source during one read, and keeps each chunk until it is asked for."""
 
-    remote = False
+    remote = mapped = False
 
     def __init__(
         self, source: ChunkSource, selection: Selection, shape: Shape, coder: ChunkCoder

@@ -29,7 +29,6 @@ class Chain:
         self.steps = tuple(steps)
         self._joinable = len(steps) == 1 and isinstance(steps[0], Zstd)
         self._plans: dict[tuple[int, int | None], list[tuple[Codec, int | None, bool]]] = {}
-        self.takes_views = self._joinable  # whether small chunks decode quickest from a mapping
 
     @classmethod
     def of(cls, steps: Sequence[Codec | None]) -> "Chain | None":
@@ -87,8 +86,6 @@ class Chain:
         if Skipping not in kinds and not self.steps and set(map(len, chunks)) == {size}:
             out.reshape(-1)[:] = np.frombuffer(b"".join(chunks), np.uint8)
             return
-        if self._joinable and memoryview in kinds and Zstd.decode_scattered(chunks, out):
-            return
         if self._joinable and kinds == {bytes}:
             length, declared = zstd_header(chunks[0])
             header = chunks[0][:length]
@@ -101,6 +98,10 @@ class Chain:
                 return
         for chunk, row in zip(chunks, out, strict=True):
             self.decode(chunk, size, row)
+
+    def decodes_scattered(self, size: int) -> bool:
+        """Whether `Zstd.decode_scattered` suits chunks of this size."""
+        return self._joinable and size < _SMALL_CHUNK
 
     def has_checksums(self, chunks: Sequence[Buffer]) -> bool:
         """Whether decoding these chunks proves that they are as they were written."""

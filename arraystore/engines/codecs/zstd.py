@@ -1,7 +1,6 @@
 """Zstandard: one frame at a time, or many small ones in one call."""
 
 import threading
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,19 +89,19 @@ class Zstd(Codec):
             return None
 
     @staticmethod
-    def decode_scattered(frames: Sequence[Buffer], out: np.ndarray) -> bool:
-        """Decode a frame into each row of bytes, and say whether all were sound.
+    def decode_scattered(frames: list[Buffer], size: int, threads: int) -> bytearray | None:
+        """Decode frames of `size` bytes each, end to end. None if any is not sound.
 
-        The frames are first touched outside the GIL, so they may lie on a mapping. Each is held to
-        its checksum and to the length of a row.
+        One call does it, on libzstd's own threads, and holds each frame to its checksum and size.
+        The frames are first touched outside the GIL, so they may lie on a mapping.
         """
-        sizes = np.full(len(out), out.shape[1], np.uint64)
+        sizes = np.full(len(frames), size, np.uint64)
         try:
-            rows = _decompressor().multi_decompress_to_buffer(list(frames), sizes)
-        except imported("zstandard").ZstdError:
-            return False
-        out.reshape(-1).data[:] = b"".join(rows)
-        return True
+            rows = _decompressor().multi_decompress_to_buffer(frames, sizes, threads)
+        except (imported("zstandard").ZstdError, ValueError):
+            return None
+        decoded = bytearray().join(rows)
+        return decoded if len(decoded) == len(frames) * size else None
 
     @staticmethod
     def _decode_unsized(data: Buffer, size: int | None, out: np.ndarray | None) -> Buffer:

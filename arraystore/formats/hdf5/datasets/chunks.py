@@ -162,6 +162,8 @@ def _chunk_count(wanted: Selection | int, chunks: Shape, most: int) -> int:
 class TableSource:
     """The chunks of one dataset. Axes of an array type come last, and hold one chunk each."""
 
+    mapped = False
+
     def __init__(self, table: ChunkTable, file: File, label: str) -> None:
         self._table, self.file, self._label = table, file, label
         self._mapping: mmap.mmap | None = None

@@ -20,6 +20,7 @@ from arraystore.formats.hdf5.datasets import external, lengths, virtual
 from arraystore.formats.hdf5.datasets.chunks import TableSource, table_for
 from arraystore.formats.hdf5.datasets.metadata import DatasetNode
 from arraystore.formats.hdf5.file import Handle
+from arraystore.indexing.keys import checked_index
 from arraystore.indexing.selection import (
     Box,
     Selection,
@@ -41,6 +42,7 @@ _checking = threading.local()
 
 class Hdf5Dataset(DatasetNode):
     _mapped: Cache | None = None
+    _last_file: Callable[[], File | None] = staticmethod(lambda: None)
 
     @property
     def chunks(self) -> Shape | None:  # type: ignore[override]
@@ -93,6 +95,35 @@ class Hdf5Dataset(DatasetNode):
         if decoded is not None and (found := decoded.short_cut(key)) is not None:
             return found
         return super().short_cut(key)
+
+    def row(self, index: int) -> np.ndarray:
+        facts = self.metadata
+        index = checked_index(index, facts.shape[0])
+        if facts.offset is not None:  # A `Region` costs too much for each of many virtual sources.
+            out = np.empty(facts.shape[1:], facts.dtype)
+            file, offset = self._file(), facts.offset + index * out.nbytes
+            try:
+                if file.try_read((out,), offset) == out.nbytes:
+                    return out
+            except (ValueError, OSError):
+                pass  # Dates have no buffer protocol, and the longer way words any error.
+            file.read_into(offset, out)
+            return out
+        if facts.virtual:
+            if self.file.direct and not (self._problem or self.location.remote):
+                self._file()
+            else:
+                self._check_readable()
+            if self._stacks_rows and (found := self._virtual.source_of(index)):
+                return found[0].row(found[1])
+        return super().row(index)
+
+    def _file(self) -> File:
+        """`Hdf5File.raw`, in less time while the file stays open and unchanged."""
+        file = self._last_file()
+        if file is None or self.file.flusher or file.remote or not file.is_current():
+            self._last_file = weakref.ref(file := self.file.raw())
+        return file
 
     @cached_property
     def _decoded(self) -> DecodedChunks | None:
@@ -150,7 +181,7 @@ class Hdf5Dataset(DatasetNode):
         ]
 
     def _check_readable(self) -> None:
-        if self._quick_dataset() is None:
+        if self.metadata.linked or self._quick_dataset() is None:
             self.file.check_unchanged()
         if problem := self._problem:
             raise type(problem)(f"cannot read {self.label}: {problem}")

@@ -5,6 +5,7 @@ one, and it opens the sources anew for each read. So the usual mappings, from on
 another, are read here from the sources' own nodes. Only the rest are left to libhdf5.
 """
 
+import bisect
 import itertools
 import math
 import os
@@ -14,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from h5py import h5d, h5p, h5s
 
+from arraystore.caching import cached_property
 from arraystore.errors import NoSuchFileError, NoSuchMemberError, StaleError, UnsupportedError
 from arraystore.formats.hdf5.datasets.metadata import DatasetNode
 from arraystore.formats.hdf5.file import Hdf5File
@@ -307,6 +309,25 @@ class Virtual:
             for source, _, taken, filled in self._mappings
         ) and self._axis == 0 and bool((self._starts[1:] > self._reach[:-1]).all())  # fmt: skip
 
+    @cached_property
+    def _runs(self) -> tuple[list[int], list[tuple[int, int, DatasetNode]]]:
+        """In order, where each run of rows ends; and its start, its start in its source, and that."""
+        mappings = [self._mappings[number] for number in self._order]
+        runs = [
+            (m.filled[0].start, m.taken[0].start, m.source)
+            for m in mappings
+            if m.taken and m.filled
+        ]
+        return (self._reach + 1).tolist(), runs
+
+    def source_of(self, row: int) -> tuple[DatasetNode, int] | None:
+        """The source that has a row, and its place there, if the dataset `stacks_rows`."""
+        ends, runs = self._runs
+        if (run := bisect.bisect_right(ends, row)) == len(runs):
+            return None
+        start, first, source = runs[run]
+        return (source, first + row - start) if start <= row else None
+
     def read_rows(self, rows: np.ndarray, out: np.ndarray) -> None:
         """Read scattered rows over the fill values in `out`, if the dataset `stacks_rows`."""
         runs = self._reach.searchsorted(rows)
@@ -318,7 +339,12 @@ class Virtual:
             source, _, taken, filled = self._mappings[self._order[run]]
             assert taken is not None and filled is not None
             if some := [place for place in some if rows[place] >= filled[0].start]:
-                out[some] = source.take(rows[some] + (taken[0].start - filled[0].start))
+                shift = taken[0].start - filled[0].start
+                if len(some) > 4:
+                    out[some] = source.take(rows[some] + shift)
+                else:
+                    for place in some:
+                        out[place] = source.row(int(rows[place]) + shift)
 
     def read_by_library(self, box: Box, read_box: Callable[[Box], np.ndarray]) -> np.ndarray:
         """Read a box, in halves if need be, so that libhdf5 never runs out of descriptors."""

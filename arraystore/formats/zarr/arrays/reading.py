@@ -176,7 +176,9 @@ class ArrayReader(StoredNode, ArrayNode):
         )
 
     def short_cut(self, key: object) -> object:
-        version = self._current()
+        version = self._version
+        if version is None or version.metadata is not self.document.current():
+            version = self._current()
         if version.decoded is not None and (found := version.decoded.short_cut(key)) is not None:
             return found
         return super().short_cut(key)

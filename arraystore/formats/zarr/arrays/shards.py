@@ -50,6 +50,8 @@ class Shards:
     def __init__(self, document: Document, layout: Layout, cache: Cache) -> None:
         self.document, self.layout, self._cache = document, layout, cache
         self.remote = document.directory.remote
+        # Other writers may rewrite a file in place, which would be a bus error under a mapping.
+        self.mapped = document.store.use_map and bool(layout.own) and not self.remote
         self.touched: set[int] = set()  # the shards written through this object
         self._per_shard = np.array(layout.per_shard, np.int64)
         self._slot_strides = np.array(strides(layout.per_shard), np.int64)
@@ -69,8 +71,7 @@ class Shards:
         file = self._open_file(ordinal)
         if file is None:
             return None
-        # Other writers may rewrite a file in place, which would be a bus error under a mapping.
-        shard = Shard(file, self.layout, self.document.store.use_map and bool(self.layout.own))
+        shard = Shard(file, self.layout, self.mapped)
         return self._cache.keep(ordinal, shard, 16 * self.layout.slots)
 
     def _open_file(self, ordinal: int, writing: bool = False) -> File | None:
