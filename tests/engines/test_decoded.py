@@ -259,3 +259,34 @@ def test_all_arrays_together_keep_a_bounded_amount(tmp_path, monkeypatch):
         array[0]
     bands = [array._node._decoded._kept.get("band") for array in arrays]
     assert 0 < sum(band.values.nbytes for band in bands if band) <= bound
+
+
+@pytest.mark.parametrize("height", [1, 7])
+def test_batches_of_small_zstd_rows_equal_numpys_and_see_writes(tmp_path, height):
+    array, expected = make(tmp_path, "zstd", (height, 24)), DATA.copy()
+    rng = np.random.default_rng(1)
+    for step in range(12):  # The first batches are read without a mapping.
+        rows = rng.integers(-3000, 3000, 300)
+        if step == 6:
+            ars.open(tmp_path / "a", "r+")[int(rows[0])] = expected[rows[0]] = -1
+        batch = array[rows]
+        np.testing.assert_array_equal(batch, expected[rows])
+        batch[...] = 0
+
+
+def test_rows_of_a_virtual_dataset_equal_h5pys_until_a_source_changes(tmp_path):
+    layout = h5py.VirtualLayout((40, 24), "i4")
+    with h5py.File(tmp_path / "source.h5", "w") as file:
+        plain = h5py.VirtualSource(file.create_dataset("plain", data=DATA[:20]))
+        packed = h5py.VirtualSource(file.create_dataset("gzip", data=DATA[20:40], compression=1))
+    layout[25:35], layout[2:7], layout[7:12] = plain[3:13], packed[15:], plain[:5]
+    with h5py.File(tmp_path / "all.h5", "w") as file:
+        expected = file.create_virtual_dataset("x", layout, fillvalue=-1)[...]
+    array = ars.open(tmp_path / "all.h5")["x"]
+    np.testing.assert_array_equal([array[row] for row in range(-40, 40)], [*expected, *expected])
+    np.testing.assert_array_equal(array[[39, 26, 0, 3, 11]], expected[[39, 26, 0, 3, 11]])
+    with open(tmp_path / "source.h5", "ab") as file:
+        file.write(b"more")
+    for row in (3, 26):
+        with pytest.raises(StaleError):
+            array[row]
