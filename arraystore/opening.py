@@ -38,6 +38,7 @@ def open(
     follow_external: bool = False,
     storage_options: StorageOptions = None,
     cache: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
 ) -> Opened:
     """Open a store, any Zarr v2 or v3, or a `.npy` or HDF5 file, as a `Group` or `Array`.
 
@@ -46,7 +47,8 @@ def open(
     reads an absent shard as fill values. `follow_external` lets an HDF5 file or the symbolic links
     of a store lead to files outside its own directory tree.
 
-    `path` may be a URL, which is only read, with fsspec's `storage_options`.
+    `path` may be a URL, which is only read, with fsspec's `storage_options`. `cache` is a local
+    directory that keeps what is fetched, up to `cache_size` or else half of the disk's free space.
     """
     if mode not in ("r", "r+", "a"):
         raise UsageError(f"mode must be 'r', 'r+' or 'a', not {mode!r}")
@@ -110,13 +112,15 @@ def concat(
     weights: Sequence[float] | Mapping[str, float] | None = None,
     storage_options: StorageOptions = None,
     cache: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
 ) -> Concatenated:
     """Join arrays, or groups of like arrays, without copying.
 
     `parts` is a list of arrays, groups or paths; a pattern such as "runs/*.h5"; or a group or dict,
     whose members are joined. Patterns and groups go in natural order, so that "demo_2" comes
     before "demo_10". Each joined array's `parts` leads from a row back to its source.
-    `along`, `join`, `include` and `exclude` are as for `convert`.
+    `along`, `join`, `include` and `exclude` are as for `convert`, and the options for URLs as for
+    `open`.
 
     A list or dict of `Dataset`s gives a `Dataset`, which with `weights` mixes them in those shares.
     """

@@ -49,8 +49,8 @@ class File(Group):
     """An HDF5 file, or a store if `name` is a directory or a new name that ends in `.zarr`.
 
     The arguments are h5py's. Changes to an HDF5 file go into it at `flush` and `close`, each time in
-    one step. Changes to a store go into it at once. A URL can be read, with `storage_options` and
-    `cache` as for `arraystore.open`.
+    one step. Changes to a store go into it at once. A URL can be read, with `storage_options`,
+    `cache` and `cache_size` as for `arraystore.open`.
     """
 
     @takes_storage_options
@@ -62,6 +62,7 @@ class File(Group):
         *more: Any,
         storage_options: StorageOptions = None,
         cache: str | os.PathLike[str] | None = None,
+        cache_size: int | str | None = None,
         **options: Any,
     ) -> None:
         if len(more) > len(_PARAMETERS) or not options.keys().isdisjoint(_PARAMETERS[: len(more)]):

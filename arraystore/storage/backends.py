@@ -11,26 +11,44 @@ from typing import Any, ParamSpec, TypeVar
 
 from arraystore.errors import UsageError, WrongTypeError, naming
 from arraystore.storage.file import File, Status
+from arraystore.storage.local.blocks import BlockDirectory
 from arraystore.storage.local.files import status_of
 from arraystore.storage.local.location import LocalLocation
 from arraystore.storage.location import Location
 from arraystore.storage.remote.urls import is_url
+from arraystore.units import parse_size
 
 P = ParamSpec("P")
 R = TypeVar("R")
 StorageOptions = Mapping[str, Any] | None  # fsspec's, which each file system defines for itself
-_options: ContextVar[tuple[Mapping[str, Any], object]] = ContextVar("options", default=({}, None))
+_options: ContextVar[tuple[Mapping[str, Any], BlockDirectory | None]] = ContextVar(
+    "options", default=({}, None)
+)
 NOWHERE: Location = LocalLocation("")  # for output that has not been given its place yet
 
 
+def _cache_at(path: object, size: Any) -> BlockDirectory | None:
+    if path is None:
+        if size is not None:
+            raise UsageError("cache_size needs cache, the path of a local directory")
+        return None
+    if not isinstance(path, str | os.PathLike):
+        raise WrongTypeError(f"cache must be the path of a directory, not {type(path).__name__}")
+    if is_url(os.fspath(path)):
+        raise UsageError("cache must be the path of a local directory, not a URL")
+    return BlockDirectory(locate(path), None if size is None else parse_size(size, "cache_size"))
+
+
 @contextmanager
-def using(storage_options: object, cache: object = None) -> Iterator[None]:
+def using(
+    storage_options: object, cache: object = None, cache_size: object = None
+) -> Iterator[None]:
     """Give these options to the URLs that are located within the block, which then keep them."""
     if not isinstance(storage_options, Mapping | None):
         raise WrongTypeError(
             f"storage_options must be a dict, not {type(storage_options).__name__}"
         )
-    token = _options.set((storage_options or {}, cache))
+    token = _options.set((storage_options or {}, _cache_at(cache, cache_size)))
     try:
         yield
     finally:
@@ -42,7 +60,7 @@ def takes_storage_options(call: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(call)
     def wrapped(*arguments: P.args, **options: P.kwargs) -> R:
-        with using(options.get("storage_options"), options.get("cache")):
+        with using(options.get("storage_options"), options.get("cache"), options.get("cache_size")):
             return call(*arguments, **options)
 
     return wrapped

@@ -18,9 +18,10 @@ from arraystore.errors import (
     optional,
 )
 from arraystore.storage.file import Buffer, File, Status
+from arraystore.storage.local.blocks import BlockDirectory
 from arraystore.storage.location import STAGING_SUFFIX, Location, Ranges, Staging, hidden_beside
+from arraystore.storage.remote import cached, pieces, s3, staging, waves
 from arraystore.storage.remote import file as files
-from arraystore.storage.remote import pieces, s3, staging, waves
 from arraystore.storage.remote.objects import Objects, Range
 from arraystore.storage.remote.service import Service, absent
 from arraystore.storage.remote.urls import WEB, Url
@@ -39,9 +40,11 @@ _RECENT_SECONDS, _MOST_RECENT = 1.0, 256
 _recent: dict[tuple[str, str], tuple[float, Status, bytes]] = {}
 
 
-def locate(text: str, options: Mapping[str, Any], cache: object) -> "RemoteLocation":
+def locate(text: str, options: Mapping[str, Any], cache: BlockDirectory | None) -> "RemoteLocation":
     """Options under the name of a protocol, such as {"s3": {...}}, are for that protocol alone."""
     url = Url.of(text)
+    if cache is not None:
+        cache.create()
     if not url.chain:
         named = {k for k, v in options.items() if isinstance(v, Mapping) and _is_protocol(k)}
         own = options[url.protocol] if url.protocol in named else {}
@@ -128,7 +131,7 @@ class RemoteLocation(Location):
             return known[1:]
         self.forget()
         try:
-            found = self.service.look(self, _HEAD)
+            found = cached.look(self.service, self, _HEAD)
         except NoSuchFileError:
             return None
         if len(_recent) >= _MOST_RECENT:
@@ -234,7 +237,7 @@ class RemoteLocation(Location):
         return files.read_batch(cast(Any, requests))
 
     def read_whole(self, largest: int) -> bytes:
-        status, data = self.service.look(self, largest)
+        status, data = cached.read_whole(self.service, self, largest)
         if status.size > largest:
             raise self._too_large(status.size)
         return data

@@ -12,6 +12,7 @@ from typing import Any
 from arraystore.errors import NoSuchFileError, optional
 from arraystore.storage.remote.ranged import RangedService, Reply, send
 from arraystore.storage.remote.service import Service
+from arraystore.storage.remote.urls import Url
 
 SIGNED_SECONDS = 900  # An address is signed anew once a third of this has passed.
 _MOST_SIGNED = 4096
@@ -37,6 +38,9 @@ class S3(Service):
         # Left to itself, botocore signs addresses in an old form that newer buckets refuse.
         config = {"signature_version": "s3v4", **(options.get("config_kwargs") or {})}
         return super()._connect({**options, "config_kwargs": config})
+
+    def origin(self, path: str) -> str:
+        return Url.of(self.call(lambda fs, _: fs.s3.meta.endpoint_url, path)).shown
 
     def has_entries(self, path: str) -> bool:
         def listed(fs: Any, key: str) -> bool:

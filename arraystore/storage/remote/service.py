@@ -25,7 +25,9 @@ from arraystore.errors import (
     UsageError,
     optional,
 )
+from arraystore.storage.cache import Cache
 from arraystore.storage.file import Status
+from arraystore.storage.local.blocks import BlockDirectory
 from arraystore.storage.remote import waves
 from arraystore.storage.remote.urls import Url
 
@@ -33,7 +35,8 @@ T = TypeVar("T")
 ATTEMPTS = 7
 FIRST_PAUSE = 0.1  # in seconds; each later one is twice as long
 _LONGEST_PAUSE = 30.0
-_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "created")
+_TAG_KEYS = "ETag", "etag", "generation", "blob_id"
+_DATE_KEYS = "mtime", "last_modified", "created"
 # By process and service. A child keeps its parent's, since closing them would disturb the parent.
 _file_systems: dict[tuple[int, str], tuple[Any, AbstractContextManager[object]]] = {}
 
@@ -92,11 +95,14 @@ class Service:
 
     lists = True  # whether its listings are sure to be complete
 
-    def __init__(self, url: Url, options: Mapping[str, Any], cache: object = None) -> None:
+    def __init__(
+        self, url: Url, options: Mapping[str, Any], cache: BlockDirectory | None = None
+    ) -> None:
         self.url, self.options, self.cache = url, dict(options), cache
         # The same path means the same object wherever this is equal.
         self.token = digest((url.protocol, url.host, url.private, sorted(self.options.items())))
         self.visit = os.urandom(8).hex()  # tells this call of the user's from any other
+        self.versions = Cache()  # of cached objects that are read without being opened
 
     def __repr__(self) -> str:
         return f"<{self.url.protocol} service>"
@@ -132,6 +138,10 @@ class Service:
     def key(self, path: str) -> str:
         """The name by which the file system knows a location."""
         return str(self.file_system()._strip_protocol(str(path)))
+
+    def origin(self, path: str) -> str:
+        """What tells this server from another that has the same paths. It holds no secret."""
+        return self.visit if self.url.chain else ""
 
     def _told(self, error: Exception) -> str:
         """A library's error, less anything that it quotes from the options or the URL."""
@@ -181,7 +191,9 @@ class Service:
         info = self.call(lambda fs, key: fs.info(key), path)
         if info["type"] == "directory":
             raise absent(path)
-        version = next((info[key] for key in _VERSION_KEYS if info.get(key)), None)
+        tags = (str(info[key]) for key in _TAG_KEYS if info.get(key))
+        quoted = (tag if tag.endswith('"') else f'"{tag}"' for tag in tags)  # as in HTTP
+        version = next(quoted, None) or next((info[k] for k in _DATE_KEYS if info.get(k)), None)
         return self.status_of(path, version, int(info["size"]))
 
     def look(self, path: str, size: int) -> tuple[Status, bytes]:
