@@ -2,10 +2,16 @@
 
 from typing import NamedTuple
 
-from arraystore.bench.compare import Comparison, Result
+from arraystore.bench.compare import H5PY, H5PY_BATCHED, IN_PLACE, NUMPY, Comparison, Result
 
 _FAST_ENOUGH = 200e6  # bytes a second
 _WORTH_A_COPY = 1.25
+_BESIDE = {
+    H5PY: "h5py a row at a time",
+    H5PY_BATCHED: "h5py in sorted batches",
+    IN_PLACE: "arraystore in place",
+    NUMPY: "np.memmap in batches",
+}
 
 
 class Advice(NamedTuple):
@@ -19,10 +25,11 @@ class Advice(NamedTuple):
 
 
 def advise(comparison: Comparison) -> Advice:
-    """What to use for shuffled reads."""
-    present = comparison.results[0]
-    *_, in_place = (result for result in comparison.results if result.options is None)
+    """What to use for shuffled reads. A copy must beat the quickest way of reading without one."""
+    others = {result.name: result for result in comparison.results if result.options is None}
     plain, *compressed = (result for result in comparison.results if result.options)
+    through_h5py = [others[name] for name in (H5PY, H5PY_BATCHED) if name in others]
+    present = max(through_h5py, key=_speed, default=others[IN_PLACE])
     worthwhile = [
         result
         for result in compressed
@@ -30,16 +37,25 @@ def advise(comparison: Comparison) -> Advice:
         and "chunks" not in (result.options or {})
         and result.shuffled >= max(present.shuffled, _FAST_ENOUGH)
     ]
-    best = max(worthwhile, key=lambda result: result.shuffled, default=plain)
-    if best is plain and (gain := plain.shuffled / in_place.shuffled) < _WORTH_A_COPY:
-        reason = f"memmap reads shuffled batches at only {gain:.2f} times its speed"
-        return Advice(in_place.name, reason, plain)
-    gain = best.shuffled / present.shuffled
-    speed = f"shuffled batches at {gain:.1f} times the speed of {present.name}"
-    if best is plain:
-        return Advice(best.name, f"{speed}; no codec halves the size and stays fast", best)
-    size = f"{100 * _share(best, plain):.2g}% of the disk that memmap needs"
-    return Advice(best.name, f"{speed}, in {size}", best)
+    store = best = max(worthwhile, key=_speed, default=plain)
+    as_it_is = max(others[IN_PLACE], present, key=_speed)
+    if store is not plain:
+        why = f"it takes {100 * _share(store, plain):.2g}% of the disk that memmap needs"
+    elif (gain := plain.shuffled / as_it_is.shuffled) < _WORTH_A_COPY:
+        best, why = as_it_is, f"memmap reads shuffled batches at only {gain:.2f} times its speed"
+    else:
+        why = "no codec halves the size and stays fast"
+    ratios = [
+        f"{best.shuffled / others[name].shuffled:.2f} times {words}"
+        for name, words in _BESIDE.items()
+        if name in others and name != best.name
+    ]
+    beside = f". On warm shuffled batches it is {', '.join(ratios)}" if ratios else ""
+    return Advice(best.name, why + beside, store)
+
+
+def _speed(result: Result) -> float:
+    return result.shuffled
 
 
 def _share(result: Result, plain: Result) -> float:

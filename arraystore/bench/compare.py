@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import mmap
 import shutil
 import time
 import warnings
@@ -12,22 +13,32 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from arraystore.array import Array
-from arraystore.bench import readers, timing
-from arraystore.bench.readers import Subject
+from arraystore.bench import peers, readers, timing
+from arraystore.bench.readers import Ours, Sample, Setup
 from arraystore.errors import DamagedError, UsageError
+from arraystore.formats.zarr.arrays.array import ZarrArray
+from arraystore.indexing.selection import whole_box
 from arraystore.jobs.copy.api import convert
 from arraystore.model import dtypes, sizes
 from arraystore.model.nodes import ArrayNode
+from arraystore.storage import cache as open_files
+from arraystore.storage.backends import locate
 from arraystore.units import MIB, show_size
+from arraystore.virtual.joined import Joined
+
+H5PY, H5PY_BATCHED, IN_PLACE = "h5py", "h5py, batched", "arraystore, in place"
+NUMPY = "np.memmap, batched"
 
 _STORES: dict[str, dict[str, str]] = {
     "memmap": {"format": "memmap"},
-    "zarr, zstd": {"format": "zarr"},
+    "zarr, zstd": {"format": "zarr", "compression": "zstd"},
     "zarr, blosc": {"format": "zarr", "compression": "blosc"},
     "zarr, blosc-zstd": {"format": "zarr", "compression": "blosc-zstd:1"},
 }
-_BY_COLUMNS = {"zarr, zstd, columns": {"format": "zarr", "chunks": "columns"}}
+_BY_COLUMNS = {"zarr, zstd, columns": _STORES["zarr, zstd"] | {"chunks": "columns"}}
 _ROUNDS = 3
+_MOST_PARTS = 200  # Every run opens them all, and h5py keeps a descriptor for each file.
+_CHUNK_CACHE = 256 * MIB  # what an expert would give h5py for the whole array
 
 
 @dataclass
@@ -52,7 +63,7 @@ class Result:
     """One way of keeping and reading the sample. Its first rate is for warm, shuffled batches."""
 
     name: str
-    options: dict[str, str] | None  # for `convert`; None for the file as it is
+    options: dict[str, str] | None  # for `convert`; None for the file as it is, and for NumPy
     stored_bytes: int | None  # None where the file does not say
     convert_seconds: float | None = None
     rates: list[Rate] = field(default_factory=list)
@@ -86,11 +97,12 @@ class Conditions:
 
 class _Entrant(NamedTuple):
     result: Result
-    subject: Subject
+    paths: list[str]  # the files or directories that it reads
+    setups: list[Setup]  # An expert tries each on shuffled batches, and keeps the quickest.
 
 
-def compare(node: ArrayNode, whole: Subject, is_hdf5: bool, conditions: Conditions) -> Comparison:
-    """Measure every way of keeping a sample of `node`, which `whole` says how to open."""
+def compare(name: str, node: ArrayNode, conditions: Conditions) -> Comparison:
+    """Measure every way of keeping a sample of `node`."""
     deadline, shape = time.monotonic() + conditions.seconds, node.shape
     item_bytes = sizes.item_bytes(node)
     row_bytes = max(1, round(math.prod(shape[1:]) * item_bytes))
@@ -99,14 +111,22 @@ def compare(node: ArrayNode, whole: Subject, is_hdf5: bool, conditions: Conditio
             f"one row of {node.label} has {show_size(row_bytes)}; pass a larger --sample"
         )
     rows = max(1, min(shape[0], conditions.size // row_bytes))
-    sample = whole._replace(rows=rows, row_bytes=row_bytes)
-    entrants = [*_as_it_is(node, sample, is_hdf5), *_converted(node, sample, conditions.directory)]
-    if len({readers.checksum(entrant.subject, node.dtype) for entrant in entrants}) > 1:
+    if isinstance(node, Joined) and not node.axis:
+        rows = min(rows, int(node.edges[: _MOST_PARTS + 1][-1]) or rows)
+    sample = Sample((rows, *shape[1:]), row_bytes, rows == shape[0])
+    first = node.narrowed(whole_box(sample.shape))[0]  # without the parts that follow the sample
+    entrants = [
+        *_as_it_is(first, sample, rows / shape[0]),
+        *_converted(first, sample, conditions.directory),
+    ]
+    setups = [setup for entrant in entrants for setup in entrant.setups]
+    if len({readers.checksum(setup, sample, node.dtype) for setup in setups}) > 1:
         raise DamagedError(
             f"the formats gave different values for {node.label}; please report this"
         )
+    open_files.drop_all()
     notes, caches = _notes(node, rows, row_bytes), ["warm", "cold"]
-    if not all(timing.chill(entrant.subject.path) for entrant in entrants[-2:]):
+    if not all(timing.chill(entrant.paths[0]) for entrant in entrants[-2:]):
         notes.append("The page cache cannot be emptied here, so there are no cold figures.")
         caches.remove("cold")
     kinds = list(
@@ -114,28 +134,48 @@ def compare(node: ArrayNode, whole: Subject, is_hdf5: bool, conditions: Conditio
     )
     for done, (cache, count, pattern) in enumerate(kinds):
         allowed = max(0.0, deadline - time.monotonic()) / (len(kinds) - done)
-        found = _race(entrants, pattern, cache == "warm", count, conditions.pool, allowed)
-        for (result, _), rates in zip(entrants, found, strict=True):
+        found = _race(entrants, sample, pattern, cache == "warm", count, conditions.pool, allowed)
+        for entrant, rates in zip(entrants, found, strict=True):
             spread = rates.spread if len(rates.runs) > 1 else None
-            result.rates.append(Rate(pattern, cache, count, rates.median * item_bytes, spread))
+            rate = Rate(pattern, cache, count, rates.median * item_bytes, spread)
+            entrant.result.rates.append(rate)
     results = [entrant.result for entrant in entrants]
-    return Comparison(
-        whole.name, shape, dtypes.show(node.dtype), rows, rows * row_bytes, results, notes
+    return Comparison(name, shape, dtypes.show(node.dtype), rows, rows * row_bytes, results, notes)
+
+
+def _as_it_is(node: ArrayNode, sample: Sample, share: float) -> Iterator[_Entrant]:
+    """The file's own readers. The sample is this `share` of all the rows."""
+    parts = node.parts if isinstance(node, Joined) and not node.axis else [node]
+    lengths = [part.stored_bytes() for part in parts]
+    stored = None if None in lengths else sum(filter(None, lengths)) * sample.rows // node.shape[0]
+    files = list[str](dict.fromkeys(node.files() or ()))
+    if all(map(_h5py_reads, parts)):
+        edges = [0, *itertools.accumulate(part.shape[0] for part in parts)]
+        usual = peers.H5py([(locate(part.location), part.name) for part in parts], edges)
+        # A cache that held more of the sample than it could of the whole would flatter h5py.
+        band = (node.chunks or (1,))[0] * sample.row_bytes
+        cache = max(2 * band, round(_CHUNK_CACHE * share / len(parts)))
+        gathers = (peers.as_one_list, peers.one_by_one)
+        tuned: list[Setup] = [usual._replace(gather=gather, cache=cache) for gather in gathers]
+        yield _Entrant(Result(H5PY, None, stored), files, [usual])
+        yield _Entrant(Result(H5PY_BATCHED, None, stored), files, tuned)
+    yield _Entrant(Result(IN_PLACE, None, stored), files, [Ours(node)])
+
+
+def _h5py_reads(node: ArrayNode) -> bool:
+    """It cannot read raw types, and swaps the bytes of ragged big-endian numbers."""
+    from arraystore.formats.hdf5.node import Hdf5Node
+
+    dtype = node.dtype
+    return (
+        isinstance(node, Hdf5Node)
+        and bool(dtype.kind != "V" or dtype.names)
+        and (dtypes.holds(dtype) != "ragged" or dtypes.base_of(dtype).isnative)
+        and "type_shape" not in node.origin()
     )
 
 
-def _as_it_is(node: ArrayNode, sample: Subject, is_hdf5: bool) -> Iterator[_Entrant]:
-    stored = node.stored_bytes()
-    stored = stored and round(stored * sample.rows / node.shape[0])
-    # h5py cannot read raw types, and swaps the bytes of ragged big-endian numbers.
-    readable = bool(node.dtype.kind != "V" or node.dtype.names)
-    readable &= dtypes.holds(node.dtype) != "ragged" or dtypes.base_of(node.dtype).isnative
-    if is_hdf5 and readable and "type_shape" not in node.origin():
-        yield _Entrant(Result("h5py", None, stored), sample._replace(through_h5py=True))
-    yield _Entrant(Result("arraystore, in place", None, stored), sample)
-
-
-def _converted(node: ArrayNode, sample: Subject, directory: str) -> Iterator[_Entrant]:
+def _converted(node: ArrayNode, sample: Sample, directory: str) -> Iterator[_Entrant]:
     is_tall = len(node.shape) == 2 and sample.rows > 4 * node.shape[1]
     for number, (name, options) in enumerate((_STORES | (_BY_COLUMNS if is_tall else {})).items()):
         path = f"{directory}/{number}"
@@ -143,32 +183,49 @@ def _converted(node: ArrayNode, sample: Subject, directory: str) -> Iterator[_En
         start = time.perf_counter()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about references that lead out of the sample
-            made = convert(Array(node).lazy[: sample.rows], path, **options)  # type: ignore[arg-type]
-        took = time.perf_counter() - start
-        result = Result(name, options, made._node.stored_bytes(), took)
-        yield _Entrant(result, Subject(path, "/", False, sample.rows, sample.row_bytes))
+            made = convert(Array(node).lazy[: sample.rows], path, **options)._node  # type: ignore[arg-type]
+        took, stored = time.perf_counter() - start, made.stored_bytes()
+        if isinstance(made, ZarrArray) and (file := made.npy_file()):
+            hints = (mmap.MADV_NORMAL, mmap.MADV_RANDOM)
+            mappings: list[Setup] = [peers.Memmap(file, hint) for hint in hints]
+            yield _Entrant(Result(NUMPY, None, stored), [path], mappings)
+        yield _Entrant(Result(name, options, stored, took), [path], [Ours(made)])
 
 
 def _race(
-    entrants: list[_Entrant], pattern: str, warm: bool, count: int, pool: Executor, seconds: float
-) -> list[timing.Timing]:
+    entrants: list[_Entrant], sample: Sample, pattern: str, warm: bool, count: int, pool: Executor,
+    seconds: float,
+) -> list[timing.Timing]:  # fmt: skip
     """The elements a second that `count` processes read together, for each entrant and round."""
-    each_run = min(0.25, seconds / (2 * _ROUNDS * len(entrants)))
-    rates = {entrant.result.name: timing.Timing([]) for entrant in entrants}
+    tried = [
+        [
+            (setup, timing.Timing([]))
+            for setup in each.setups[: None if pattern == "shuffled" else 1]
+        ]
+        for each in entrants
+    ]
+    each_run = min(0.25, seconds / (2 * _ROUNDS * sum(map(len, tried))))
 
-    def prepare(entrant: _Entrant, repeat: int) -> Callable[[], None]:
+    def prepare(
+        entrant: _Entrant, setup: Setup, rates: timing.Timing, repeat: int
+    ) -> Callable[[], None]:
         if not warm:
-            timing.chill(entrant.subject.path)
+            for path in entrant.paths:
+                timing.chill(path)
         elif not repeat and pattern == "shuffled" and count == 1:  # the first race of all
-            readers.read(entrant.subject, "scan", 5, False, 0)
-        read = functools.partial(readers.read, entrant.subject, pattern, each_run, warm)
+            readers.read(setup, sample, "scan", 5, False, 0)
+        read = functools.partial(readers.read, setup, sample, pattern, each_run, warm)
         seeds = range(repeat * count, (repeat + 1) * count)
         run = pool.map if count > 1 else map
-        return lambda: rates[entrant.result.name].runs.append(sum(run(read, seeds)))
+        return lambda: rates.runs.append(sum(run(read, seeds)))
 
-    contestants = {entrant.result.name: functools.partial(prepare, entrant) for entrant in entrants}
+    contestants = {
+        f"{entrant.result.name} {number}": functools.partial(prepare, entrant, *pair)
+        for entrant, pairs in zip(entrants, tried, strict=True)
+        for number, pair in enumerate(pairs)
+    }
     timing.race(contestants, _ROUNDS, seconds * 0.6)
-    return list(rates.values())
+    return [max((rates for _, rates in pairs), key=lambda rates: rates.median) for pairs in tried]
 
 
 def _notes(node: ArrayNode, rows: int, row_bytes: int) -> list[str]:

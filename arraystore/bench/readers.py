@@ -1,91 +1,106 @@
 """The ways of reading that are compared. Each runs alike in this process or in a worker."""
 
-import io
 import time
 import zlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from contextlib import nullcontext
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from arraystore.array import Array
+from arraystore.bench.peers import Key
+from arraystore.engines import decoded
+from arraystore.indexing.selection import Shape
 from arraystore.model import elements
-from arraystore.opening import open
-from arraystore.storage.backends import spelled
-from arraystore.storage.remote.file import Stream
-from arraystore.units import KIB, MIB
+from arraystore.model.nodes import ArrayNode
+from arraystore.storage import cache
+from arraystore.units import MIB
+from arraystore.virtual.joined import Joined
 
 
-class Subject(NamedTuple):
-    """The first `rows` rows of one array, and the library that is to read them."""
+class Readable(Protocol):
+    @property
+    def chunks(self) -> Shape | None: ...
 
-    path: str
-    name: str
-    follow_external: bool
-    rows: int = 0
-    row_bytes: int = 0
-    through_h5py: bool = False
-
-    def open(self) -> Any:
-        if self.through_h5py:
-            import h5py
-            import hdf5plugin  # noqa: F401
-
-            path = spelled(self.path)
-            # h5py makes many small reads, for each of which a large buffer would be fetched anew.
-            file = io.BufferedReader(Stream(path.open()), 64 * KIB) if path.remote else self.path
-            return h5py.File(file, "r", rdcc_nbytes=64 * MIB)[self.name]
-        found = open(self.path, follow_external=self.follow_external)
-        return found if self.name == "/" else found[self.name]
+    def __getitem__(self, key: Key, /) -> np.ndarray: ...
 
 
-def _shuffled(array: Any, subject: Subject, seed: int) -> Iterator[np.ndarray]:
-    order = np.random.default_rng(seed).choice(
-        subject.rows, min(subject.rows, 1 << 16), replace=False
-    )
-    size = max(1, min(256, 8 * MIB // subject.row_bytes, subject.rows // 8))
+class Setup(Protocol):
+    """A library, and how it is used. It holds no open file, so it can go to a worker."""
+
+    def open(self) -> Readable: ...
+
+
+class Ours(NamedTuple):
+    node: ArrayNode
+
+    def open(self) -> Readable:
+        for part in self.node.parts if isinstance(self.node, Joined) else [self.node]:
+            part.region()  # The peers open their files before the clock starts too.
+        return Array(self.node)
+
+
+class Sample(NamedTuple):
+    """The first rows of an array."""
+
+    shape: Shape
+    row_bytes: int
+    is_whole: bool
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0]
+
+
+def _shuffled(array: Readable, sample: Sample, seed: int) -> Iterator[np.ndarray]:
+    order = np.random.default_rng(seed).choice(sample.rows, min(sample.rows, 1 << 16), False)
+    size = max(1, min(256, 8 * MIB // sample.row_bytes, sample.rows // 8))
     for start in range(0, len(order), size):
-        rows = order[start : start + size]
-        yield _through_h5py(array, rows, subject.row_bytes) if subject.through_h5py else array[rows]
+        yield array[order[start : start + size]]
 
 
-def _through_h5py(dataset: Any, rows: np.ndarray, row_bytes: int) -> np.ndarray:
-    """h5py wants rows sorted, and is quicker with single ones than with a list of large ones."""
-    order = np.argsort(rows)
-    if row_bytes < KIB or dataset.dtype.hasobject:
-        found = dataset[rows[order]]
-    else:
-        found = np.stack([dataset[row] for row in rows[order].tolist()])
-    return found[order.argsort()]
-
-
-def _scan(array: Any, subject: Subject, seed: int) -> Iterator[np.ndarray]:
+def _scan(array: Readable, sample: Sample, seed: int) -> Iterator[np.ndarray]:
     height = (array.chunks or (1,))[0]
-    step = max(1, 8 * MIB // subject.row_bytes // height) * height
-    for start in range(0, subject.rows, step):
-        yield array[start : min(start + step, subject.rows)]
+    step = max(1, 8 * MIB // sample.row_bytes // height) * height
+    for start in range(0, sample.rows, step):
+        yield array[start : min(start + step, sample.rows)]
 
 
-def _columns(array: Any, subject: Subject, seed: int) -> Iterator[np.ndarray]:
-    for column in np.random.default_rng(seed).permutation(min(array.shape[1], 1024))[:8].tolist():
-        yield array[: subject.rows, column]
+def _columns(array: Readable, sample: Sample, seed: int) -> Iterator[np.ndarray]:
+    for column in np.random.default_rng(seed).permutation(min(sample.shape[1], 1024))[:8].tolist():
+        yield array[0 : sample.rows, column]
 
 
 _PATTERNS = {"shuffled": _shuffled, "scan": _scan, "columns": _columns}
 
 
-def patterns(shape: tuple[int, ...]) -> list[str]:
+def patterns(shape: Shape) -> list[str]:
     return [name for name in _PATTERNS if name != "columns" or len(shape) > 1]
 
 
-def read(subject: Subject, pattern: str, seconds: float, warm: bool, seed: int) -> float:
+def read(
+    setup: Setup, sample: Sample, pattern: str, seconds: float, warm: bool, seed: int
+) -> float:
     """Read for about `seconds`, or once through if the cache is cold. Return elements a second."""
-    array, count, blocks = subject.open(), 0, _PATTERNS[pattern]
+    try:
+        # Our cache of decoded chunks might hold the sample, though not the data that it stands for.
+        with nullcontext() if sample.is_whole else decoded.bypassed():
+            return _rate(setup.open(), sample, pattern, seconds, warm, seed)
+    finally:
+        cache.drop_all()  # Pages that stayed mapped would be warm in the next cold run.
+
+
+def _rate(
+    array: Readable, sample: Sample, pattern: str, seconds: float, warm: bool, seed: int
+) -> float:
+    count, blocks = 0, _PATTERNS[pattern]
     if warm:
-        next(blocks(array, subject, seed))
+        next(blocks(array, sample, seed))
     start = time.perf_counter()
     while True:
         seed += 1000
-        for block in blocks(array, subject, seed):
+        for block in blocks(array, sample, seed):
             count += block.size
             if (elapsed := time.perf_counter() - start) > seconds:
                 return count / elapsed
@@ -93,11 +108,11 @@ def read(subject: Subject, pattern: str, seconds: float, warm: bool, seed: int) 
             return count / elapsed
 
 
-def checksum(subject: Subject, dtype: np.dtype) -> int:
+def checksum(setup: Setup, sample: Sample, dtype: np.dtype) -> int:
     """A digest of a scan and of the first read of each other pattern."""
-    array, total = subject.open(), 0
-    for name in patterns(array.shape):
-        blocks = _PATTERNS[name](array, subject, 0)
+    array, total = setup.open(), 0
+    for name in patterns(sample.shape):
+        blocks = _PATTERNS[name](array, sample, 0)
         for block in blocks if name == "scan" else [next(blocks)]:
             total = zlib.crc32(_canonical(block, dtype), total)
     return total

@@ -19,14 +19,14 @@ import click
 from arraystore.bench import plot as plotting
 from arraystore.bench.advice import Advice, advise
 from arraystore.bench.compare import Comparison, Conditions, compare
-from arraystore.bench.readers import Subject
+from arraystore.cli.sources import expanded, is_one, opened
 from arraystore.cli.table import printable, table
 from arraystore.errors import NoSuchFileError, UsageError, naming, warn
-from arraystore.formats import detect
 from arraystore.jobs.publish import destination
 from arraystore.model import dtypes, sizes
 from arraystore.model.references import readable
 from arraystore.sources.filters import PathFilter
+from arraystore.sources.joining.axes import Along
 from arraystore.sources.tree import Tree, TreeObject
 from arraystore.storage import system
 from arraystore.storage.backends import as_given, locate
@@ -38,41 +38,40 @@ _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
 
 def run(
-    file: str, include: tuple[str, ...], sample: str, seconds: float, workers: int | None,
-    directory: str | None, as_json: bool, plot: str | None, follow_external: bool,
+    sources: tuple[str, ...], include: tuple[str, ...], exclude: tuple[str, ...], join: str | None,
+    along: Along, sample: str, seconds: float, workers: int | None, directory: str | None,
+    as_json: bool, plot: str | None, follow_external: bool,
 ) -> None:  # fmt: skip
-    file = as_given(file)
-    path, size = locate(file), parse_size(sample, "sample")
+    given = list(map(as_given, sources))
+    paths, size = list(map(locate, expanded(given))), parse_size(sample, "sample")
     workers = checked_int(
         max(2, min(4, system.usable_cpus())) if workers is None else workers, "workers"
     )
     if plot:
-        _check_plot(locate(plot), path)
-    path_filter = PathFilter(include)
-    tree = Tree(detect.open_given(file, follow_external=follow_external), path_filter)
-    path_filter.check_used(path)
-    items, is_hdf5 = _largest(tree, path, bool(include)), detect.kind_of(path) == "hdf5"
-    with _scratch(directory, path) as scratch, _processes(workers) as pool:
+        _check_plot(locate(plot), paths)
+    path_filter, label = PathFilter(include, exclude), " and ".join(given)
+    tree = Tree(*opened(given, path_filter, join, along, follow_external))
+    path_filter.check_used(label)
+    items = _largest(tree, label, bool(include))
+    with _scratch(directory, paths[0]) as scratch, _processes(workers) as pool:
         share = Conditions(size // len(items), seconds / len(items), scratch, pool, workers)
-        found = [
-            compare(item.array, Subject(path, item.path, follow_external), is_hdf5, share)
-            for item in items
-        ]
+        found = [compare(item.path, item.array, share) for item in items]
     advice = list(map(advise, found))
     flags = [f"--include={pattern}" for pattern in include]
-    flags += [f"--exclude={pattern}" for pattern in tree.unreadable_patterns()]
-    command = _command(file, advice[0], flags + ["--follow-external"] * follow_external)
-    click.echo(_json(file, found, advice, command) if as_json else _text(found, advice, command))
+    flags += [f"--exclude={pattern}" for pattern in [*exclude, *tree.unreadable_patterns()]]
+    flags += [f"--join={join}"] * bool(join) + [f"--along={along}"] * (along is not None)
+    command = _command(given, advice[0], flags + ["--follow-external"] * follow_external)
+    click.echo(_json(given, found, advice, command) if as_json else _text(found, advice, command))
     if plot:
         _draw(found, advice[0], plot)
 
 
-def _check_plot(plot: Location, source: str) -> None:
+def _check_plot(plot: Location, sources: list[Location]) -> None:
     if not plot.lower().endswith(".png"):
         raise UsageError(f"--plot writes a PNG image, and {plot} is not named like one")
     plotting.check_available()
     plot.check_place()
-    destination.check_apart(plot, [source])
+    destination.check_apart(plot, sources)
 
 
 def _largest(tree: Tree, path: str, several: bool) -> list[TreeObject]:
@@ -138,20 +137,22 @@ def _processes(count: int) -> Iterator[Any]:
     pool.shutdown()
 
 
-def _command(file: str, advice: Advice, flags: list[str]) -> str:
-    source = f"./{file}" if file.startswith("-") else file
-    stem = os.path.splitext(os.path.basename(file.rstrip("/")))[0].lstrip("-")
+def _command(given: list[str], advice: Advice, flags: list[str]) -> str:
+    sources = [f"./{file}" if file.startswith("-") else file for file in given]
+    stem = os.path.splitext(os.path.basename(given[0].rstrip("/")))[0].lstrip("-")
+    stem = stem if is_one(given) else "joined"
     dest = f"{stem}-converted.zarr" if os.path.lexists(f"{stem}.zarr") else f"{stem}.zarr"
     options = (advice.store.options or {}).items()
     storage = [word for name, value in options for word in (f"--{name}", value)]
-    return shlex.join(["arraystore", "convert", source, dest, *storage, *flags])
+    return shlex.join(["arraystore", "convert", *sources, dest, *storage, *flags])
 
 
-def _json(file: str, found: list[Comparison], advice: list[Advice], command: str) -> str:
+def _json(given: list[str], found: list[Comparison], advice: list[Advice], command: str) -> str:
     datasets = [
         dataclasses.asdict(comparison) | {"recommendation": {"format": name, "reason": reason}}
         for comparison, (name, reason, _) in zip(found, advice, strict=True)
     ]
+    file = given[0] if len(given) == 1 else given
     return json.dumps({"file": file, "datasets": datasets, "command": command}, indent=2)
 
 
@@ -166,7 +167,7 @@ def _report(comparison: Comparison, advice: Advice) -> str:
     results = comparison.results
     lengths = ("-" if r.stored_bytes is None else show_size(r.stored_bytes) for r in results)
     rows = [
-        ["", *(result.name for result in results)],
+        *(["", *(r.name.partition(", ")[line] for r in results)] for line in (0, 2)),
         ["size on disk", *lengths],
         ["conversion", *(f"{r.convert_seconds:.2f} s" if r.options else "-" for r in results)],
     ]

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from arraystore.cli.sources import in_order
 from arraystore.errors import StorageError, UsageError, optional
 from arraystore.formats import chunking
 from arraystore.jobs.append import job as appending
@@ -16,7 +17,6 @@ from arraystore.jobs.publish import destination
 from arraystore.jobs.publish.job import Job
 from arraystore.jobs.runtime.budget import Budget
 from arraystore.jobs.update import api as updating
-from arraystore.sources import joining
 from arraystore.sources.filters import PathFilter
 from arraystore.sources.source import Source
 from arraystore.storage.backends import as_given, locate, spelled, using
@@ -42,17 +42,6 @@ def _pairs(given: tuple[str, ...]) -> dict[str, str]:
     if odd := [text for text in given if "=" not in text]:
         raise UsageError(f"--csv takes KEY=VALUE, not {odd[0]!r}")
     return dict(text.split("=", 1) for text in given)
-
-
-def _source(sources: tuple[str, ...]) -> str | list[str]:
-    if len(sources) == 1:
-        return sources[0]
-    # A shell expands a pattern alphabetically, which would put run10 before run2.
-    alphabetical = list(sources) in (
-        sorted(sources),
-        sorted(sources, key=lambda s: re.sub(r"[\W_]", "", s).lower()),
-    )
-    return sorted(sources, key=joining.natural) if alphabetical else list(sources)
 
 
 @contextlib.contextmanager
@@ -81,16 +70,14 @@ def run(
     **options: Any,
 ) -> None:
     options |= {"chunks": _chunks(options["chunks"]), "csv": _pairs(options["csv"])}
-    if re.fullmatch(r"-?[0-9]+", options["along"] or ""):
-        options["along"] = int(options["along"])
     with (
         _executor(options.pop("executor"), scheduler) as executor,
         using(options["storage_options"]),
     ):
         if dry_run:
-            click.echo(_dry_run(command, _source(sources), dest, executor, options))
+            click.echo(_dry_run(command, in_order(sources), dest, executor, options))
         else:
-            getattr(api, command)(_source(sources), dest, executor=executor, **options)
+            getattr(api, command)(in_order(sources), dest, executor=executor, **options)
 
 
 def _dry_run(command: str, given: Any, dest: str, executor: Any, options: dict[str, Any]) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from arraystore.cli import tree
+from arraystore.cli import sources, tree
 from arraystore.errors import ArrayStoreError, UnsupportedError
 from arraystore.formats import detect
 from arraystore.formats.zarr.arrays.array import ZarrArray
@@ -23,7 +23,7 @@ from arraystore.model.nodes import (
     join_path,
 )
 from arraystore.sources.filters import PathFilter
-from arraystore.sources.source import expand
+from arraystore.sources.joining.axes import Along
 from arraystore.storage.backends import as_given
 
 
@@ -106,19 +106,24 @@ def report(
     attrs: bool,
     include: Sequence[str],
     exclude: Sequence[str],
+    join: str | None,
+    along: Along,
     follow_external: bool,
 ) -> str:
-    """Describe each path. The JSON of several, or of a pattern, is an object with one key a path."""
+    """Describe each path, or their join. The JSON of several is an object with one key a path."""
     paths = list(map(as_given, paths))
-    names = [name for path in paths for name in list[str](expand(path) or ()) or [path]]
     path_filter, described = PathFilter(include, exclude), {}
-    for name in names:
-        root = detect.open_given(name, follow_external=follow_external)
-        path_filter.look_up_names(root)
-        described[name] = _describe(root, "/", _Survey(path_filter, attrs), not include)
+    is_joined = bool(join) or along is not None
+    for name in [" ".join(paths)] if is_joined else sources.expanded(paths):
+        if is_joined:
+            root, chosen = sources.opened(paths, path_filter, join, along, follow_external)
+        else:
+            root, chosen = detect.open_given(name, follow_external=follow_external), path_filter
+        chosen.look_up_names(root)
+        described[name] = _describe(root, "/", _Survey(chosen, attrs), not chosen.include)
     path_filter.check_used(" or ".join(paths))
     if as_json:
-        is_one = len(paths) == 1 and expand(paths[0]) is None
-        return json.dumps(described[paths[0]] if is_one else described, indent=2)
+        is_one = is_joined or sources.is_one(paths)
+        return json.dumps(described[" ".join(paths)] if is_one else described, indent=2)
     width = max(40, shutil.get_terminal_size().columns)
     return "\n\n".join(tree.drawn(name, found, width) for name, found in described.items())

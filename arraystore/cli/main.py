@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -50,6 +51,15 @@ _remote = click.option(
 _follow_external = click.option(
     "--follow-external", is_flag=True, help="Let an HDF5 file refer to files outside its directory."
 )
+_joining = _options(
+    click.option("--join", metavar="PATTERN", help="Join matching groups, such as 'data/demo_*'."),
+    click.option(
+        "--along",
+        metavar="DIMENSION",
+        callback=lambda _context, _option, v: int(v) if re.fullmatch(r"-?[0-9]+", v or "") else v,
+        help="Join along this dimension or axis number.",
+    ),
+)
 _resources = _options(
     click.option("--workers", type=int, metavar="N", help="Tasks at a time.  [default: all cores]"),
     click.option("--memory", metavar="SIZE", help="The memory budget, such as 2GiB."),
@@ -64,8 +74,7 @@ _job = _options(
     click.option(
         "--exclude", multiple=True, metavar="PATTERN", help="Leave these out. Repeatable."
     ),
-    click.option("--join", metavar="PATTERN", help="Join matching groups, such as 'data/demo_*'."),
-    click.option("--along", metavar="DIMENSION", help="Join along this dimension or axis number."),
+    _joining,
     click.option(
         "--chunks",
         multiple=True,
@@ -141,6 +150,7 @@ def export(**options: Any) -> None:
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...")
 @click.option("--include", multiple=True, metavar="PATTERN", help="Show only these. Repeatable.")
 @click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave these out. Repeatable.")
+@_joining
 @click.option("--attrs", is_flag=True, help="Show attributes.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @_follow_external
@@ -148,7 +158,8 @@ def export(**options: Any) -> None:
 def info(**options: Any) -> None:
     """Show the tree of a store or file, with shapes, types, chunks, sizes and read paths.
 
-    PATH may be a pattern, such as 'runs/*.h5'.
+    PATH may be a pattern, such as 'runs/*.h5'. Each file is shown by itself. With --join or
+    --along, the one tree that convert would make of them is shown instead.
     """
     from arraystore.cli import info
     from arraystore.storage.backends import using
@@ -173,8 +184,10 @@ def verify(a: str, b: str | None, **options: Any) -> None:
 
 
 @commands.command()
-@click.argument("file")
+@click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
 @click.option("--include", multiple=True, metavar="PATTERN", help="[default: the largest dataset]")
+@click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave these out. Repeatable.")
+@_joining
 @click.option("--sample", default="128MiB", show_default=True, metavar="SIZE", help="Data to try.")
 @click.option(
     "--seconds",
@@ -184,13 +197,18 @@ def verify(a: str, b: str | None, **options: Any) -> None:
     help="Roughly how long to take.",
 )
 @click.option("--workers", type=int, metavar="N", help="Reading processes.  [default: up to 4]")
-@click.option("--directory", metavar="DIR", help="Where to try the stores.  [default: beside FILE]")
+@click.option(
+    "--directory", metavar="DIR", help="Where to try the stores.  [default: beside SOURCE]"
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.option("--plot", metavar="FILE.png", help="Draw the results too.")
 @_follow_external
 @_remote
 def bench(**options: Any) -> None:
-    """Try each format on a sample of FILE, and recommend one."""
+    """Try each format on a sample of SOURCE, beside h5py and np.memmap, and recommend one.
+
+    Several sources, or a pattern such as 'runs/*.h5', are joined as by convert.
+    """
     from arraystore.cli import bench
     from arraystore.storage.backends import using
 

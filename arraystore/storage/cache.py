@@ -95,6 +95,12 @@ def _most_entries() -> int:
     )
 
 
+def drop_all() -> None:
+    """Close every file and mapping that is only cached, and forget all decoded chunks."""
+    for ledger in (_ledger, _decoded_ledger):
+        ledger.trim(range(0), 0)
+
+
 def make_room() -> None:
     """Call this before giving a descriptor to something that may be in a cache already."""
     _ledger.trim(range(8, _most_entries()), MOST_BYTES)

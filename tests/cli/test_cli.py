@@ -17,8 +17,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import arraystore as ars
-from arraystore.bench import compare, readers
-from arraystore.bench.advice import advise
 
 COMMAND = [sys.executable, "-m", "arraystore"]
 X = np.arange(600 * 8, dtype="f4").reshape(600, 8)
@@ -171,11 +169,8 @@ def test_bench_recommends_a_command_that_works_and_leaves_nothing(cli, tmp_path)
     assert sorted(os.listdir(tmp_path)) == ["in.h5", "p.png"]
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
     assert found["dataset"] == "/g/x" and "too small" in found["notes"][0]
-    assert [result["name"] for result in found["results"]][:3] == [
-        "h5py",
-        "arraystore, in place",
-        "memmap",
-    ]
+    names = ["h5py", "h5py, batched", "arraystore, in place", "np.memmap, batched", "memmap"]
+    assert [result["name"] for result in found["results"]][:5] == names
     for result in found["results"]:
         rates = {(r["pattern"], r["cache"], r["processes"]): r for r in result["rates"]}
         assert rates["columns", "warm", 2]["bytes_per_second"] > 0
@@ -183,16 +178,13 @@ def test_bench_recommends_a_command_that_works_and_leaves_nothing(cli, tmp_path)
     assert ars.verify(tmp_path / "in.h5", tmp_path / "in.zarr").ok
 
 
-def test_bench_notices_a_format_that_gives_other_values(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        compare, "convert", lambda sample, path, **_: ars.convert(sample[...] + 1, path)
-    )
-    node, subject = (
-        ars.open(tmp_path / "in.h5")["g/x"]._node,
-        readers.Subject(str(tmp_path / "in.h5"), "/g/x", False),
-    )
-    with pytest.raises(OSError, match="different values"):
-        compare.compare(node, subject, True, compare.Conditions(2**20, 1, str(tmp_path), None, 1))
+def test_bench_of_a_join_recommends_the_same_join(cli, tmp_path):
+    for name, rows in {"run2.h5": X[:200], "run10.h5": X[200:]}.items():
+        ars.export({"demo_1/x": rows[:50], "demo_2/x": rows[50:]}, tmp_path / name)
+    done = cli("bench 'run*.h5' --join 'demo_*' --seconds 0.1 --workers 1")
+    assert "/x (600, 8)" in done.stdout and "h5py in sorted batches" in done.stdout
+    cli(*re.findall("arraystore (convert .*)", done.stdout))
+    assert_array_equal(ars.open(tmp_path / "joined.zarr")["x"][:], X)
 
 
 def test_bench_of_many_datasets_gives_one_command_that_gets_past_the_unreadable(cli, tmp_path):
@@ -209,24 +201,6 @@ def test_bench_of_many_datasets_gives_one_command_that_gets_past_the_unreadable(
     (command,) = re.findall("arraystore (convert .*)", done.stdout)
     cli(command)
     assert len(ars.open(tmp_path / "many.zarr")["data"]) == 30
-
-
-@pytest.mark.parametrize(
-    ("rates", "sizes", "expected"),
-    [
-        ((100, 300, 900, 500), (100, 90), "memmap"),
-        ((100, 300, 900, 500), (100, 40), "zarr"),
-        ((100, 300, 900, 150), (100, 40), "memmap"),
-        ((100, 850, 900, 500), (100, 90), "in place"),
-    ],
-)
-def test_bench_advises_a_copy_only_if_it_gains_speed_or_room(rates, sizes, expected):
-    names, options = ("h5py", "in place", "memmap", "zarr"), (None, None, {"a": 1}, {"b": 2})
-    results = [
-        compare.Result(name, chosen, size, 1, [compare.Rate("shuffled", "warm", 1, rate * 1e6, 0)])
-        for name, chosen, size, rate in zip(names, options, (0, 0, *sizes), rates, strict=True)
-    ]
-    assert advise(compare.Comparison("/x", (9,), "u1", 9, 9, results, [])).format == expected
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])

@@ -64,6 +64,22 @@ def test_a_pattern_of_paths_shows_each_file(info):
     assert info("*.h5") == info("a.h5", "c.h5") == info("a.h5") + "\n" + info("c.h5")
 
 
+def test_a_join_is_shown_as_convert_would_make_it(info):
+    for number in (1, 2):
+        ars.export(
+            {f"demo_{n}/{k}": np.ones((n, 3)) for n in (4, 5) for k in "xy"}, f"r{number}.h5"
+        )
+
+    def shapes(line):
+        members = json.loads(info(*line.split(), "--json"))["members"]
+        return {name: member.get("shape") for name, member in members.items()}
+
+    assert shapes("r1.h5 --join demo_*") == {"x": [9, 3], "y": [9, 3]}
+    assert shapes("r*.h5 --join demo_* --exclude y") == {"x": [18, 3]}
+    assert shapes("r1.h5 r2.h5 --along 1 --include demo_4") == {"demo_4": None}
+    assert "(10, 3)" in info("r*.h5", "--along", "0")
+
+
 def test_everything_fits_80_columns_and_no_fact_is_lost(info):
     with h5py.File("wide.h5", "w") as file:
         file.create_dataset("images", (50_000, 224, 224, 3), "f4", chunks=(1, 224, 224, 3))

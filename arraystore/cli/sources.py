@@ -1,0 +1,47 @@
+"""The paths on a command line, and the flags that join them."""
+
+import re
+from collections.abc import Sequence
+
+from arraystore.formats import detect
+from arraystore.model.nodes import Node
+from arraystore.sources import joining
+from arraystore.sources.filters import PathFilter
+from arraystore.sources.joining.axes import Along
+from arraystore.sources.source import expand, joined
+from arraystore.storage.backends import as_given
+
+
+def in_order(sources: Sequence[str]) -> str | list[str]:
+    """One path or pattern as it is, or several in the order in which they are to be joined."""
+    if len(sources) == 1:
+        return sources[0]
+    # A shell expands a pattern alphabetically, which would put run10 before run2.
+    alphabetical = list(sources) in (
+        sorted(sources),
+        sorted(sources, key=lambda s: re.sub(r"[\W_]", "", s).lower()),
+    )
+    return sorted(sources, key=joining.natural) if alphabetical else list(sources)
+
+
+def expanded(sources: Sequence[str]) -> list[str]:
+    return [name for path in sources for name in list[str](expand(path) or ()) or [as_given(path)]]
+
+
+def is_one(sources: Sequence[str]) -> bool:
+    return len(sources) == 1 and expand(sources[0]) is None
+
+
+def opened(
+    sources: Sequence[str],
+    path_filter: PathFilter,
+    join: str | None,
+    along: Along,
+    follow_external: bool,
+) -> tuple[Node, PathFilter]:
+    """What `convert` would read, and the filter that is still to be applied: a join uses it up."""
+    if is_one(sources) and not join:
+        return detect.open_given(sources[0], follow_external=follow_external), path_filter
+    given = in_order(sources)
+    parts = given if isinstance(given, str) else expanded(given)
+    return joined(parts, path_filter, join, along, follow_external), PathFilter()
