@@ -12,6 +12,7 @@ def main():
         jobs,
         joining,
         loading,
+        ragged,
         reads,
         reducing,
         report,
@@ -30,7 +31,7 @@ def main():
     cases |= sampling.CASES | epochs.CASES
     cases |= joining.CASES
     cases |= scripts.CASES
-    cases |= sparse.CASES
+    cases |= sparse.CASES | ragged.CASES
     cases |= reducing.CASES
     known = " ".join(cases).split()
     parser = argparse.ArgumentParser(usage=__doc__)

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from arraystore.engines import ragged, threads
+from arraystore.engines import threads
 from arraystore.engines.chunks import ChunkCoder, ChunkSource
 from arraystore.engines.codecs import Zstd
 from arraystore.engines.waves import Waves
@@ -127,34 +127,6 @@ class Chunked:
         stored = self._pick([number], copying=self.coder.nbytes < _LARGE_CHUNK)
         row = self._decode([number], stored)[0, within, ...]
         return row if self.coder.shape[0] == 1 else row.copy()
-
-    def byte_runs(
-        self, rows: np.ndarray, starts: np.ndarray, stops: np.ndarray
-    ) -> tuple[list[Buffer], np.ndarray] | None:
-        """A range of the bytes of each of some rows of a 1-D ragged array, and their whole sizes.
-
-        None means that `read` is as quick, or has an error to word.
-        """
-        height, chain = self.coder.shape[0], self.coder.chain
-        owners, within = np.divmod(rows, height)
-        numbers = np.array(sorted(set(owners.tolist())), np.int64)
-        if len(numbers) < ragged.FEWEST_CHUNKS or None in (stored := self._pick(numbers.tolist())):
-            return None
-        try:
-            is_plain = chain.are_plain_and_sound(stored)
-            found = ragged.locate(
-                stored if is_plain else chain.decode_ragged(stored), height, 4 * is_plain
-            )
-        except ValueError:
-            return None
-        if found is None:
-            return None
-        (data, edges), chunks = found, numbers.searchsorted(owners)
-        firsts, ends = edges[within, chunks] + 4, edges[within + 1, chunks]
-        cuts = zip(
-            (firsts + starts).tolist(), np.minimum(firsts + stops, ends).tolist(), strict=True
-        )
-        return [data[start:stop] for start, stop in cuts], ends - firsts
 
     def _group_size(self, count: int) -> int:
         """How many chunks one thread takes at a time."""

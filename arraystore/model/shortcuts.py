@@ -67,8 +67,10 @@ class ShortCuts(StorageHints):
             found[box] = np.reshape([_length(item) for item in values.flat], values.shape)
         return found
 
-    def take_runs(self, rows: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Runs:
-        """`self[row][start:stop]` for each of some ragged rows of numbers, in a 1-D array."""
+    def take_runs(
+        self, rows: np.ndarray, starts: np.ndarray | None = None, stops: np.ndarray | None = None
+    ) -> Runs:
+        """Some ragged rows of numbers, in a 1-D array; or `self[row][start:stop]` for each."""
         return Runs.of(self.take(rows), self.dtype, starts, stops)
 
 

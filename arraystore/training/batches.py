@@ -154,18 +154,23 @@ def _padded_field(values: np.ndarray, pad: object) -> tuple[np.ndarray, np.ndarr
     return out.reshape(*values.shape, *out.shape[1:]), lengths.reshape(values.shape)
 
 
-def padded(batch: Any, pad: Any, ragged: Mapping[Any, int], key: Any = None) -> Any:
+def padded(
+    batch: Any, pad: Any, ragged: Mapping[Any, int], done: Mapping[Any, np.ndarray], key: Any = None
+) -> Any:
     """Pad ragged fields. In a dict "x" gains "x_lengths"; elsewhere a field becomes a pair.
 
     A batch's form must not depend on whether its rows happen to be even. So fields that `pad` names
-    always get lengths, as do those that still have the rank given for them in `ragged`.
+    always get lengths, as do those that still have the rank given for them in `ragged`. `done` has
+    the lengths of the fields that were padded as they were read.
     """
     if isinstance(batch, tuple):
-        return _rebuilt(batch, [padded(field, pad, ragged, at) for at, field in enumerate(batch)])
+        return _rebuilt(
+            batch, [padded(field, pad, ragged, done, at) for at, field in enumerate(batch)]
+        )
     if isinstance(batch, dict):
         found = {}
         for name, field in batch.items():
-            found[name] = made = padded(field, pad, ragged, name)
+            found[name] = made = padded(field, pad, ragged, done, name)
             if isinstance(made, tuple) and not isinstance(field, tuple):
                 if f"{name}_lengths" in batch:
                     raise UsageError(
@@ -173,6 +178,8 @@ def padded(batch: Any, pad: Any, ragged: Mapping[Any, int], key: Any = None) -> 
                     )
                 found[name], found[f"{name}_lengths"] = made
         return found
+    if key in done:
+        return batch, done[key]
     named = isinstance(pad, Mapping) and key in pad
     if is_scipy(batch) or (isinstance(pad, Mapping) and not named):
         return batch

@@ -2,14 +2,14 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from arraystore.errors import warn
 from arraystore.model import dtypes
-from arraystore.training import batches, reading
+from arraystore.training import batches, casts, reading
 from arraystore.training.dataset import Dataset
 from arraystore.training.epochs import SharedDraw
 from arraystore.training.fields import Key
@@ -37,10 +37,13 @@ class BatchBuilder:
             self.dataset._shared_draw = SharedDraw(self.draw)
         self._ranks = _ragged_ranks(dataset)
         self._pads = self.pad is not None and not is_regular(dataset)
+        self._gathered = _padded_as_read(dataset, self.pad) if self._pads else {}
         self._has_checked_names = not isinstance(self.pad, Mapping)
 
     def __call__(self, position: int, request: reading.Request) -> Any:
-        dataset = self.dataset
+        dataset, lengths = self.dataset, dict[Key, np.ndarray]()
+        if self._gathered and len(request.numbers):
+            request, lengths = self._gather(request)
         if self.is_customised:
             batch = batches.stacked(dataset.__getitems__(request.numbers.tolist()))
         else:
@@ -49,12 +52,24 @@ class BatchBuilder:
             self._has_checked_names = True
             check_pad_names(self.pad, batches.keys_in(batch))
         if self._pads:
-            batch = batches.padded(batch, self.pad, self._ranks)
+            batch = batches.padded(batch, self.pad, self._ranks, lengths)
         if self.transform is None:
             return batch
         seeds = [*self.draw, self.rank, position]
         rng = np.random.default_rng(seeds) if self.transform.takes_generator else None
         return self.transform(batch, rng)
+
+    def _gather(self, request: reading.Request) -> tuple[reading.Request, dict[Key, np.ndarray]]:
+        """Read ragged fields straight into padded arrays, and give their lengths."""
+        source, given, lengths = self.dataset._sources[0], dict(request.given), {}
+        for number, pad in self._gathered.items():
+            node = source.nodes[number]
+            if (0, number) not in given:
+                runs, item = node.take_runs(request.plan[0].rows), dtypes.base_of(node.dtype)
+                fill = casts.fill_value(pad, dtypes.split_block(item)[0].newbyteorder("="))
+                given[0, number] = runs.padded(item, fill)
+                lengths[source.keys[number]] = runs.lengths
+        return replace(request, given=given), lengths
 
 
 def runs_user_code(dataset: Dataset) -> bool:
@@ -75,6 +90,23 @@ def check_pad_names(pad: Mapping[Key, object], fields: list[Key]) -> None:
         warn(
             f"pad names {unknown}, which no batch has, so that pads nothing; the fields are {fields}"
         )
+
+
+def _padded_as_read(dataset: Dataset, pad: Any) -> dict[int, object]:
+    """The padding for each ragged field of numbers, by number, if a sample is just a stored row."""
+    source, traits = dataset._sources[0], dataset._sampler.traits
+    if runs_user_code(dataset) or len(dataset._sources.members) > 1 or source.types:
+        return {}
+    if traits.windows or traits.patches:
+        return {}
+    return {
+        number: pad[key] if isinstance(pad, Mapping) else pad
+        for number, (key, node) in enumerate(zip(source.keys, source.nodes, strict=True))
+        if dtypes.holds(node.dtype) == "ragged"
+        and len(node.shape) == 1
+        and dtypes.base_of(node.dtype).base.kind in "biufc"
+        and (not isinstance(pad, Mapping) or key in pad)
+    }
 
 
 def _ragged_ranks(dataset: Dataset) -> dict[Key, int]:

@@ -16,14 +16,14 @@ from arraystore.errors import (
     interpreting,
 )
 from arraystore.formats.zarr import documents
-from arraystore.formats.zarr.arrays import layout, memmap
+from arraystore.formats.zarr.arrays import layout, memmap, ragged
 from arraystore.formats.zarr.arrays.fallback import Fallback
 from arraystore.formats.zarr.arrays.shards import Shards
 from arraystore.formats.zarr.documents import Document, Json
 from arraystore.formats.zarr.node import StoredNode
-from arraystore.indexing.keys import checked_index, checked_indices
+from arraystore.indexing.keys import checked_index, row_numbers
 from arraystore.indexing.selection import Box, Selection, Shape
-from arraystore.model import dtypes, elements
+from arraystore.model import elements
 from arraystore.model.nodes import ArrayNode, GroupNode
 from arraystore.model.runs import Runs
 from arraystore.model.shortcuts import can_keep
@@ -43,6 +43,7 @@ class Version:
             self.layout = layout.parse(metadata)
             self.mappable = self.layout is not None and memmap.claims_mapping(self.layout)
         self.decoded: DecodedChunks | None = None
+        self.ragged: ragged.RaggedRows | None = None
         self._document = document
         if self.layout is None:
             self.fallback = Fallback(document)
@@ -51,6 +52,8 @@ class Version:
             self.shards = Shards(document, self.layout, self.open)
             self.engine = Chunked(self.layout.shape, self.layout.coder, self.shards)
             self.shape, self.dtype = self.layout.shape, self.layout.dtype
+            if ragged.is_served(self.layout):
+                self.ragged = ragged.RaggedRows(self.shards, self.open)
             coder = self.layout.coder
             if coder.chain.steps and not self.shards.remote and can_keep(self.shape, self.dtype):
                 self.decoded = DecodedChunks(
@@ -62,7 +65,8 @@ class Version:
 
     def decode(self, selection: Selection) -> np.ndarray:
         try:
-            return self.unpack(self.engine.read(selection))
+            found = self.ragged.read(selection) if self.ragged else None
+            return self.unpack(self.engine.read(selection)) if found is None else found
         except MemoryError:
             chunk = self.engine.coder
             if not chunk.ragged and chunk.count <= math.prod(selection.shape):
@@ -179,6 +183,9 @@ class ArrayReader(StoredNode, ArrayNode):
         version = self._version
         if version is None or version.metadata is not self.document.current():
             version = self._current()
+        if version.ragged is not None and (rows := row_numbers(key)) is not None:
+            taken = version.ragged.take_indexed(rows)
+            return super().take(rows) if taken is None else taken
         if version.decoded is not None and (found := version.decoded.short_cut(key)) is not None:
             return found
         return super().short_cut(key)
@@ -201,12 +208,18 @@ class ArrayReader(StoredNode, ArrayNode):
                 return version.unpack(found)
         return super().row(index)
 
-    def take_runs(self, rows: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Runs:
-        version, size = self._current(), dtypes.base_of(self.dtype).itemsize
-        if version.layout is not None:
-            rows = checked_indices(rows, version.shape[0])
-            if found := version.engine.byte_runs(rows, starts * size, stops * size):
-                lengths, odd_bytes = np.divmod(found[1], size)
-                if not odd_bytes.any():
-                    return Runs(found[0], lengths)
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        served = self._current().ragged if self.dtype.hasobject else None
+        found = served.take_indexed(rows) if served else None
+        return super().take(rows) if found is None else found
+
+    def lengths(self) -> np.ndarray:
+        found = served.lengths() if (served := self._current().ragged) else None
+        return super().lengths() if found is None else found
+
+    def take_runs(
+        self, rows: np.ndarray, starts: np.ndarray | None = None, stops: np.ndarray | None = None
+    ) -> Runs:
+        if (served := self._current().ragged) and (found := served.take_runs(rows, starts, stops)):
+            return found
         return super().take_runs(rows, starts, stops)
