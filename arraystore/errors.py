@@ -6,7 +6,7 @@ import os
 import pickle
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 
@@ -123,6 +123,12 @@ def interpreting(what: str) -> Iterator[None]:
     ) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error) or repr(error)
         raise DamagedError(f"{what} is damaged: {cause}") from None
+
+
+def some(names: Iterable[str], most: int = 6) -> str:
+    """List the first few names for a message, and count the rest."""
+    found = list(names)
+    return ", ".join(found[:most]) + (f" and {len(found) - most} more" if found[most:] else "")
 
 
 def listing(heading: str, lines: Sequence[str], advice: str = "") -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from arraystore.errors import warn
+from arraystore.errors import some, warn
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode, Node
 
@@ -61,7 +61,7 @@ def warn_of_records(nodes: Iterable[tuple[str, Node]]) -> None:
     if found:
         warn(
             f"anndata.read_zarr cannot read this store, since Zarr has no type for the record arrays "
-            f"{', '.join(found[:8])}{' and more' * (len(found) > 8)}. They are kept exactly, and "
+            f"{some(found, 8)}. They are kept exactly, and "
             "export restores them. For a store that anndata reads, convert the file in a list of "
             "one, as in convert([source], dest), which writes each field as an array"
         )

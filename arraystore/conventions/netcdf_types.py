@@ -73,12 +73,8 @@ def attribute_for(name: str, attribute: Attribute, dtype: np.dtype | None) -> At
         return None
     if kind.kind == "b" or (kind.kind == "f" and kind.itemsize == 2):
         return Attribute.of(values.astype("i1" if kind.kind == "b" else "f4"))
-    is_text = kind.kind in "SU" or dtypes.holds(kind) in ("text", "string")
-    return (
-        typed
-        if is_text or kind.kind in "iuf" or (name == xarray.FILL and kind.kind == "c")
-        else None
-    )
+    is_number = kind.kind in "iuf" or (name == xarray.FILL and kind.kind == "c")
+    return typed if is_number or dtypes.is_text(kind) else None
 
 
 def as_json(attribute: Attribute) -> Attribute:

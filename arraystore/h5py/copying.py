@@ -8,9 +8,9 @@ import numpy as np
 
 from arraystore.errors import UnsupportedError
 from arraystore.h5py.objects import HLObject, together
-from arraystore.h5py.sessions import mirror
 from arraystore.h5py.sessions.session import Name, Need
 from arraystore.indexing.selection import Box
+from arraystore.model.sizes import stored_boxes
 
 
 class Flags(NamedTuple):
@@ -66,7 +66,7 @@ def _fill(source: Any, made: Any) -> None:
 def _stored_boxes(dataset: Any) -> list[Box]:
     with dataset._using() as real:
         reader = dataset._handle.session.reader(dataset._place)
-        boxes = mirror.stored_boxes(reader.array._node) if reader else ()
+        boxes = stored_boxes(reader.array._node) if reader else ()
         return [box[: real.ndim] for box in boxes]
 
 

@@ -3,7 +3,7 @@
 import copy
 import json
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,11 +44,15 @@ class Attribute:
                 raise
             return cls.of(list(value))  # JSON can hold a mixture that no array can
         except ValueError:
-            values = elements.objects(list(value), (len(value),))
+            values = elements.listed(value)
         if values.dtype.kind in "UT":
             values = values.astype(object)
         dtype = dtypes.inferred(values)
         return cls(elements.unpack(elements.pack(values, dtype), dtype), dtype)
+
+    @classmethod
+    def of_texts(cls, texts: Iterable[str]) -> "Attribute":
+        return cls(elements.listed(texts, dtypes.TEXT), dtypes.TEXT)
 
     def value(self) -> Any:
         """What a user sees: for an HDF5 attribute, what h5py gives."""

@@ -56,6 +56,11 @@ def holds(dtype: np.dtype) -> str:
     return "string" if marks["vlen"] is str or marks["vlen"] is bytes else "ragged"
 
 
+def is_text(dtype: np.dtype) -> bool:
+    """Whether the elements are strings, of a fixed length or of any."""
+    return dtype.kind in "SU" or holds(dtype) in ("text", "string")
+
+
 def base_of(dtype: np.dtype) -> np.dtype:
     """The type of the items of a ragged element."""
     return np.dtype(dtype.metadata["vlen"])  # type: ignore[index]

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 import numpy as np
@@ -18,6 +18,11 @@ from arraystore.storage.file import as_bytes
 def objects(items: list[Any], shape: Shape, dtype: np.dtype | type = object) -> np.ndarray:
     """An object array of exactly these items. Plain `np.array` would look inside them."""
     return np.fromiter(items, dtype, len(items)).reshape(shape)
+
+
+def listed(items: Iterable[object], dtype: np.dtype | type = object) -> np.ndarray:
+    """`objects`, for an array of one axis."""
+    return np.fromiter(items, dtype)
 
 
 def pack(values: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -4,7 +4,7 @@ Nodes pickle by reference. A subclass overrides what its format can do; the rest
 """
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -179,6 +179,12 @@ class GroupNode(Node):
 
     def remove(self, name: str) -> None:
         raise self.read_only()
+
+
+def files_of(nodes: Iterable[Node]) -> list[Location] | None:
+    """Every file that some nodes depend on, or None if one of them is not all in files."""
+    found = [node.files() for node in nodes]
+    return None if None in found else [path for paths in found for path in paths or ()]
 
 
 def split_path(path: str) -> list[str]:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from arraystore.model import dtypes, elements
 from arraystore.model.attributes import Attribute
 
 NAMES, OFFSETS, ATTRS = "arraystore_part_names", "arraystore_part_offsets", "arraystore_part_attrs"
@@ -47,13 +46,9 @@ def record(
     names: Sequence[str], offsets: Sequence[int] | np.ndarray, attrs: Sequence[str], axis: int
 ) -> dict[str, Attribute]:
     """The attributes for these parts. Each of `attrs` is the text of a JSON object."""
-
-    def text(values: Sequence[str]) -> Attribute:
-        return Attribute(elements.objects(list(values), (len(values),), dtypes.TEXT), dtypes.TEXT)
-
-    found = {NAMES: text(names), OFFSETS: Attribute.of(np.array(offsets, np.int64))}
+    found = {NAMES: Attribute.of_texts(names), OFFSETS: Attribute.of(np.array(offsets, np.int64))}
     if any(own != "{}" for own in attrs):
-        found[ATTRS] = text(attrs)
+        found[ATTRS] = Attribute.of_texts(attrs)
     return found | ({AXIS: Attribute.of(np.int64(axis))} if axis else {})
 
 
@@ -69,6 +64,14 @@ def covering(parts: Sequence[Part], length: int) -> list[Part]:
     ]
     end = kept[-1].stop if kept else 0
     return [*kept, Part("", end, length, {})] if end < length else kept
+
+
+def nested(name: str, own: Sequence[Part], start: int, length: int) -> list[Part]:
+    """What a join records for its part `name`. If that has parts of its `own`, they take its place."""
+    return [
+        Part(":".join(filter(None, (name, inner))), start + first, start + stop, attrs)
+        for inner, first, stop, attrs in covering(own, length) or [Part("", 0, 0, {})]
+    ]
 
 
 def without(attributes: Mapping[str, Attribute]) -> dict[str, Attribute]:

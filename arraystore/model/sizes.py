@@ -1,12 +1,15 @@
-"""How much room an array's elements take, stored and in memory."""
+"""How much room an array's elements take, and so how many of them to read at a time."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
-from arraystore.indexing.selection import chunk_box, grid_shape, run_shape
+from arraystore.indexing import blocks
+from arraystore.indexing.selection import Box, Shape, boxes, chunk_box, grid_shape, run_shape
 from arraystore.model import dtypes, elements
 from arraystore.model.nodes import ArrayNode
+from arraystore.units import KIB, MIB
 
 OBJECT_OVERHEAD = 120  # the memory of a variable-length element, beyond its contents
 LENGTH_BYTES = 4
@@ -45,3 +48,17 @@ def of_each(values: np.ndarray, dtype: np.dtype) -> list[int]:
 
 def item_memory(dtype: np.dtype, stored: float) -> int:
     return math.ceil(stored) + OBJECT_OVERHEAD if dtype.hasobject else dtype.itemsize
+
+
+def blocks_of(node: ArrayNode) -> Iterator[Box]:
+    """Boxes of a few MiB that cover an array in C order."""
+    itemsize = 4 * KIB if node.dtype.hasobject else node.dtype.itemsize
+    return boxes(node.shape, run_shape(node.shape, itemsize, 2 * MIB))
+
+
+def stored_boxes(node: ArrayNode, unit: Shape | None = None) -> Iterator[Box]:
+    """Boxes of a few MiB, made of chunks or of `unit`s, that cover all that has been written."""
+    shape, itemsize = node.shape, item_memory(node.dtype, node.dtype.itemsize)
+    least = unit or node.chunks or (1,) * len(shape)
+    block = blocks.grown(least, shape, itemsize, blocks.USUAL_BLOCK)
+    return blocks.each_box(shape, block, blocks.occupied(shape, block, node.stored()))

@@ -14,6 +14,7 @@ from arraystore.model.nodes import (
     GroupNode,
     Node,
     SoftLink,
+    files_of,
     join_path,
 )
 from arraystore.model.references import UNNAMED, Reference, is_unnamed, readable
@@ -72,12 +73,8 @@ class Tree:
 
     def files(self) -> list[Location] | None:
         """Every file that the chosen objects depend on, or None if some are not in files."""
-        found = dict.fromkeys(self._link_files)
-        for item in self.objects:
-            if (own := item.node.files()) is None:
-                return None
-            found.update(dict.fromkeys(own))
-        return sorted(found)
+        found = files_of(item.node for item in self.objects)
+        return None if found is None else sorted({*self._link_files, *found})
 
     def unreadable_patterns(self) -> list[str]:
         """The `exclude` that gets past what cannot be read."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from arraystore.indexing.selection import Shape
-from arraystore.model.nodes import ArrayNode
+from arraystore.model.nodes import ArrayNode, files_of
 from arraystore.storage.location import Location
 
 
@@ -23,8 +23,7 @@ class Derived(ArrayNode):
         return self.bases[0].label
 
     def files(self) -> list[Location] | None:
-        found = [base.files() for base in self.bases]
-        return None if None in found else [path for paths in found for path in paths or ()]
+        return files_of(self.bases)
 
     def problem(self) -> str | None:
         return next(filter(None, (base.problem() for base in self.bases)), None)

@@ -13,13 +13,13 @@ from arraystore.formats.zarr.arrays.array import ZarrArray
 from arraystore.formats.zarr.group import ZarrGroup
 from arraystore.formats.zarr.metadata import Json, ensure_private, private
 from arraystore.formats.zarr.node import StoredNode
-from arraystore.indexing import blocks
 from arraystore.indexing.selection import Selection
 from arraystore.model import dtypes, elements
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import Node, join_path
 from arraystore.model.origin import with_type_moved
 from arraystore.model.references import Reference
+from arraystore.model.sizes import stored_boxes
 
 
 def record(node: Node, fields: Json) -> None:
@@ -162,10 +162,7 @@ def _update_paths(node: StoredNode, current: Callable[[str], str]) -> None:
                 node.change_attributes({name: changed})
     origin = with_type(private(node.document.current()).get("hdf5", {}))
     if isinstance(node, ZarrArray) and dtypes.has_references(kind := node.dtype):
-        block = blocks.grown(node.chunks or node.shape, node.shape, 256, blocks.USUAL_BLOCK)
-        for box in blocks.each_box(
-            node.shape, block, blocks.occupied(node.shape, block, node.stored())
-        ):
+        for box in stored_boxes(node):
             before = changes_seen
             values = elements.map_references(node.read_box(box), kind, moved)
             if changes_seen > before:

@@ -6,7 +6,6 @@ store. Arrays of references have their elements in the skeleton too, where they 
 
 import posixpath
 import warnings
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import cast
 
@@ -29,9 +28,10 @@ from arraystore.indexing.selection import Box, Selection, Shape
 from arraystore.jobs.publish import destination
 from arraystore.jobs.sinks.base import Hints
 from arraystore.jobs.sinks.hdf5 import Hdf5Sink
-from arraystore.model import dtypes, sizes
+from arraystore.model import dtypes
 from arraystore.model.nodes import ArrayNode, GroupNode, Node, TypeNode, join_path, split_path
 from arraystore.model.origin import Origin
+from arraystore.model.sizes import stored_boxes
 from arraystore.sources.tree import Tree
 from arraystore.storage.backends import local
 from arraystore.storage.file import as_bytes
@@ -75,14 +75,6 @@ def make_skeleton(root: Node, path: Location) -> None:
     except BaseException:
         sink.abandon()
         raise
-
-
-def stored_boxes(node: ArrayNode, unit: Shape | None = None) -> Iterator[Box]:
-    """Boxes of a few MiB that cover all that has been written of an array."""
-    shape, itemsize = node.shape, sizes.item_memory(node.dtype, node.dtype.itemsize)
-    least = unit or node.chunks or (1,) * len(shape)
-    block = blocks.grown(least, shape, itemsize, blocks.USUAL_BLOCK)
-    return blocks.each_box(shape, block, blocks.occupied(shape, block, node.stored()))
 
 
 def _blueprint(node: ArrayNode, shape: Shape, chunks: Shape | None, codec: str) -> Blueprint:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from arraystore.conventions import netcdf
-from arraystore.errors import ArrayStoreError, ExistsError, UsageError, naming, warn
+from arraystore.errors import ArrayStoreError, ExistsError, UsageError, naming, some, warn
 from arraystore.formats import detect, tables
 from arraystore.formats.zarr import documents
 from arraystore.formats.zarr.arrays import growth
@@ -31,7 +31,6 @@ from arraystore.jobs.sinks.store import StoreSink
 from arraystore.model import parts
 from arraystore.model.nodes import join_path
 from arraystore.sources.filters import PathFilter
-from arraystore.sources.joining.report import some
 from arraystore.sources.source import Source, is_path
 from arraystore.sources.tree import Tree
 from arraystore.sources.xarray import trees

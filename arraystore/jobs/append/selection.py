@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-from arraystore.errors import StaleError, UsageError, warn
+from arraystore.errors import StaleError, UsageError, some, warn
 from arraystore.jobs.publish.manifest import Added, Manifest, place_of
 from arraystore.model import parts
 from arraystore.sources.joining import natural
-from arraystore.sources.joining.report import some
 from arraystore.sources.source import Source
 from arraystore.sources.tree import Tree
 from arraystore.storage import signatures

@@ -4,7 +4,7 @@ import operator
 
 import numpy as np
 
-from arraystore.errors import UsageError, warn
+from arraystore.errors import UsageError, some, warn
 from arraystore.formats import chunking, detect
 from arraystore.formats.zarr import documents
 from arraystore.formats.zarr.arrays import growth
@@ -19,7 +19,6 @@ from arraystore.jobs.sinks.store import Layout, StoreSink
 from arraystore.model import parts
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, Node, join_path
-from arraystore.sources.joining.report import some
 from arraystore.sources.tree import Tree, TreeObject, member_kind
 from arraystore.storage.location import Location, is_within
 from arraystore.units import MIB, show_size

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from arraystore.errors import ArrayStoreError, warn
+from arraystore.errors import ArrayStoreError, some, warn
 from arraystore.formats import detect
 from arraystore.formats.zarr.node import StoredNode
 from arraystore.model.nodes import GroupNode, Node, join_path
@@ -12,7 +12,6 @@ from arraystore.model.references import UNNAMED
 from arraystore.sources.tree import Tree, TreeObject
 from arraystore.storage.location import Location
 
-_MOST_NAMED = 20
 # Zarr's metadata and chunks, hidden files, and the directories that we make up for members.
 _OF_A_STORE = re.compile(r"zarr\.json|[.~].*|(c|\d+)(\.\d+)*", re.DOTALL)
 
@@ -24,8 +23,7 @@ def warn_of_lost_members(dest: Location, new: Tree, advice: str) -> None:
         if dest.exists():
             lost.extend(_lost(detect.open_path(dest), new.root))
     if lost:
-        more = f" and {len(lost) - _MOST_NAMED} more" if len(lost) > _MOST_NAMED else ""
-        warn(f"replacing {dest} removes {', '.join(lost[:_MOST_NAMED])}{more}; {advice}")
+        warn(f"replacing {dest} removes {some(lost, 20)}; {advice}")
 
 
 def _lost(old: Node, new: TreeObject) -> Iterator[str]:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from arraystore.errors import UsageError, warn
+from arraystore.errors import UsageError, some, warn
 from arraystore.formats import npy
 from arraystore.formats.zarr.arrays.blueprint import put_rows
 from arraystore.indexing.selection import Box
@@ -37,7 +37,7 @@ class NpySink(Sink):
 
     def check(self, tree: Tree) -> None:
         if len(tree.arrays) != 1:
-            shown = ", ".join(item.path[1:] for item in tree.arrays[:8])
+            shown = some((item.path[1:] for item in tree.arrays), 8)
             raise UsageError(
                 f"a .npy file holds one array, and the source has {len(tree.arrays)} ({shown}); "
                 "choose one with include (--include), or write a store"
@@ -49,7 +49,7 @@ class NpySink(Sink):
         if node.dtype.names and not npy.names_fields(node.dtype):
             warn("a .npy file cannot describe these fields, so each record is kept as plain bytes")
         if dropped := [name for item in tree.objects for name in item.attributes]:
-            warn(f"a .npy file has no attributes, so these are left out: {', '.join(dropped[:8])}")
+            warn(f"a .npy file has no attributes, so these are left out: {some(dropped, 8)}")
 
     def target(self, item: TreeObject, hints: Hints) -> Target:
         self._target = NpyTarget(item.array, hints.sparse)

@@ -7,12 +7,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from arraystore.conventions import netcdf, xarray
-from arraystore.errors import UsageError, warn
+from arraystore.errors import UsageError, some, warn
 from arraystore.jobs.transform.tiling import checked_axes
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.joining.axes import dimensions
-from arraystore.sources.joining.report import some
 from arraystore.sources.source import fields_of
 from arraystore.sources.tree import Tree, TreeObject
 from arraystore.sources.xarray import trees

@@ -6,7 +6,7 @@ import numpy as np
 
 from arraystore.array import Array
 from arraystore.conventions import netcdf
-from arraystore.errors import UsageError, warn
+from arraystore.errors import UsageError, some, warn
 from arraystore.formats import chunking, detect, suffixes
 from arraystore.formats.chunking import Chunks
 from arraystore.formats.npy import NpyArray
@@ -116,7 +116,7 @@ class Output:
         others = [item.path for item in old.arrays if _stored_array(item.node) not in read]
         if others := others + [path for path, _ in old.problems]:
             raise UsageError(
-                f"replacing {self.dest} would lose {', '.join(others[:5])}, which the transform does not "
+                f"replacing {self.dest} would lose {some(others, 5)}, which the transform does not "
                 "read; write elsewhere, or in a store give the array's own path as the destination"
             )
 

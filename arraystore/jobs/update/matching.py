@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from arraystore.conventions import scales
-from arraystore.errors import ArrayStoreError, NoSuchMemberError, UsageError, warn
+from arraystore.errors import ArrayStoreError, NoSuchMemberError, UsageError, some, warn
 from arraystore.jobs.update import likeness
 from arraystore.model.nodes import (
     ArrayNode,
@@ -237,7 +237,8 @@ class Match:
         for placement in self.placements:
             old, new = placement.old, getattr(placement.member, "node", None)
             if isinstance(old, GroupNode) and not self.is_foreign(old) and (names := old.names()):
-                shown = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
-                warn(f"the group {placement.path} is replaced, and its members go: {shown}")
+                warn(
+                    f"the group {placement.path} is replaced, and its members go: {some(names, 20)}"
+                )
             elif isinstance(old, ArrayNode) and isinstance(new, GroupNode):
                 warn(f"the array {placement.path} is replaced by a group, and its values go")

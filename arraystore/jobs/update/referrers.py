@@ -13,7 +13,6 @@ from arraystore.conventions import scales
 from arraystore.errors import ArrayStoreError, warn
 from arraystore.formats.hdf5 import library
 from arraystore.formats.hdf5.node import Hdf5Node
-from arraystore.indexing import blocks
 from arraystore.indexing.selection import Box
 from arraystore.jobs.update.matching import Match, lookup, walk
 from arraystore.model import dtypes, elements
@@ -21,6 +20,7 @@ from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, Node
 from arraystore.model.origin import Origin
 from arraystore.model.references import UNNAMED, Reference, is_unnamed
+from arraystore.model.sizes import stored_boxes
 from arraystore.sources.tree import TreeObject
 from arraystore.storage.location import is_within
 
@@ -80,9 +80,8 @@ class Referrers:
             self._search_elements(node)
 
     def _search_elements(self, node: ArrayNode) -> None:
-        shape, rewrite = node.shape, Rewrite(node, node.origin())
-        block = blocks.grown(node.chunks or (1,) * len(shape), shape, 128, blocks.USUAL_BLOCK)
-        for box in blocks.each_box(shape, block, blocks.occupied(shape, block, node.stored())):
+        rewrite = Rewrite(node, node.origin())
+        for box in stored_boxes(node):
             if (moved := self._moved(node.read_box(box), node.dtype, node.name)) is not None:
                 rewrite.blocks.append((box, moved))
         if rewrite.blocks:

@@ -37,7 +37,7 @@ def group(encoding: str, nodes: Mapping[str, Node], **more: Attribute) -> Memory
 
 
 def frame(index: str, nodes: Mapping[str, Node], columns: list[str]) -> MemoryGroup:
-    order = Attribute(elements.objects(columns, (len(columns),), dtypes.TEXT), dtypes.TEXT)
+    order = Attribute.of_texts(columns)
     made = group("dataframe", {}, **{anndata.INDEX: Attribute(index), anndata.COLUMNS: order})
     for name, node in nodes.items():
         made.put(name, node)
@@ -100,10 +100,6 @@ def selected(node: ArrayNode, key: object) -> ArrayNode:
     return found
 
 
-def is_text(dtype: np.dtype) -> bool:
-    return dtype.kind in "SU" or dtypes.holds(dtype) in ("text", "string")
-
-
 @dataclass
 class _Decode:
     def __call__(self, values: np.ndarray) -> np.ndarray:
@@ -114,12 +110,12 @@ class _Decode:
 
 def as_text(node: ArrayNode) -> ArrayNode:
     """Strings of any kind as text of any length. Other arrays stay as they are."""
-    is_done = not is_text(node.dtype) or dtypes.holds(node.dtype) == "text"
+    is_done = not dtypes.is_text(node.dtype) or dtypes.holds(node.dtype) == "text"
     return node if is_done else Computed(_Decode(), [node], dtypes.TEXT)
 
 
 def array_encoding(node: ArrayNode) -> dict[str, Attribute]:
-    if is_text(node.dtype):
+    if dtypes.is_text(node.dtype):
         return anndata.encoded("string-array" if node.shape else "string")
     return anndata.encoded("array" if node.shape else "numeric-scalar")
 

@@ -12,12 +12,13 @@ import numpy as np
 
 from arraystore.conventions import anndata, sparse
 from arraystore.conventions.sparse import Matrix
+from arraystore.errors import some
 from arraystore.model import parts
 from arraystore.model.nodes import ArrayNode, GroupNode, Node, join_path
 from arraystore.sources.anndata import elements, rows, shared
 from arraystore.sources.anndata.elements import members
 from arraystore.sources.anndata.rows import Attributes, Mismatch, Orders
-from arraystore.sources.joining.report import Report, some
+from arraystore.sources.joining.report import Report
 from arraystore.sources.tree import TreeObject
 from arraystore.virtual.memory import MemoryGroup
 

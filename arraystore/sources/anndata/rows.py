@@ -12,11 +12,11 @@ import numpy as np
 from arraystore.conventions import anndata, sparse
 from arraystore.conventions.sparse import Matrix
 from arraystore.errors import DamagedError, UsageError
-from arraystore.indexing.selection import boxes
 from arraystore.model import dtypes, parts
 from arraystore.model.attributes import Attribute
-from arraystore.model.elements import objects
-from arraystore.model.nodes import ArrayNode, GroupNode, Node
+from arraystore.model.elements import listed
+from arraystore.model.nodes import ArrayNode, GroupNode, Node, files_of
+from arraystore.model.sizes import blocks_of
 from arraystore.sources.anndata import elements
 from arraystore.sources.anndata.elements import array_in, selected
 from arraystore.virtual.adapted import Shared
@@ -109,7 +109,7 @@ def _common_type(nodes: Sequence[ArrayNode]) -> np.dtype:
     if all(dtype.kind in "biufc" for dtype in types):
         return np.result_type(*set(types)).newbyteorder("=")
     filled = [node.dtype for node in nodes if node.shape[0]] or types[:1]
-    if all(map(elements.is_text, filled)):
+    if all(map(dtypes.is_text, filled)):
         return dtypes.TEXT
     if all(dtype.kind in "biufc" for dtype in filled):
         return np.result_type(*set(filled)).newbyteorder("=")
@@ -136,9 +136,7 @@ def record(names: Sequence[str], nodes: Sequence[Node]) -> Attributes:
     found, start = [], 0
     for name, node in zip(names, nodes, strict=True):
         length, own = count(node), parts.recorded(_carrier(node).attributes())
-        for inner, first, stop, more in parts.covering(own, length) or [parts.Part("", 0, 0, {})]:
-            label = ":".join(filter(None, (name, inner)))
-            found.append(parts.Part(label, start + first, start + stop, more))
+        found += parts.nested(name, own, start, length)
         start += length
     return parts.as_attributes(found)
 
@@ -223,14 +221,12 @@ def categoricals(nodes: Sequence[Node], attributes: Attributes, keep_first: bool
 
 def derived(values: np.ndarray, dtype: np.dtype, sources: Sequence[ArrayNode]) -> ArrayNode:
     """A small array that was worked out from others, and so depends on their files."""
-    found = [source.files() for source in sources]
-    files = None if None in found else [path for paths in found for path in paths or ()]
-    return Shared(MemoryArray(values, dtype), {}, files)
+    return Shared(MemoryArray(values, dtype), {}, files_of(sources))
 
 
 def _table(labels: list[Any], dtype: np.dtype) -> np.ndarray:
     if dtype.hasobject:
-        return objects(labels, (len(labels),), dtype)
+        return listed(labels, dtype)
     table = np.array(labels, dtype)
     if table.tolist() != labels:
         raise Mismatch(f"the type {dtype} does not hold the categories of all parts")
@@ -246,8 +242,7 @@ def _values_and_mask(node: Node) -> tuple[ArrayNode, ArrayNode | None]:
     codes, labels = array_in(node, "codes"), elements.values_of(array_in(node, "categories"))
     dtype = dtypes.TEXT if labels.dtype.hasobject else labels.dtype
     table = _table([*labels.tolist(), "" if dtype.hasobject else 0], dtype)
-    blocks = boxes(codes.shape, (1 << 20,)) if codes.shape[0] else ()
-    has_gaps = any((codes.read_box(box) < 0).any() for box in blocks)
+    has_gaps = any((codes.read_box(box) < 0).any() for box in blocks_of(codes))
     mask = Computed(_IsMissing(True), [codes], _MASK) if has_gaps else None
     return _looked_up(codes, table, -1), mask
 

@@ -5,15 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from arraystore.conventions import anndata, sparse
-from arraystore.indexing.selection import boxes, run_shape
 from arraystore.model import parts
 from arraystore.model.nodes import ArrayNode, GroupNode, Node
+from arraystore.model.sizes import blocks_of
 from arraystore.sources.anndata import elements
 from arraystore.sources.anndata.elements import members
 from arraystore.virtual.memory import MemoryGroup
 from arraystore.virtual.sparse import as_group
-
-_BLOCK = 1 << 16  # elements that are compared at once
 
 
 def genes_of(root: Node, raw: bool) -> list[str] | None:
@@ -88,8 +86,7 @@ def _equal(a: Node, b: Node) -> bool:
         return all(map(_equal, fields.values(), elements.fields_of(b).values()))
     a, b = elements.as_text(a), elements.as_text(b)
     has_nan = a.dtype.kind in "fc" and b.dtype.kind in "fc"
-    blocks = () if 0 in a.shape else boxes(a.shape, run_shape(a.shape, 1, _BLOCK))
-    return all(np.array_equal(a.read_box(box), b.read_box(box), has_nan) for box in blocks)
+    return all(np.array_equal(a.read_box(box), b.read_box(box), has_nan) for box in blocks_of(a))
 
 
 def _is_none(node: ArrayNode) -> bool:

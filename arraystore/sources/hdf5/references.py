@@ -8,9 +8,8 @@ from functools import partial
 import numpy as np
 
 from arraystore.conventions import scales
-from arraystore.errors import ArrayStoreError, warn
-from arraystore.indexing import blocks
-from arraystore.model import dtypes, elements, sizes
+from arraystore.errors import ArrayStoreError, some, warn
+from arraystore.model import dtypes, elements
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import (
     ArrayNode,
@@ -18,6 +17,7 @@ from arraystore.model.nodes import (
 )
 from arraystore.model.origin import with_type_moved
 from arraystore.model.references import Reference, is_unnamed
+from arraystore.model.sizes import stored_boxes
 from arraystore.sources.objects import TreeObject
 
 # Given a node and the path by which it refers to an object that is not copied, this gives the path
@@ -79,7 +79,7 @@ class Relocation:
 
     def report_lost(self) -> None:
         if self._lost:
-            shown = ", ".join(list(self._lost)[:5]) + (", ..." if len(self._lost) > 5 else "")
+            shown = some(self._lost, 5)
             warn(f"references to objects that are not in the copy became null references: {shown}")
             self._lost.clear()
 
@@ -109,17 +109,8 @@ def _paths_named_by(item: TreeObject) -> Iterator[str]:
     if (fill := _fill_references(item)) is not None:
         yield from elements.reference_paths(fill, node.dtype)
     with suppress(ArrayStoreError):  # damage is reported when the array is copied or compared
-        for values in _stored_blocks(node):
-            yield from elements.reference_paths(values, node.dtype)
-
-
-def _stored_blocks(node: ArrayNode) -> Iterator[np.ndarray]:
-    shape = node.shape
-    itemsize = sizes.item_memory(node.dtype, node.dtype.itemsize)
-    block = blocks.grown(node.chunks or (1,) * len(shape), shape, itemsize, blocks.USUAL_BLOCK)
-    return map(
-        node.read_box, blocks.each_box(shape, block, blocks.occupied(shape, block, node.stored()))
-    )
+        for box in stored_boxes(node):
+            yield from elements.reference_paths(node.read_box(box), node.dtype)
 
 
 def may_be_deleted(node: Node) -> bool:
@@ -130,8 +121,9 @@ def may_be_deleted(node: Node) -> bool:
 def is_readable(node: Node) -> bool:
     """False for what a reference finds of a deleted dataset, once its space has been used again."""
     try:
-        for _ in _stored_blocks(node) if isinstance(node, ArrayNode) else ():
-            pass
+        if isinstance(node, ArrayNode):
+            for box in stored_boxes(node):
+                node.read_box(box)
     except ArrayStoreError:
         return False
     return True

@@ -5,6 +5,7 @@ import json
 import numpy as np
 
 from arraystore.conventions import scales
+from arraystore.errors import some
 from arraystore.indexing.maps import IndexMap
 from arraystore.model import dtypes, parts
 from arraystore.model.attributes import Attribute
@@ -14,7 +15,7 @@ from arraystore.sources.anndata.joining import join_elements
 from arraystore.sources.joining import attributes, indices, series
 from arraystore.sources.joining.attributes import Varying
 from arraystore.sources.joining.columns import ArrayColumn, Column
-from arraystore.sources.joining.report import Report, some
+from arraystore.sources.joining.report import Report
 from arraystore.sources.tree import TreeObject
 from arraystore.virtual.adapted import Shared
 from arraystore.virtual.joined import Joined
@@ -181,14 +182,9 @@ class _Builder:
         found, edges = [], joined.edges.tolist()
         for number, (name, text) in enumerate(zip(names, self._texts[key], strict=True)):
             start, length = edges[number], edges[number + 1] - edges[number]
-            within = parts.covering(
-                parts.recorded(array.inner.get(number, {}), joined.axis), length
-            )
-            for inner, first, stop, more in within or [parts.Part("", 0, 0, {})]:
-                label = ":".join(filter(None, (name, inner)))
-                found.append(
-                    parts.Part(label, start + first, start + stop, json.loads(text) | more)
-                )
+            inner = parts.recorded(array.inner.get(number, {}), joined.axis)
+            for part in parts.nested(name, inner, start, length):
+                found.append(part._replace(attrs=json.loads(text) | part.attrs))
         return parts.as_attributes(found, joined.axis)
 
     def check_dimensions(self) -> None:

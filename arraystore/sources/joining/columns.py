@@ -6,16 +6,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from arraystore.conventions import netcdf
-from arraystore.indexing.selection import Box, boxes, run_shape
 from arraystore.model import dtypes, elements, parts
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, ExternalLink, GroupNode, SoftLink, join_path
+from arraystore.model.sizes import blocks_of
 from arraystore.sources.anndata.joining import is_encoded
 from arraystore.sources.joining.axes import Axes, dimensions
 from arraystore.sources.joining.report import PerPart
 from arraystore.sources.tree import TreeObject, member_kind
 from arraystore.storage.location import Location
-from arraystore.units import KIB, MIB
 
 Member = TreeObject | SoftLink | ExternalLink | None
 ABSENT = "absent"
@@ -136,13 +135,6 @@ class ArrayColumn:
         alike = number not in self.shapes.others and number not in self.types.others
         if number and alike and not self.is_bare and not are_equal(self.first, node):
             self.unequal.append(number)
-
-
-def blocks_of(node: ArrayNode) -> Iterator[Box]:
-    """Boxes of a few MiB that cover an array in order."""
-    itemsize = 4 * KIB if node.dtype.hasobject else node.dtype.itemsize
-    shape = node.shape
-    return iter(()) if 0 in shape else boxes(shape, run_shape(shape, itemsize, 2 * MIB))
 
 
 def are_equal(first: ArrayNode, other: ArrayNode) -> bool:

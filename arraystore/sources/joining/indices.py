@@ -9,10 +9,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from arraystore.conventions import anndata
+from arraystore.errors import some
 from arraystore.model import dtypes
 from arraystore.model.nodes import ArrayNode
-from arraystore.sources.joining.columns import ArrayColumn, Column, blocks_of
-from arraystore.sources.joining.report import Report, some
+from arraystore.model.sizes import blocks_of
+from arraystore.sources.joining.columns import ArrayColumn, Column
+from arraystore.sources.joining.report import Report
 
 
 def check_indices(
@@ -95,8 +97,7 @@ def _may_point(
 
 
 def _is_text(array: ArrayColumn) -> bool:
-    dtype = array.first.dtype
-    return dtype.kind in "SU" or dtypes.holds(dtype) in ("text", "string")
+    return dtypes.is_text(array.first.dtype)
 
 
 def _note(suspects: Sequence[str], report: Report) -> None:

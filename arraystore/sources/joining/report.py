@@ -1,9 +1,9 @@
 """What differs between the parts of a join, and how the user is told."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Generic, TypeVar
 
-from arraystore.errors import UsageError, listing, warn
+from arraystore.errors import UsageError, listing, some, warn
 
 T = TypeVar("T")
 _USUAL_ADVICE = "Leave out the parts that differ, or use exclude (--exclude) for the fields."
@@ -22,11 +22,6 @@ class PerPart(Generic[T]):
 
     def __getitem__(self, number: int) -> T:
         return self.others.get(number, self.first)
-
-
-def some(names: Iterable[str], most: int = 6) -> str:
-    found = list(names)
-    return ", ".join(found[:most]) + (f" and {len(found) - most} more" if found[most:] else "")
 
 
 class Report:

@@ -5,11 +5,11 @@ import json
 import numpy as np
 
 from arraystore.conventions import netcdf, times
-from arraystore.errors import UsageError
+from arraystore.errors import UsageError, some
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.joining.columns import Column, are_equal, blocks_of
-from arraystore.sources.joining.report import PerPart, Report, some
+from arraystore.sources.joining.report import PerPart, Report
 from arraystore.virtual.adapted import Rebased
 from arraystore.virtual.reshaped import Padded
 

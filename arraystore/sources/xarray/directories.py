@@ -3,10 +3,9 @@
 from collections import Counter
 
 from arraystore.conventions import anndata, netcdf
-from arraystore.errors import warn
+from arraystore.errors import some, warn
 from arraystore.formats.zarr import names
 from arraystore.model.nodes import ArrayNode
-from arraystore.sources.joining.report import some
 from arraystore.sources.tree import Tree, TreeObject
 from arraystore.sources.xarray import trees
 

@@ -12,13 +12,12 @@ from h5py import h5t
 
 from arraystore.conventions import netcdf, netcdf_types, scales, xarray
 from arraystore.conventions.dimensions import Axis, Layout
-from arraystore.errors import UnsupportedError, warn
+from arraystore.errors import UnsupportedError, some, warn
 from arraystore.formats import chunking
 from arraystore.formats.hdf5 import types
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode
 from arraystore.model.origin import Origin
-from arraystore.sources.joining.report import some
 from arraystore.sources.tree import Tree, TreeObject
 from arraystore.sources.xarray.names import chosen_names, is_netcdf
 from arraystore.virtual.computed import Computed

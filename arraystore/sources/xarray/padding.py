@@ -10,7 +10,7 @@ from arraystore.conventions import netcdf
 from arraystore.indexing.maps import IndexMap
 from arraystore.indexing.selection import Selection, whole_box
 from arraystore.model import elements
-from arraystore.sources.joining.columns import blocks_of
+from arraystore.model.sizes import blocks_of
 from arraystore.sources.tree import Tree, TreeObject
 from arraystore.virtual.reshaped import Padded
 from arraystore.virtual.views import View

@@ -6,9 +6,8 @@ from contextlib import suppress
 import numpy as np
 
 from arraystore.conventions import netcdf, scales, xarray
-from arraystore.errors import NoSuchMemberError, warn
+from arraystore.errors import NoSuchMemberError, some, warn
 from arraystore.model.nodes import ArrayNode
-from arraystore.sources.joining.report import some
 from arraystore.sources.tree import Tree, TreeObject
 from arraystore.sources.xarray import padding
 from arraystore.sources.xarray.names import chosen_names, is_netcdf

@@ -31,6 +31,7 @@ from arraystore.indexing.selection import (
     pieces,
     run_shape,
 )
+from arraystore.model.nodes import files_of
 from arraystore.model.shortcuts import can_keep
 from arraystore.storage.cache import Cache
 from arraystore.storage.file import File
@@ -329,9 +330,8 @@ class Hdf5Dataset(DatasetNode):
     def _other_files(self) -> list[Location] | None:
         if not self.metadata.virtual:
             return self._external.paths if self.metadata.linked else []
-        each = [source.files() for source in self._virtual.sources]
-        found = [path for paths in each for path in paths or ()]
-        return None if None in each else found + self._virtual.absent
+        found = files_of(self._virtual.sources)
+        return None if found is None else found + self._virtual.absent
 
     def _check_filters(self) -> None:
         for number, _, _ in self.metadata.filters if self.metadata.allocated else ():
