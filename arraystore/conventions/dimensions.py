@@ -5,16 +5,14 @@ gets a dataset without values. A group's dimensions are visible in all the group
 """
 
 import posixpath
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from arraystore.conventions import netcdf, scales
-from arraystore.model import dtypes, elements
 from arraystore.model.attributes import Attribute
-from arraystore.model.references import Reference
 
 
 class Axis(NamedTuple):
@@ -92,13 +90,10 @@ class Layout:
         """The attributes that tie a variable to its dimensions."""
         if not (found := self.axes[path]):
             return {}
-        numbers = {"_Netcdf4Coordinates": _numbers([dimension.number for dimension in found])}
+        numbers = {scales.DIMENSION_IDS: _numbers([dimension.number for dimension in found])}
         if self._is_scale(path):
             return numbers | self.of_scale(self.dimensions[path])
-        kind = dtypes.ragged(dtypes.reference())
-        attached = [_references([dimension.path]) for dimension in found]
-        lists = elements.objects(attached, (len(found),), kind)
-        return numbers | {scales.ATTACHED: Attribute(lists, kind)}
+        return numbers | {scales.ATTACHED: scales.attached_attribute([d.path] for d in found)}
 
     def of_scale(self, dimension: Dimension) -> dict[str, Attribute]:
         """The attributes that make a dataset the scale of a dimension."""
@@ -106,13 +101,9 @@ class Layout:
         if not dimension.has_variable:
             name = f"{netcdf.BARE}.{dimension.axis.length:10}"
         found = {"CLASS": _text("DIMENSION_SCALE"), "NAME": _text(name)}
-        found["_Netcdf4Dimid"] = _numbers(dimension.number)
+        found[scales.DIMENSION_ID] = _numbers(dimension.number)
         if dimension.users:
-            kind = np.dtype([("dataset", dtypes.reference()), ("dimension", "i4")], align=True)
-            users = np.zeros(len(dimension.users), kind)
-            users["dataset"] = _references(path for path, _ in dimension.users)
-            users["dimension"] = [axis for _, axis in dimension.users]
-            found[scales.USERS] = Attribute(users, kind)
+            found[scales.USERS] = scales.users_attribute(dimension.users)
         return found
 
 
@@ -124,11 +115,6 @@ def _upwards(group: str) -> Iterator[str]:
 
 def _numbers(values: int | Sequence[int]) -> Attribute:
     return Attribute(np.array(values, np.int32), np.dtype(np.int32))
-
-
-def _references(paths: Iterable[str]) -> np.ndarray:
-    found = [Reference(path) for path in paths]
-    return elements.objects(found, (len(found),), dtypes.reference())
 
 
 def _text(text: str) -> Attribute:

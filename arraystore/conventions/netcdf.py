@@ -24,12 +24,13 @@ MEANING |= {
     "flag_masks",
     "flag_meanings",
 }
-BOOKKEEPING = {*scales.LINKS, "_Netcdf4Dimid", "_Netcdf4Coordinates"}  # of dimensions
+PACKING = ("scale_factor", "add_offset")  # They turn stored integers into the numbers meant.
+BOOKKEEPING = {*scales.LINKS, scales.DIMENSION_ID, scales.DIMENSION_IDS}  # of dimensions
 NON_COORDINATE = "_nc4_non_coord_"  # begins the name of a variable that is named like a dimension
 NUMBERS = {"_FillValue", "missing_value", "scale_factor", "add_offset"}  # stored as arrays of one
 BARE = "This is a netCDF dimension but not a netCDF variable"  # begins the NAME of such a scale
 ENCODING = {"least_significant_digit"}  # xarray does not count these among a variable's attributes.
-_SIGNS = ("_NCProperties", "_nc3_strict", "_Netcdf4Dimid", "_Netcdf4Coordinates")
+_SIGNS = ("_NCProperties", "_nc3_strict", scales.DIMENSION_ID, scales.DIMENSION_IDS)
 _DEFAULT_FILLS = {
     **{"i1": -127, "i2": -32767, "i4": -2147483647, "i8": -9223372036854775806},
     **{"u1": 255, "u2": 65535, "u4": 4294967295, "u8": 18446744073709551614},
@@ -111,7 +112,7 @@ def scales_of(node: ArrayNode) -> dict[int, ArrayNode]:
     if scales.is_scale(attributes):
         found[0] = node
         # A scale cannot have scales, so netCDF numbers the further axes of such a variable.
-        for axis, number in enumerate(_listed(attributes, "_Netcdf4Coordinates")[1:], 1):
+        for axis, number in enumerate(_listed(attributes, scales.DIMENSION_IDS)[1:], 1):
             found[axis] = _numbered_dimension(node, number)
     rank = len(node.shape)
     return {axis: s for axis, s in found.items() if isinstance(s, ArrayNode) and axis < rank}
@@ -142,6 +143,6 @@ def _numbered_dimension(node: Node, number: object) -> Node | None:
             except ArrayStoreError:
                 continue
             attributes = member.attributes() if isinstance(member, ArrayNode) else {}
-            if isinstance(member, Node) and _listed(attributes, "_Netcdf4Dimid") == [number]:
+            if isinstance(member, Node) and _listed(attributes, scales.DIMENSION_ID) == [number]:
                 return member
     return None

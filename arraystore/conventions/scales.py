@@ -1,21 +1,39 @@
 """HDF5's dimension scales: datasets that label the axes of others, tied to them by attributes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from arraystore.model import dtypes, elements
 from arraystore.model.attributes import Attribute
+from arraystore.model.references import Reference
 
 ATTACHED = "DIMENSION_LIST"  # on a dataset: the scales of each axis
 USERS = "REFERENCE_LIST"  # on a scale: its datasets, even those deleted without being detached
 LINKS = (ATTACHED, USERS)
-ABOUT_AXES = (*LINKS, "DIMENSION_LABELS", "_Netcdf4Coordinates", "_ARRAY_DIMENSIONS")
+LABELS = "DIMENSION_LABELS"  # on a dataset: a name for each axis, which needs no scale
+DIMENSION_ID = "_Netcdf4Dimid"  # on a scale: netCDF's number for it, unique in the file
+DIMENSION_IDS = "_Netcdf4Coordinates"  # on a dataset: that number for each axis
+ABOUT_AXES = (*LINKS, LABELS, DIMENSION_IDS, "_ARRAY_DIMENSIONS")
 MARKS = ("CLASS", "NAME")
 
 
 def is_scale(attributes: Mapping[str, Attribute | None]) -> bool:
     return (mark := attributes.get("CLASS")) is not None and mark.plain() == "DIMENSION_SCALE"
+
+
+def attached_attribute(axes: Iterable[Iterable[str]]) -> Attribute:
+    """The attribute `ATTACHED`, from the paths of each axis's scales."""
+    rows = (elements.listed(map(Reference, paths), dtypes.reference()) for paths in axes)
+    dtype = dtypes.ragged(dtypes.reference())
+    return Attribute(elements.listed(rows, dtype), dtype)
+
+
+def users_attribute(users: Iterable[tuple[str, int]]) -> Attribute:
+    """The attribute `USERS`, from the path of each dataset and the axis that the scale labels."""
+    dtype = np.dtype([("dataset", dtypes.reference()), ("dimension", "i4")], align=True)
+    rows = [(Reference(path), axis) for path, axis in users]
+    return Attribute(np.array(rows, dtype), dtype)
 
 
 def without_null_links(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray | None:

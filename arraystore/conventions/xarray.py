@@ -89,7 +89,7 @@ def outdated_by(attributes: Mapping[str, Attribute], old: np.dtype, new: np.dtyp
     if old.newbyteorder("=") == new.newbyteorder("="):
         return []
     outdated = _OF_THE_TYPE.intersection(attributes)
-    if old.kind == new.kind == "f" and not outdated & {"scale_factor", "add_offset"}:
+    if old.kind == new.kind == "f" and outdated.isdisjoint(netcdf.PACKING):
         outdated.clear()  # Floats of another width are the same numbers.
     return sorted(outdated)
 

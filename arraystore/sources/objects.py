@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from arraystore.conventions import xarray
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, ExternalLink, GroupNode, Node, SoftLink, join_path
 from arraystore.model.origin import Origin
@@ -15,8 +16,17 @@ class TreeObject:
     path: str
     attributes: dict[str, Attribute]
     origin: Origin
-    members: dict[str, "TreeObject | SoftLink | ExternalLink"] = field(default_factory=dict)
+    members: dict[str, "Member"] = field(default_factory=dict)
     dimensions: list[str | None] | None = None  # Names for its axes in place of the node's own.
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def is_from_hdf5(self) -> bool:
+        """Whether an array or named type is in an HDF5 file, or was converted from one."""
+        return "type" in self.origin
 
     @property
     def array(self) -> ArrayNode:
@@ -26,13 +36,20 @@ class TreeObject:
     def dimension_names(self) -> list[str | None] | None:
         return self.array.dimension_names() if self.dimensions is None else self.dimensions
 
+    def chosen_names(self) -> xarray.Names:
+        """The name of each axis of an array, or None where nobody has chosen one."""
+        return xarray.chosen_names(self.dimension_names(), len(self.array.shape))
+
     def owns(self, name: str) -> bool:
         """Whether a member is an object at its own path, and not a link to one elsewhere."""
         member = self.members[name]
         return isinstance(member, TreeObject) and member.path == join_path(self.path, name)
 
 
-def member_kind(member: TreeObject | SoftLink | ExternalLink | None, path: str) -> str:
+Member = TreeObject | SoftLink | ExternalLink
+
+
+def member_kind(member: Member | None, path: str) -> str:
     """In words, what a group has at `path`."""
     if member is None:
         return "absent"

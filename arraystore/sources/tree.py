@@ -6,6 +6,7 @@ import glob
 import itertools
 from collections.abc import Hashable
 
+from arraystore.conventions import netcdf
 from arraystore.errors import ArrayStoreError, UnsupportedError, listing
 from arraystore.model.nodes import (
     DEEPEST_NESTING,
@@ -60,6 +61,10 @@ class Tree:
     @property
     def arrays(self) -> list[TreeObject]:
         return [item for item in self.objects if isinstance(item.node, ArrayNode)]
+
+    @property
+    def is_netcdf(self) -> bool:
+        return any(netcdf.is_marked(item.attributes) for item in self.objects)
 
     def is_only_on_the_way(self, item: TreeObject) -> bool:
         """Whether `include` left a group out, so that it is here only for some of its members."""

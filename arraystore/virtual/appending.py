@@ -12,7 +12,6 @@ from arraystore.model.nodes import ArrayNode, GroupNode
 from arraystore.virtual.memory import MemoryArray
 
 Attributes = Mapping[str, Attribute]
-_PACKING = ("scale_factor", "add_offset")
 
 
 class _Described(MemoryArray):
@@ -61,9 +60,9 @@ def _in_units_of(target: ArrayNode, source: ArrayNode, values: np.ndarray) -> np
     """The values of `source` as `target` must store them. Refuses if they would be misread."""
     ours, theirs = _meaning(target), _meaning(source)
     differing = [name for name in ours if name in theirs and ours[name] != theirs[name]]
-    differing += [name for name in _PACKING if name in ours and name not in theirs and theirs]
+    differing += [name for name in netcdf.PACKING if name in ours and name not in theirs and theirs]
     old, new = theirs.get("units"), ours.get("units")
-    packed = [name for name in _PACKING if name in ours or name in theirs]
+    packed = [name for name in netcdf.PACKING if name in ours or name in theirs]
     is_time = times.is_time(old) and times.is_time(new) and not packed
     rebased = (
         is_time and "units" in differing and {values.dtype.kind, target.dtype.kind} <= {*"iuf"}

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from arraystore.errors import UsageError, listing
+from arraystore.errors import UsageError, listing, some
 from arraystore.model import parts
 from arraystore.model.attributes import Attribute
 from arraystore.storage.location import Location
@@ -70,12 +70,8 @@ def check_alike(columns: Sequence[str], files: Sequence[tuple[str, Mapping[str, 
             holders.setdefault(types.get(path, "absent"), []).append(file)
         if len(holders) > 1:
             odd.append(path[1:])
-            found = (f"{kind} in {_some(names)}" for kind, names in holders.items())
+            found = (f"{kind} in {some(names, 5)}" for kind, names in holders.items())
             lines.append(f"{path[1:]}: {'; '.join(found)}")
     if lines:
         advice = f"Leave out the files that differ, or pass exclude={odd!r} (--exclude for each)."
         raise UsageError(listing("cannot join the tables", lines, advice))
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

@@ -54,7 +54,7 @@ def make_skeleton(root: Node, path: Location) -> None:
     tree.refuse_unreadable(root.label)
     sink.check(tree)
     for item in tree.arrays:
-        if "type" not in item.origin and (shape := item.array.shape) and 0 not in shape[1:]:
+        if not item.is_from_hdf5 and (shape := item.array.shape) and 0 not in shape[1:]:
             # Every array of a store can grow, which in HDF5 takes chunks.
             chunks = item.array.chunks or chunking.chunks_for(
                 "blocks", shape, item.array.dtype.itemsize

@@ -121,7 +121,7 @@ class AppendSink(StoreSink):
                 item.attributes = {n: found[n] for n in found if n not in joined} | item.attributes
                 self._build_in(self._in_new(item.path), item)
             elif item.path in self._added:
-                self._build_in(self._parent(item.path).add(item.path.rpartition("/")[2]), item)
+                self._build_in(self._parent(item.path).add(item.name), item)
 
     def _parent(self, path: str) -> ZarrGroup:
         group = self._in_new(path.rpartition("/")[0] or "/")

@@ -26,7 +26,7 @@ class Labels:
     """
 
     def __init__(self, source: Tree, split_axis: object, is_xarray: bool) -> None:
-        self._source, self._is_netcdf = source, trees.is_netcdf(source)
+        self._source, self._is_netcdf = source, source.is_netcdf
         self._names = {item: dimensions(item) for item in source.arrays}
         self._is_named = any(map(any, self._names.values()))
         self._coordinates = trees.coordinates_in(source) if self._is_named else []
@@ -89,7 +89,7 @@ class Labels:
             if fits and (as_netcdf or not is_alone):
                 kept[item.path] = item.array
             elif not is_bare:
-                self._gone.append(item.path.rpartition("/")[2])
+                self._gone.append(item.name)
                 why = "the result is one array" if fits else "a dimension changed"
                 self._left_out[f"the coordinate {item.path[1:]!r}, as {why}"] = None
         return kept

@@ -170,6 +170,6 @@ def _follow_the_file(match: Match) -> None:
                 item.origin["ordered_attributes"] = True  # which brings a header that has no limit
             waiting += [member for name, member in item.members.items() if item.owns(name)]
     for item, old in match.succeeded.items():
-        if "type" not in item.origin and not item.array.dtype.hasobject and not old.problem():
+        if not item.is_from_hdf5 and not item.array.dtype.hasobject and not old.problem():
             steps = old.origin().get("filters", ())
             item.origin["filters"] = [step for step in steps if step[0] in _SUIT_ANY_TYPE]

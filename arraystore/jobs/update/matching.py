@@ -22,9 +22,8 @@ from arraystore.model.nodes import (
     join_path,
 )
 from arraystore.model.references import UNNAMED, is_unnamed
+from arraystore.sources.objects import Member
 from arraystore.sources.tree import Tree, TreeObject
-
-Member = TreeObject | SoftLink | ExternalLink
 
 
 @dataclass

@@ -59,9 +59,7 @@ def _use_old_dimensions(tree: Tree, root: GroupNode) -> None:
             if not isinstance(item, TreeObject) or not netcdf.is_bare_dimension(item.attributes):
                 continue
             old = lookup(root, item.path)
-            if old is None or (
-                "type" in item.origin and netcdf.is_bare_dimension(old.attributes())
-            ):
+            if old is None or (item.is_from_hdf5 and netcdf.is_bare_dimension(old.attributes())):
                 continue
             if not (
                 isinstance(old, ArrayNode)

@@ -32,7 +32,6 @@ from arraystore.model.nodes import ArrayNode, ExternalLink, Node
 from arraystore.model.references import UNNAMED
 from arraystore.sources.source import Source
 from arraystore.sources.tree import Tree, TreeObject
-from arraystore.sources.xarray import trees
 from arraystore.storage.location import Location, is_within
 from arraystore.virtual.memory import MemoryGroup
 
@@ -187,7 +186,7 @@ def _to_build(match: Match, sink: MemberSink) -> Tree:
         sink.layouts[item.path] = sink.layout_after(item, old)
         new = item.array
         same = new.dtype == old.dtype and likeness.same_type(new.dtype, {}, old.dtype, {})
-        if same and new.shape == old.shape and "type" not in item.origin:
+        if same and new.shape == old.shape and not item.is_from_hdf5:
             item.origin = old.origin()  # so that an export gives the same HDF5 dataset
     top = TreeObject(MemoryGroup(), "/", {}, {})
     built = [
@@ -200,7 +199,7 @@ def _to_build(match: Match, sink: MemberSink) -> Tree:
 def _keep_axis_names(item: TreeObject, old: ArrayNode, directory: Location) -> None:
     """xarray cannot open a group if one name stands for axes of different lengths."""
     names = old.dimension_names()
-    if not names or len(old.shape) != len(item.array.shape) or any(trees.chosen_names(item)):
+    if not names or len(old.shape) != len(item.array.shape) or any(item.chosen_names()):
         return
     with documents.Document(documents.Store(directory, True), directory).edit() as document:
         both = zip(names, document["dimension_names"], old.shape, item.array.shape, strict=True)

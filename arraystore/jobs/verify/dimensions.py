@@ -1,6 +1,6 @@
 """Let two trees be compared although one names its axes as Zarr does, and the other as netCDF."""
 
-from arraystore.conventions import netcdf, xarray
+from arraystore.conventions import netcdf, scales, xarray
 from arraystore.sources.tree import Tree, TreeObject
 from arraystore.sources.xarray import padding
 from arraystore.virtual.memory import MemoryArray
@@ -10,7 +10,7 @@ def compare_dimensions(a: Tree, b: Tree) -> list[str]:
     """Compare the names, and take from the trees what only one of the formats needs for them."""
     for tree in (a, b):
         padding.unpad(tree)
-    from_hdf5 = [any("type" in item.origin for item in tree.arrays) for tree in (a, b)]
+    from_hdf5 = [any(item.is_from_hdf5 for item in tree.arrays) for tree in (a, b)]
     if all(from_hdf5):
         return []  # Each side has scales, which are compared as the attributes that they are.
     tree, other = (b, a) if from_hdf5[1] else (a, b)
@@ -56,8 +56,8 @@ def _compare_names(a: TreeObject, b: TreeObject) -> list[str]:
 def _stated_names(item: TreeObject) -> xarray.Names:
     """The names of an array's axes. Where HDF5 has no scales, it may have labels."""
     names = item.dimension_names() or []
-    if "DIMENSION_LABELS" in item.attributes and not any(xarray.chosen_names(names, len(names))):
-        labels = item.attributes["DIMENSION_LABELS"].plain()
+    if scales.LABELS in item.attributes and not any(xarray.chosen_names(names, len(names))):
+        labels = item.attributes[scales.LABELS].plain()
         if isinstance(labels, list) and all(isinstance(label, str) for label in labels):
             return labels
     return names

@@ -87,7 +87,7 @@ class StructureComparison:
         if self._differs(path, "the shape", left.shape, right.shape) or not alike:
             return
         self.arrays.append((a, b))
-        if _both_have("type", a, b):  # both came from HDF5, which states these too
+        if a.is_from_hdf5 and b.is_from_hdf5:  # Only HDF5 states these.
             self._differs(path, "the maximum shape", _maxshape(a), _maxshape(b))
             if first_difference(left.fill, right.fill, left.dtype, right.dtype, []):
                 self.problems.append(

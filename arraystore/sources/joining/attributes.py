@@ -45,7 +45,7 @@ def _means_the_same(column: Column, name: str, report: Report) -> bool:
     for number, text in values.others.items():
         spelled.add(number, _spelled(name, text))
     agreed = report.agree(column.path, f"the attribute {name!r}", spelled)
-    if not agreed and name in ("scale_factor", "add_offset"):
+    if not agreed and name in netcdf.PACKING:
         report.advice.append(_UNPACK)
     return agreed
 

@@ -7,11 +7,11 @@ from typing import TypeAlias
 import numpy as np
 
 from arraystore.conventions import netcdf, scales
+from arraystore.conventions.xarray import Names
 from arraystore.errors import UsageError, WrongTypeError
 from arraystore.sources.tree import Tree, TreeObject
 
 Along: TypeAlias = str | int | None
-Names: TypeAlias = list[str | None]
 # For the path of each array: its axis, or None if it lacks the dimension and is kept once.
 # A scalar that has axis 0 gives one row for each part.
 Axes: TypeAlias = dict[str, int | None]
@@ -29,7 +29,7 @@ def dimensions(item: TreeObject) -> Names:
     """The name of each axis of an array, or None where it has none."""
     node = item.array
     names: Names = [None] * len(node.shape)
-    if (labels := item.attributes.get("DIMENSION_LABELS")) is not None:
+    if (labels := item.attributes.get(scales.LABELS)) is not None:
         for axis, label in enumerate(np.ravel(labels.plain())[: len(names)]):
             names[axis] = str(label) if label else None
     if (attached := item.attributes.get(scales.ATTACHED)) is not None and attached.has_references:

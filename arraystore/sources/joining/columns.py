@@ -8,22 +8,22 @@ import numpy as np
 from arraystore.conventions import netcdf
 from arraystore.model import dtypes, elements, parts
 from arraystore.model.attributes import Attribute
-from arraystore.model.nodes import ArrayNode, ExternalLink, GroupNode, SoftLink, join_path
+from arraystore.model.nodes import ArrayNode, GroupNode, SoftLink, join_path
 from arraystore.model.sizes import blocks_of
 from arraystore.sources.anndata.joining import is_encoded
 from arraystore.sources.joining.axes import Axes, dimensions
 from arraystore.sources.joining.report import PerPart
+from arraystore.sources.objects import Member
 from arraystore.sources.tree import TreeObject, member_kind
 from arraystore.storage.location import Location
 
-Member = TreeObject | SoftLink | ExternalLink | None
 ABSENT = "absent"
 
 
 class Column:
     """What every part has at one path. The first part's object stands for the others."""
 
-    def __init__(self, path: str, first: Member, axes: Axes) -> None:
+    def __init__(self, path: str, first: Member | None, axes: Axes) -> None:
         self.path, self.first = path, _as_link(first, path)
         self.kinds = PerPart(member_kind(self.first, path))
         self.attributes: dict[str, PerPart[str]] = {}  # as JSON text, or ABSENT
@@ -48,7 +48,7 @@ class Column:
         assert isinstance(self.first, TreeObject)
         return self.first
 
-    def add(self, number: int, member: Member) -> None:
+    def add(self, number: int, member: Member | None) -> None:
         member = _as_link(member, self.path)
         self.kinds.add(number, member_kind(member, self.path))
         if number in self.kinds.others or not isinstance(member, TreeObject):
@@ -149,7 +149,7 @@ def are_equal(first: ArrayNode, other: ArrayNode) -> bool:
     return True
 
 
-def _as_link(member: Member, path: str) -> Member:
+def _as_link(member: Member | None, path: str) -> Member | None:
     """An object's further names become soft links, so that it is joined once."""
     return (
         SoftLink(member.path) if isinstance(member, TreeObject) and member.path != path else member

@@ -8,7 +8,8 @@ from arraystore.conventions import netcdf, times
 from arraystore.errors import UsageError, some
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode
-from arraystore.sources.joining.columns import Column, are_equal, blocks_of
+from arraystore.model.sizes import blocks_of
+from arraystore.sources.joining.columns import Column, are_equal
 from arraystore.sources.joining.report import PerPart, Report
 from arraystore.virtual.adapted import Rebased
 from arraystore.virtual.reshaped import Padded
@@ -71,7 +72,7 @@ def _is_plain_series(column: Column) -> bool:
     array = column.array
     if array is None or array.axis is None or column.kinds.others:
         return False
-    packed = column.attributes.keys() & {"scale_factor", "add_offset", "_Unsigned"}
+    packed = column.attributes.keys() & {*netcdf.PACKING, "_Unsigned"}
     return not packed and all(node.dtype.kind in "iuf" for node in array.nodes)
 
 

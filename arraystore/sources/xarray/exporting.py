@@ -19,7 +19,6 @@ from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode
 from arraystore.model.origin import Origin
 from arraystore.sources.tree import Tree, TreeObject
-from arraystore.sources.xarray.names import chosen_names, is_netcdf
 from arraystore.virtual.computed import Computed
 from arraystore.virtual.reshaped import Characters, Unwritten
 
@@ -28,16 +27,18 @@ def declare_dimensions(tree: Tree, as_netcdf: bool, is_lone_array: bool) -> None
     """`as_netcdf` says that the file is named like netCDF, whose types it must then keep to."""
     variables = [item for item in tree.arrays if not netcdf.is_bare_dimension(item.attributes)]
     loose = [item for item in variables if _lacks_scales(item)]
-    was_netcdf = is_netcdf(tree)
+    was_netcdf = tree.is_netcdf
     # The scales of any other HDF5 file need not follow netCDF's rules, so they are not laid out anew.
     may_lay_out = was_netcdf or not any(scales.is_scale(item.attributes) for item in variables)
     if as_netcdf:
         _use_netcdf_types(tree)
         loose = [item for item in variables if _lacks_scales(item)]
-        wanted = any(not _is_from_hdf5(item) or all(chosen_names(item)) for item in loose)
+        wanted = any(not item.is_from_hdf5 or all(item.chosen_names()) for item in loose)
     else:
-        wanted = bool(loose) and not is_lone_array and all(all(chosen_names(i)) for i in loose)
-        wanted &= "_NCProperties" in tree.root.attributes or not any(map(_is_from_hdf5, loose))
+        wanted = bool(loose) and not is_lone_array and all(all(i.chosen_names()) for i in loose)
+        wanted &= "_NCProperties" in tree.root.attributes or not any(
+            item.is_from_hdf5 for item in loose
+        )
     if wanted and may_lay_out:
         bare = [item for item in tree.arrays if netcdf.is_bare_dimension(item.attributes)]
         layout = Layout({i.path: _axes(i) for i in variables}, {i.path: _axes(i)[0] for i in bare})
@@ -45,12 +46,8 @@ def declare_dimensions(tree: Tree, as_netcdf: bool, is_lone_array: bool) -> None
             _lay_out(tree, layout, variables)
             return
     for item in loose:
-        if not _is_from_hdf5(item) and any(names := chosen_names(item)):
-            item.attributes.setdefault("DIMENSION_LABELS", Attribute([n or "" for n in names]))
-
-
-def _is_from_hdf5(item: TreeObject) -> bool:
-    return "type" in item.origin
+        if not item.is_from_hdf5 and any(names := item.chosen_names()):
+            item.attributes.setdefault(scales.LABELS, Attribute([n or "" for n in names]))
 
 
 def _lacks_scales(item: TreeObject) -> bool:
@@ -58,13 +55,13 @@ def _lacks_scales(item: TreeObject) -> bool:
     if not item.array.shape or item.array.null:
         return False
     if scales.is_scale(item.attributes):
-        return len(item.array.shape) > 1 and "_Netcdf4Coordinates" not in item.attributes
+        return len(item.array.shape) > 1 and scales.DIMENSION_IDS not in item.attributes
     attached = item.attributes.get(scales.ATTACHED)
     return attached is None or not (attached.has_references and all(map(np.size, attached.values)))
 
 
 def _axes(item: TreeObject) -> list[Axis]:
-    own = posixpath.basename(item.path)
+    own = item.name
     shape = item.array.shape[: len(item.array.shape) - len(item.origin.get("type_shape", ()))]
     names = item.dimension_names() or [None] * len(shape)
     limits = item.origin.get("maxshape", shape)
@@ -76,10 +73,10 @@ def _axes(item: TreeObject) -> list[Axis]:
 
 def _use_netcdf_types(tree: Tree) -> None:
     """Whatever did not come from HDF5 gets a type that netCDF has."""
-    as_text, is_new = [], not any(map(_is_from_hdf5, tree.arrays))
+    as_text, is_new = [], not any(item.is_from_hdf5 for item in tree.arrays)
     for item in tree.objects:
         is_array = isinstance(item.node, ArrayNode)
-        if is_array and not _is_from_hdf5(item):
+        if is_array and not item.is_from_hdf5:
             _use_netcdf_type(item)
         if is_new:
             item.origin = item.origin | _orders(item)
@@ -121,9 +118,9 @@ def _lay_out(tree: Tree, layout: Layout, variables: list[TreeObject]) -> None:
         )
         _let_grow(item, [dimension.axis.unlimited for dimension in layout.axes[item.path]])
         if (path := layout.stored_path(item.path)) != item.path:
-            del by_path[item.path], by_path[posixpath.dirname(path)].members[_name(item.path)]
+            del by_path[item.path], by_path[posixpath.dirname(path)].members[item.name]
             item.path = path
-            by_path[posixpath.dirname(path)].members[_name(path)] = item
+            by_path[posixpath.dirname(path)].members[posixpath.basename(path)] = item
     for path, dimension in layout.dimensions.items():
         if dimension.has_variable:
             continue
@@ -131,7 +128,7 @@ def _lay_out(tree: Tree, layout: Layout, variables: list[TreeObject]) -> None:
         if path in by_path and netcdf.is_bare_dimension(by_path[path].attributes):
             by_path[path].attributes = attributes
             continue
-        if _name(path) in group.members:
+        if posixpath.basename(path) in group.members:
             raise UnsupportedError(
                 f"netCDF cannot have both a dimension and a group or link at {path}; rename one"
             )
@@ -140,7 +137,7 @@ def _lay_out(tree: Tree, layout: Layout, variables: list[TreeObject]) -> None:
         scale = TreeObject(
             Unwritten((dimension.axis.length,), np.dtype(">f4")), path, attributes, origin
         )
-        group.members[_name(path)] = scale
+        group.members[posixpath.basename(path)] = scale
         tree.objects.append(scale)
     for item in tree.objects:
         item.origin = item.origin | _orders(item)
@@ -159,10 +156,6 @@ def _let_grow(item: TreeObject, unlimited: list[bool]) -> None:
         chunks = list(chunking.chunks_for("blocks", shape, item.array.dtype.itemsize))
         maxshape = [None if grows else limit for grows, limit in limits]
         item.origin = {"chunks": chunks} | item.origin | {"maxshape": maxshape}
-
-
-def _name(path: str) -> str:
-    return posixpath.basename(path)
 
 
 def _typed(attributes: dict[str, Attribute]) -> dict[str, Attribute]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from arraystore.conventions import netcdf
 from arraystore.conventions import xarray as rules
 from arraystore.errors import UsageError, WrongTypeError, warn
 from arraystore.formats import chunking
@@ -21,7 +22,7 @@ from arraystore.virtual.memory import MemoryArray, MemoryGroup
 
 _UNNAMED = "__xarray_dataarray_variable__"  # `xarray.open_dataarray` reads this as no name.
 _OF_TIMES = ("units", "calendar", "dtype", "_FillValue")
-_PACKING = {"scale_factor", "add_offset", "_Unsigned"}
+_PACKING = {*netcdf.PACKING, "_Unsigned"}
 
 
 def is_xarray(value: object) -> bool:

@@ -10,7 +10,6 @@ from arraystore.errors import NoSuchMemberError, some, warn
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.tree import Tree, TreeObject
 from arraystore.sources.xarray import padding
-from arraystore.sources.xarray.names import chosen_names, is_netcdf
 from arraystore.sources.xarray.objects import XarrayVariable, from_xarray
 from arraystore.virtual.memory import MemoryGroup
 from arraystore.virtual.views import View
@@ -19,13 +18,13 @@ from arraystore.virtual.views import View
 def is_variable(item: TreeObject) -> bool:
     """Whether an object is an array that someone has prepared for xarray or netCDF."""
     return isinstance(item.node, ArrayNode) and (
-        any(chosen_names(item)) or "netcdf" in item.origin or isinstance(item.node, XarrayVariable)
+        any(item.chosen_names()) or "netcdf" in item.origin or isinstance(item.node, XarrayVariable)
     )
 
 
 def is_coordinate(item: TreeObject) -> bool:
     """Whether an array stands for its own first dimension."""
-    return chosen_names(item)[:1] == [item.path.rpartition("/")[2]]
+    return item.chosen_names()[:1] == [item.name]
 
 
 def coordinates_in(tree: Tree) -> list[TreeObject]:
@@ -34,7 +33,7 @@ def coordinates_in(tree: Tree) -> list[TreeObject]:
     return [
         item
         for item in tree.arrays
-        if item.path.rpartition("/")[2] in named
+        if item.name in named
         or is_coordinate(item)
         or scales.is_scale(item.attributes)
         or not item.array.shape
@@ -50,7 +49,7 @@ def coordinates_beside(array: TreeObject) -> list[TreeObject]:
     if (root := node.root()) is None or isinstance(node, View):
         return []
     group, own = node.name.rpartition("/")[::2]
-    wanted, found = [*chosen_names(array), *xarray.named_coordinates(array.attributes)], {}
+    wanted, found = [*array.chosen_names(), *xarray.named_coordinates(array.attributes)], {}
     for name in wanted:  # The list grows meanwhile.
         if name and name != own and name not in found:
             with suppress(NoSuchMemberError):
@@ -63,7 +62,7 @@ def for_store(tree: Tree) -> None:
     """Have xarray see in the store what it sees in the source."""
     warn_of_lost_coordinates(tree.arrays)
     _warn_of_attributes(tree)
-    if is_netcdf(tree):
+    if tree.is_netcdf:
         padding.pad(tree)
         for item in tree.objects:
             item.origin = item.origin | {"netcdf": True}
