@@ -36,6 +36,7 @@ _STATE_VERSION = 1
 _TASK_BYTES = 4 * MIB  # handing a task to a thread costs more than gathering a small batch
 _KEPT_BYTES = 64 * MIB  # up to this much memory for batches is kept for the next pass
 _READ_BYTES = 4 * MIB  # smaller batches are read several at a time, to share the cost of the calls
+_REMOTE_WORKERS = 32
 
 
 @dataclass
@@ -64,7 +65,8 @@ class Loader:
     `rank` and `world_size` default to those of `torch.distributed`. With `even`, which defaults to
     `shuffle`, every rank gets as many batches, if need be by repeating one sample; without it each
     sample comes exactly once. `workers` threads, or processes with `executor="processes"`, keep
-    `prefetch` batches (1 or 2) each in hand. `buffer` bounds the memory for mixing chunks of many rows.
+    `prefetch` batches (1 or 2) each in hand. `buffer` bounds the memory for mixing chunks of many rows,
+    and for fetching remote rows ahead.
     """
 
     def __init__(
@@ -110,8 +112,8 @@ class Loader:
         self._chooses_workers = workers is None
         workers = min(system.usable_cpus(), 8) if workers is None else workers
         self._workers = checked_int(workers, "workers", int(self._in_processes))
-        room = parse_size(buffer, "buffer")
-        self._schedule = Schedule(self.dataset, shuffle, room, weights, bucket)
+        self._room = parse_size(buffer, "buffer")
+        self._schedule = Schedule(self.dataset, shuffle, self._room, weights, bucket)
         self._pass = self._timed = self._fresh(0)
         self._memory: Recycler | None = None
         if isinstance(pad, Mapping) and not runs_user_code(self.dataset):
@@ -234,6 +236,14 @@ class Loader:
 
     def _limits(self) -> PrefetchLimits:
         dataset, workers = self.dataset, self._workers
+        is_unplanned = dataset._sampler.traits.patches or dataset._is_customised
+        chooses_threads = self._chooses_workers and not self._in_processes
+        if is_unplanned and chooses_threads and self._schedule.buffering.remote:
+            # Nothing fetches such samples ahead, so each thread has one request in flight.
+            each = self._prefetch or 1
+            fitting = self._room // (each * self._batch_size * dataset._sample_bytes())
+            workers = max(workers, min(_REMOTE_WORKERS, fitting))
+            return PrefetchLimits(workers, workers * each)
         if self._transform or runs_user_code(dataset) or self._in_processes:
             return PrefetchLimits(workers, workers * (self._prefetch or 2))
         size = self._batch_size * dataset._sample_bytes()

@@ -109,7 +109,7 @@ class Website(http.server.ThreadingHTTPServer):
         self.endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.fault, self.requests = lambda request: None, []
         self.etag, self.heeds_conditions, self.index_pages = '"{}"', True, True
-        self.options = {}
+        self.options, self.contents = {}, _contents
         threading.Thread(target=self.serve_forever, args=(0.005,), daemon=True).start()
 
     def __exit__(self, *details):
@@ -125,12 +125,21 @@ class Website(http.server.ThreadingHTTPServer):
     def put(self, path):
         return self.url(str(Path(path).relative_to(self.root)))
 
+    def freeze(self):
+        """Read each file only once from now on, which makes large ones quick to serve."""
+        self.contents = functools.cache(_contents)
+
     def fail(self, *faults, when=""):
         """Meet the next requests whose path has `when` in it with these faults, one each."""
         waiting = iter(faults)
         self.fault = lambda request: (
             next(waiting, None) if not when or when in request.path else None
         )
+
+
+def _contents(path):
+    data = memoryview(path.read_bytes())
+    return data, hashlib.md5(data).hexdigest()
 
 
 class _Request(http.server.BaseHTTPRequestHandler):
@@ -176,8 +185,9 @@ class _Request(http.server.BaseHTTPRequestHandler):
             self.answer(301, headers={"Location": f"{name}/"})
 
     def send_file(self, path, fault):
-        data, server = path.read_bytes(), self.server
-        tag = server.etag and server.etag.format(hashlib.md5(data).hexdigest())
+        server = self.server
+        data, digest = server.contents(path)
+        tag = server.etag and server.etag.format(digest)
         date = email.utils.formatdate(path.stat().st_mtime, usegmt=True)
         headers = {"ETag": tag} if tag else {"Last-Modified": date}
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))

@@ -18,6 +18,7 @@ from arraystore.model.nodes import ArrayNode
 from arraystore.storage import system
 from arraystore.training import sparse
 from arraystore.training.fields import Sources
+from arraystore.training.loading import fetching
 from arraystore.training.loading.background import Threads
 from arraystore.training.reading import Allocator, Field
 from arraystore.training.recycling import Recycler
@@ -30,6 +31,9 @@ _SEQUENTIAL_POOL = 16 * MIB
 _DIRECT_READERS = 8  # a disk is quickest with several requests in hand
 _ANNOUNCED = 16 * MIB
 _RUNS_IN_A_POOL = 256  # with shuffle="blocks", unless that makes a run longer than a MiB
+_REMOTE_FIELDS = 8  # at a time
+_SCATTERED_WINDOW = 4096  # samples
+_DENSE_WINDOWS = 8  # With more in an epoch, fetching the gaps between rows would waste too much.
 
 
 class DecodedRows(NamedTuple):
@@ -45,6 +49,10 @@ Pool = dict[Field, DecodedRows]
 class Buffering:
     """How each field is read: held whole if it is small, through pools, or a batch at a time.
 
+    A field on a server is never read a batch at a time. If it has no pools of its own it is
+    `fetched`: with the pools of other fields, or else for a window of the coming positions, which
+    leaves the order as it would be on a disk.
+
     The size of a ragged row is estimated from a sample. That sets only how many rows a pool has:
     whatever the estimate, an epoch gives each sample once, and a saved state records its pools.
     """
@@ -56,10 +64,18 @@ class Buffering:
         self._in_runs = shuffle == "blocks"
         self.held: list[Field] = []
         self.pooled: dict[Field, int] = {}  # the bytes in a row of each, smallest first
-        row_bytes = {
-            (number, field): _row_bytes(node)
-            for number, source in enumerate(sources if enabled and not traits.patches else ())
+        self.fetched: dict[Field, int] = {}  # likewise
+        nodes = {
+            (number, field): node
+            for number, source in enumerate(sources)
             for field, node in enumerate(source.nodes)
+        }
+        self.remote = {field for field, node in nodes.items() if fetching.is_remote(node)}
+        if not enabled or traits.patches:
+            return
+        row_bytes = {
+            field: _row_bytes(node)
+            for field, node in nodes.items()
             if self._in_runs or (node.chunks and node.chunks[0] > 1)
         }
         room = buffer // 8
@@ -71,6 +87,14 @@ class Buffering:
                 room -= size * node.shape[0]
             elif self._in_runs or (height * size > _CHEAP_CHUNK and height > traits.width):
                 self.pooled[field] = size
+        others = self.remote.difference(self.held, self.pooled)
+        for size, field in sorted((row_bytes.get(f) or _row_bytes(nodes[f]), f) for f in others):
+            node = nodes[field]
+            if shuffle and size * node.shape[0] <= room and not node.dtype.hasobject:
+                self.held.append(field)
+                room -= size * node.shape[0]
+            else:
+                self.fetched[field] = size
 
     def _node(self, field: Field) -> ArrayNode:
         return self._sources[field[0]].nodes[field[1]]
@@ -104,10 +128,40 @@ class Buffering:
     def _sample_bytes(self) -> int:
         """The memory that a sample takes in a pool, with the row numbers that lead to it."""
         by_source = Counter[int]()
-        for (source, _), size in self.pooled.items():
+        for (source, _), size in (self.pooled | self.fetched).items():
             by_source[source] += size
         width = self._traits.width
-        return 32 * width + min(self._traits.stride, width) * max(by_source.values())
+        # Only in a pool, or in order, do neighbouring samples come together and share their rows.
+        is_apart = not self.pooled and (self._shuffle or self._traits.unordered)
+        rows = width if is_apart else min(self._traits.stride, width)
+        return 32 * width + rows * max(by_source.values())
+
+    @property
+    def requests_each_row(self) -> bool:
+        """Whether small rows of a shuffle lie so far apart in a window that each costs a request."""
+        if self.pooled or not self.fetched or self._is_dense:
+            return False
+        return self._sample_bytes < fetching.REQUEST_BYTES
+
+    @property
+    def _is_dense(self) -> bool:
+        size = sum(each * self._node(field).shape[0] for field, each in self.fetched.items())
+        return size <= _DENSE_WINDOWS * (self._buffer // 2)
+
+    def windows(self, batch_size: int) -> Iterator[int]:
+        """How many positions to fetch for, time after time. One is in use while the next is read."""
+        most = self._buffer // 2 // self._sample_bytes
+        if not self._shuffle or self._sample_bytes >= fetching.REQUEST_BYTES:
+            most //= 4  # which fills every connection
+        elif not self._is_dense:
+            most = min(most, _SCATTERED_WINDOW)
+        else:  # The more small rows are fetched together, the more of them share a request.
+            batch_size = max(batch_size, most)
+        for size in itertools.count():  # small at first, so that the first batch comes soon
+            if batch_size << size >= most:
+                break
+            yield batch_size << size
+        yield from itertools.repeat(max(batch_size, most))
 
     @cached_property
     def _exceeds_memory(self) -> bool:
@@ -122,22 +176,48 @@ class Buffering:
         return max(longest_block, size // self._sample_bytes)
 
     def read_held(self, is_stopped: Callable[[], bool]) -> Pool:
-        nodes = ((field, self._node(field)) for field in self.held if not is_stopped())
-        return {field: DecodedRows(None, _read_whole(n)) for field, n in nodes}
+        def read(field: Field) -> Pool:
+            node = self._node(field)
+            return {} if is_stopped() else {field: DecodedRows(None, _read_whole(node))}
+
+        return self._gathered(read, self.held)
+
+    def _gathered(self, read: Callable[[Field], Pool], fields: list[Field]) -> Pool:
+        """Fields on a server are read side by side, so that they share their round trips."""
+        most = _REMOTE_FIELDS if self.remote.intersection(fields) else 1
+        found = fetching.side_by_side(read, fields, most) if most > 1 else map(read, fields)
+        return {field: rows for pool in found for field, rows in pool.items()}
 
     def read_pool(
         self, plan: list[Piece], memory: Recycler, is_stopped: Callable[[], bool]
     ) -> Pool:
-        found = {}
-        for piece in plan:
-            for number, node in enumerate(self._sources[piece.source].nodes):
-                if (field := (piece.source, number)) in self.pooled and not is_stopped():
-                    rows = _distinct(piece.read(number).rows.ravel())
-                    empty = functools.partial(memory.blank, number)
-                    edges, direct = self._edges(field), self._exceeds_memory
-                    values = _read_runs(node, rows, edges, empty, is_stopped, direct)
-                    found[field] = DecodedRows(rows, values)
-        return found
+        row_bytes = self.pooled | self.fetched
+        wanted = {
+            field: _distinct(piece.read(number).rows.ravel())
+            for piece in plan
+            for number in range(len(self._sources[piece.source].nodes))
+            if (field := (piece.source, number)) in row_bytes
+        }
+        total = sum(row_bytes[field] * len(rows) for field, rows in wanted.items())
+
+        def read(field: Field) -> Pool:
+            if is_stopped():
+                return {}
+            node, rows, size = self._node(field), wanted[field], row_bytes[field]
+            empty = functools.partial(memory.blank, field[1])
+            if isinstance(node, SparseRows):
+                values = node.sparse_rows(rows)
+            elif not len(rows):
+                values = node.take(rows)
+            elif field in self.remote:
+                room = self._buffer // 8 * size * len(rows) // max(1, total)
+                values = fetching.read_rows(node, rows, size, room, empty, is_stopped)
+            else:
+                edges, direct = self._edges(field), self._exceeds_memory
+                values = _read_runs(node, rows, edges, empty, is_stopped, direct)
+            return {field: DecodedRows(rows, values)}
+
+        return self._gathered(read, list(wanted))
 
 
 def _read_whole(node: ArrayNode) -> np.ndarray:
@@ -169,8 +249,6 @@ def _read_runs(
     direct: bool,
 ) -> np.ndarray:
     """Read ascending rows. Where they are dense, each run is one slice and not many points."""
-    if isinstance(node, SparseRows):
-        return node.sparse_rows(rows)
     cuts = _distinct(np.concatenate([[0], rows.searchsorted(edges), [len(rows)]])).tolist()
     shape = node.shape
     size = len(rows) * math.prod(shape[1:]) * node.dtype.itemsize
@@ -203,7 +281,7 @@ def _read_runs(
                 if values is not into:
                     values.take(rows[span] - run.start, 0, into, "clip")
 
-    if direct and region and not region.file.remote and rows[-1] < region.shape[0]:
+    if direct and region and rows[-1] < region.shape[0]:
         readers = Threads(_DIRECT_READERS, "disk")
         try:
             calls = (functools.partial(read_directly, region, n) for n in range(_DIRECT_READERS))

@@ -103,7 +103,10 @@ class Prefetcher:
         for region in self.schedule.worth_preloading() if self.limits.workers else ():
             self._reader.start(functools.partial(region.preload, self._is_stopped))
         in_hand = (self.limits.ahead + 1) * self.limits.batches_in_a_task * size
-        runs = ((*run, self._start_pool(order, *run)) for run in order.runs(share))
+        spans = order.runs(share)
+        if buffering.fetched and not buffering.pooled:
+            spans = _windows(spans, buffering.windows(size))
+        runs = ((*span, self._start_pool(order, *span)) for span in spans)
         batch, missing, following = PlannedBatch(0, [], []), size, next(runs, None)
         while following is not None:
             (start, stop, pool), following = following, None
@@ -129,14 +132,15 @@ class Prefetcher:
         return self._reader.stopped
 
     def _start_pool(self, order: Order, start: int, stop: int) -> list[Task[Pool]]:
-        schedule, builder = self.schedule, self.builder
+        schedule, builder, buffering = self.schedule, self.builder, self.schedule.buffering
 
         def read() -> Pool:
-            samples = schedule.samples(order.members(start, stop), builder.draw)
+            slots = (order.members if buffering.pooled else order.slots)(start, stop)
+            samples = schedule.samples(slots, builder.draw)
             plan = builder.dataset._sampler.plan(samples, builder.draw)
-            return schedule.buffering.read_pool(plan, self._pool_memory, self._is_stopped)
+            return buffering.read_pool(plan, self._pool_memory, self._is_stopped)
 
-        is_needed = schedule.buffering.pooled and not builder.is_customised
+        is_needed = (buffering.pooled or buffering.fetched) and not builder.is_customised
         return [self._reader.start(read)] if is_needed else []
 
     def _build_group(self, group: list[PlannedBatch]) -> list[Any]:
@@ -169,6 +173,13 @@ class Prefetcher:
         remote = None if threads.holds_h5py_lock() else self._processes
         request.memory = None if remote else self.memory
         return (remote or self.builder)(planned.position, request)
+
+
+def _windows(spans: Iterator[tuple[int, int]], sizes: Iterator[int]) -> Iterator[tuple[int, int]]:
+    for start, stop in spans:
+        while start < stop:
+            first, start = start, min(stop, start + next(sizes))
+            yield first, start
 
 
 def _segments(order: Order, start: int, stop: int) -> Iterator[tuple[int, np.ndarray]]:

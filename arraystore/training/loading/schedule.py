@@ -46,7 +46,14 @@ class Schedule:
         self._lengths = None if bucket is None else self._bucket_lengths(bucket)
         self._blocks = self._block_edges()
         self.identity = self._identity()
-        if shuffle is True and self._blocks is None and not sampler.traits.patches:
+        if shuffle is True and self.buffering.requests_each_row:
+            warn(
+                "a global shuffle of this much remote data reads each small row on its own, which "
+                "is slow; shuffle='blocks' reads runs of rows and mixes them"
+            )
+        elif shuffle is True and not (
+            self.buffering.pooled or self.buffering.remote or sampler.traits.patches
+        ):
             _suggest_blocks(dataset)
 
     def _per_sample(self, choice: Labels, option: str) -> np.ndarray:
