@@ -41,7 +41,7 @@ _SMALL_ARRAY = 8 * MIB  # It is kept whole, once as many chunks were decoded as 
 _CHUNK_BYTES = 16 * MIB  # of single chunks for one array, unless one read needs more
 _MOST_CHUNKS = 1024
 _LARGE_CHUNK = 32 * KIB  # A smaller one is not worth keeping until it is asked for again.
-_AHEAD_BYTES = 2 * MIB
+_AHEAD_BYTES = MIB // 2
 _AHEAD_OBJECTS = 256  # The sizes of variable-length elements are not known beforehand.
 _VIEWS = (np.ndarray, np.void)
 
@@ -107,7 +107,7 @@ class DecodedChunks:
     ) -> None:
         self._source: Decoder = weakref.proxy(source)
         self._shape, self._chunk, self._dtype = shape, chunk, dtype
-        self._shard_rows, self._mapped = shard_rows or shape[0], mapped
+        self._shard_rows, self.mapped = shard_rows or shape[0], mapped
         self._kept = Cache() if mapped else DecodedCache()  # A mapping holds a descriptor.
         self._axes, self._rest = tuple(range(len(shape))), whole_box(shape[1:])
         self._row_bytes = math.prod(shape[1:]) * dtype.itemsize
@@ -160,9 +160,11 @@ class DecodedChunks:
         entry = kept.get(chunk := tuple(place))
         if entry is not None and _are_current(entry[1]):
             return entry[0][tuple(inner)]
-        if not self._mapped:
-            if self._is_small or (len(key) == 1 and key[0] == self._last_rows[1]):
+        if not self.mapped:
+            is_due = self._is_small and self._decoded >= self._chunk_count
+            if is_due or (len(key) == 1 and key[0] == self._last_rows[1]):
                 return None  # A band may serve it better.
+            self._decoded += 1
             self._last_rows, self._ahead = (key[0], key[0] + 1), 0
         files = None
         if self._is_wanted(chunk) and math.prod(self._chunk[: len(key)]) > 1:
@@ -175,7 +177,7 @@ class DecodedChunks:
     def _is_wanted(self, missing: Shape) -> bool:
         """Whether a chunk that is about to be decoded is worth keeping."""
         is_again, self._last_missed = self._last_missed == missing, missing
-        return is_again or (self._chunk_bytes >= _LARGE_CHUNK and not self._mapped)
+        return is_again or (self._chunk_bytes >= _LARGE_CHUNK and not self.mapped)
 
     def read(self, selection: Selection) -> np.ndarray:
         """A selection that is not empty."""
@@ -214,7 +216,7 @@ class DecodedChunks:
         if (band := self._band(rows.start, rows.start + 1)) and rows.stop <= band.stop:
             return self._from_band(band, box)
         (last_start, last_stop), self._last_rows = self._last_rows, (rows.start, rows.stop)
-        if not self._mapped and rows.step == 1 and box[1:] == self._rest:
+        if not self.mapped and rows.step == 1 and box[1:] == self._rest:
             if band:  # The first rows are at hand, and their chunks need not be decoded again.
                 head = self._from_band(band, (slice(rows.start, band.stop, 1), *self._rest))
                 self._last_rows = band.start, band.stop
@@ -262,7 +264,7 @@ class DecodedChunks:
 
     def _whole(self, count: int) -> _Band | None:
         """All of a small array, if that costs no more than the reads so far. This one has `count`."""
-        is_due = self._is_small and not self._mapped and self._decoded >= self._chunk_count
+        is_due = self._is_small and not self.mapped and self._decoded >= self._chunk_count
         self._decoded = 0 if is_due else self._decoded + count
         return self._new_band(0, self._shape[0]) if is_due else None
 
@@ -288,7 +290,7 @@ class DecodedChunks:
             return None
         out = blank(tuple([len(range(s.start, s.stop, s.step)) for s in box]), self._dtype)
         is_partial = 2 * out.nbytes <= size
-        is_viewed = self._mapped and self._chunk_bytes >= _LARGE_CHUNK  # which saves a copy
+        is_viewed = self.mapped and self._chunk_bytes >= _LARGE_CHUNK  # which saves a copy
         is_sparse = is_partial and (8 * out.nbytes <= size or count <= 16)
         if count > 1 and not (is_sparse or is_viewed):
             return None
@@ -321,14 +323,14 @@ class DecodedChunks:
     def _keep(self, kept: dict[Shape, Any], new: dict[Shape, Any], count: int) -> None:
         """Add chunks to those kept, and drop the oldest, but never as many as one read needs."""
         before = len(kept)
-        if self._mapped:  # A copy would not show a write through another mapping.
+        if self.mapped:  # A copy would not show a write through another mapping.
             new = {at: entry for at, entry in new.items() if isinstance(entry[0].base, mmap.mmap)}
         kept.update(new)
         extra = len(kept) - max(count, min(_MOST_CHUNKS, _CHUNK_BYTES // self._chunk_bytes))
         for place in list(kept)[:extra] if extra > 0 else ():
             kept.pop(place, None)
         if len(kept) != before:
-            self._kept.keep("chunks", kept, 0 if self._mapped else len(kept) * self._chunk_bytes)
+            self._kept.keep("chunks", kept, 0 if self.mapped else len(kept) * self._chunk_bytes)
 
 
 def _are_consecutive(rows: np.ndarray) -> bool:

@@ -84,12 +84,14 @@ class Region:
             self._read_run(self.offset + index * self.row_bytes, out)
             return out if self.row_shape else out[()]
         try:
-            if type(key) is slice and key.step is None:
-                return self.run(key)
+            if type(key) is slice:
+                return self.run(key) if key.step in (None, 1) else self._small((key,))
             if type(key) is tuple and _BASIC.issuperset(map(type, key)):
                 return self._small(key)
         except (IndexError, TypeError, ValueError, OverflowError):
             return None  # The general way words the error.
+        if type(key) is np.ndarray and key.dtype == bool and key.shape == self.shape[:1]:
+            key = key.nonzero()[0]
         return None if (rows := row_numbers(key)) is None else self.take(rows)
 
     def run(self, rows: slice, out: np.ndarray | None = None) -> np.ndarray:

@@ -126,6 +126,38 @@ def test_elements_keep_their_type_and_are_copies(tmp_path, kind, dtype):
         scribble(found)
 
 
+@pytest.mark.parametrize("chunks", [(1, 9, 5), (4, 9, 5), (16, 4, 5), (3, 2, 2), (70, 9, 5)])
+def test_unfiltered_chunks_in_any_order_are_gathered_as_numpy_would(tmp_path, chunks):
+    data = np.arange(70 * 9 * 5, dtype=">i2").reshape(70, 9, 5)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("x", data.shape, data.dtype, chunks=chunks)
+        for row in np.random.default_rng(0).permutation(70):
+            dataset[row] = data[row]
+            file[f"odd {row}"] = np.zeros(3, "u1")  # so that chunks are not aligned
+            file.flush()
+    settle()
+    array = ars.open(tmp_path / "a.h5")["x"]
+    array[...]  # which lists the chunks
+    for key in random_keys(np.random.default_rng(1), data.shape):
+        if isinstance(key, np.ndarray | list) or (isinstance(key, int) and key >= 70):
+            continue
+        np.testing.assert_array_equal(found := array[key], data[key], strict=True)
+        scribble(found)
+    assert array._node._engine(0).tiles is not None
+    for key in (70, (0, 9, 0), (0, 0, 0, 0)):
+        with pytest.raises(IndexError):
+            array[key]
+
+
+def test_masks_and_strides_of_a_mapped_array_equal_numpys(tmp_path):
+    array, mask = ars.convert(DATA, tmp_path / "a"), DATA[:, 0] < 9
+    for key in (mask, mask & False, np.s_[5:900:7], np.s_[::-3], np.s_[9:2:2], np.s_[2:9:1]):
+        np.testing.assert_array_equal(found := array[key], DATA[key], strict=True)
+        scribble(found)
+    with pytest.raises(IndexError):
+        array[mask[1:]]
+
+
 @pytest.mark.parametrize("in_place", [False, True])
 def test_ragged_rows_are_copies(tmp_path, in_place):
     rows = [np.arange(1, 2 + n % 5) for n in range(200)]

@@ -28,12 +28,17 @@ def _argument(value: Any) -> Any:
     return ctypes.c_int64(value.id) if hasattr(value, "id") else value
 
 
+@functools.cache
+def _function(name: str, returns: Any) -> Any:
+    function = _library[name]
+    function.restype = returns
+    return function
+
+
 def call(name: str, *arguments: Any, returns: Any = ctypes.c_int) -> int:
     """Call a function with h5py identifiers, arrays (as pointers) and ctypes values."""
     with phil:
-        function = _library[name]
-        function.restype = returns
-        result = function(*map(_argument, arguments))
+        result = _function(name, returns)(*map(_argument, arguments))
     if result < 0:
         raise OSError(f"libhdf5's {name} failed")
     return int(result)

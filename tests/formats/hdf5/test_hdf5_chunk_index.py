@@ -1,5 +1,7 @@
 """The table of chunks is used only where libhdf5 lists them truly, and only when it pays."""
 
+from pathlib import Path
+
 import h5py
 import numpy as np
 import pytest
@@ -70,6 +72,35 @@ def test_a_few_rows_do_not_list_every_chunk_and_many_do_so_once(path, listings):
     for rows in values[::-7][:2000].reshape(20, 100):
         np.testing.assert_array_equal(array[rows], rows)
     assert listings == [1]
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "gzip"}, {"compression": "lzf"}])
+def test_one_row_of_many_chunks_reads_little_of_their_index(path, options):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("warm", data=np.ones((2, 2)), chunks=(1, 2), **options)
+        values = np.arange(60_000).reshape(-1, 2)
+        file.create_dataset("x", data=values, chunks=(1, 2), **options)  # an index of 1.4 MB
+    if not (counters := Path("/proc/self/io")).exists():
+        pytest.skip("this system does not count the bytes that a process reads")
+    ars.open(path)["warm"][0]  # which imports all that a read needs
+    before = int(counters.read_text().split()[1])
+    assert ars.open(path)["x"][17_000].tolist() == [34_000, 34_001]
+    assert int(counters.read_text().split()[1]) - before < 100_000
+
+
+def test_chunks_looked_up_singly_may_be_holes_unfiltered_or_damaged(path, listings):
+    with h5py.File(path, "w") as file:
+        data = file.create_dataset("x", (9001, 3), ">i2", chunks=(2, 3), compression=1, fillvalue=4)
+        data[:5000], data[-1] = np.arange(15_000).reshape(-1, 3), 9
+        data.id.write_direct_chunk((2, 0), bytes(range(12)), filter_mask=1)
+        data.id.write_direct_chunk((40, 0), b"not gzip")
+    with h5py.File(path) as file:
+        array = ars.open(path)["x"]
+        for row in (777, 3, 6000, 9000):
+            np.testing.assert_array_equal(array[row], file["x"][row], strict=True)
+    with pytest.raises(ars.errors.DamagedError):
+        array[41]
+    assert not listings
 
 
 def test_library_without_chunk_iter_or_h5treclaim_reads_the_same(path, monkeypatch):

@@ -19,19 +19,25 @@ from collections.abc import Sequence
 import numpy as np
 from h5py import h5d, h5s, version
 
+from arraystore.caching import cached_property
 from arraystore.engines.chunks import ChunkCoder
 from arraystore.engines.codecs import Skipping
+from arraystore.engines.tiled import Tiles
 from arraystore.errors import DamagedError
 from arraystore.formats.hdf5 import library
 from arraystore.formats.hdf5.node import Hdf5Node
 from arraystore.indexing.selection import Selection, Shape, grid_shape, pieces, strides
 from arraystore.storage.cache import Cache
 from arraystore.storage.file import File
+from arraystore.units import KIB
 
 _tables = Cache()  # by file and dataset, so that a task's own copy of a node finds its table built
 _SMALL_TABLE = 4096  # chunks
+_TINY_TABLE = 32  # It takes less time to list than to prepare for `look_up`.
 _READ_COST = 16  # libhdf5 reads a chunk in about the time that it takes to list this many
+_LISTING_BYTES = 4 * KIB  # Reading this much more of a chunk takes as long as listing another.
 _EXTENSIBLE_ARRAY = 4  # H5D_CHUNK_IDX_EARRAY
+_MOST_AXES = 32  # NumPy 1 has no more, and `Tiles` needs two for each of the dataset's.
 _KNOWN_INDEXES = range(6)
 _STEPS_PER_LOOKUP = 100  # a call from Python costs as much as walking past this many chunks
 
@@ -101,6 +107,16 @@ def _is_allocated(dataset: h5d.DatasetID, ordinal: int, grid: Shape, chunks: Sha
     return size.value > 0
 
 
+def look_up(dataset: h5d.DatasetID, corner: Shape, coder: ChunkCoder) -> np.ndarray | None:
+    """Decode one chunk without a table. None leaves a hole, or the wording of damage, to libhdf5."""
+    try:
+        mask, stored = dataset.read_direct_chunk(corner)
+        data = None if mask else coder.chain.decode(stored, coder.nbytes)
+    except (OSError, RuntimeError, KeyError, ValueError, MemoryError, OverflowError):
+        return None
+    return None if data is None else np.ndarray(coder.shape, coder.dtype, data)
+
+
 class ChunkTable:
     """Where each allocated chunk lies, sorted by its place in the grid. See `can_tabulate`."""
 
@@ -109,6 +125,12 @@ class ChunkTable:
         self.ordinals, self.entries = _listed(dataset, chunks)
         self.nbytes = 32 * len(self.ordinals)
         self.is_full = len(self.ordinals) == math.prod(self.grid)
+
+    @cached_property
+    def bounds(self) -> tuple[list[int], list[int]]:
+        """The least and the greatest address, size and mask, if there is any chunk."""
+        columns = list(self.entries.T)
+        return [int(c.min()) for c in columns], [int(c.max()) for c in columns]
 
     def entry(self, chunk: Shape) -> list[int] | None:
         """The address, size and filter mask of one chunk, if it is allocated."""
@@ -123,11 +145,12 @@ class ChunkTable:
 
 
 def table_for(
-    node: Hdf5Node, shape: Shape, chunks: Shape, wanted: Selection | int
+    node: Hdf5Node, shape: Shape, chunks: Shape, wanted: Selection | int, chunk_bytes: int = 0
 ) -> ChunkTable | None:
     """A dataset's table, unless libhdf5 has so far read fewer of its chunks than would pay for it.
 
-    `wanted` is what is about to be read, or how many chunks that is.
+    `wanted` is what is about to be read, or how many chunks that is. Give `chunk_bytes` if they
+    can be read by `look_up`, which costs less than other reads by libhdf5.
     """
     key = node.location, node.file.version, node.name
     table = _tables.get(key, 0)  # Until it is built, this counts the chunks read without it.
@@ -135,9 +158,11 @@ def table_for(
         return table
     # A chunk takes at least 8 bytes of the file, which bounds the table of a sparse dataset.
     entries = min(math.prod(grid_shape(shape, chunks)), node.file.stamp[1] // 8)
-    worth = entries // _READ_COST
+    worth = entries // (_READ_COST + chunk_bytes // _LISTING_BYTES)
     # From a server, each chunk that libhdf5 read would cost a round trip.
-    is_costly = entries > _SMALL_TABLE and not node.location.remote
+    is_costly = (
+        entries > (_TINY_TABLE if chunk_bytes else _SMALL_TABLE) and not node.location.remote
+    )
     if is_costly and (count := table + _chunk_count(wanted, chunks, worth)) < worth:
         if table:
             _tables[key] = count
@@ -166,7 +191,6 @@ class TableSource:
 
     def __init__(self, table: ChunkTable, file: File, label: str) -> None:
         self._table, self.file, self._label = table, file, label
-        self._mapping: mmap.mmap | None = None
         self._strides, self.remote = np.array(strides(table.grid)), file.remote
 
     def fetch(self, chunks: np.ndarray) -> list[bytes | None]:
@@ -202,14 +226,30 @@ class TableSource:
     def view(self, chunk: Shape, coder: ChunkCoder) -> np.ndarray | None:
         """An unfiltered chunk on a mapping of the file. None if it is absent, or anything is amiss."""
         offset, size, _ = self._table.entry(chunk) or (0, 0, 0)
-        if size != coder.nbytes or not 0 <= offset <= self.file.size - size:
+        if size != coder.nbytes or not 0 <= offset <= self.file.size - size or not self._mapping:
             return None
-        if self._mapping is None:
-            try:
-                self._mapping = self.file.map(0, self.file.size)
-            except (OSError, ValueError):
-                return None
         return np.ndarray(coder.shape, coder.dtype, self._mapping, offset)
+
+    def tiles(self, shape: Shape, coder: ChunkCoder) -> Tiles | None:
+        """All the unfiltered chunks on a mapping. None if any is absent, or anything is amiss."""
+        table, size = self._table, coder.nbytes
+        if not table.is_full or coder.dtype.kind == "V" or len(table.grid) != len(shape):
+            return None
+        (first, least, _), (last, most, _) = table.bounds
+        if not (least == most == size and 0 <= first <= last <= self.file.size - size):
+            return None
+        addresses = table.entries[:, 0].reshape(table.grid)
+        if 2 * len(shape) > _MOST_AXES or not self._mapping:
+            return None
+        return Tiles(self._mapping, addresses, shape, coder.shape, coder.dtype)
+
+    @cached_property
+    def _mapping(self) -> mmap.mmap | None:
+        file = self.file
+        try:
+            return file.map(0, file.size) if file.may_map(0, file.size) else None
+        except (OSError, ValueError):
+            return None
 
     def pick(self, rows: list[int], copying: bool) -> None:
         return None  # inflating takes so much longer than `fetch` that a short cut gains nothing

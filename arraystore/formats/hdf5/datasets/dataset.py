@@ -1,5 +1,6 @@
 """An HDF5 dataset, read by the engines where its bytes are plain to us, else by libhdf5."""
 
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -13,11 +14,12 @@ from arraystore.engines.chunked import Chunked
 from arraystore.engines.chunks import ChunkCoder
 from arraystore.engines.decoded import DecodedChunks
 from arraystore.engines.mapped import Region
+from arraystore.engines.tiled import Tiles
 from arraystore.errors import ArrayStoreError, StaleError, UnsupportedError
 from arraystore.formats import npy
 from arraystore.formats.hdf5 import filters, library, values
 from arraystore.formats.hdf5.datasets import external, lengths, virtual
-from arraystore.formats.hdf5.datasets.chunks import TableSource, table_for
+from arraystore.formats.hdf5.datasets.chunks import TableSource, look_up, table_for
 from arraystore.formats.hdf5.datasets.metadata import DatasetNode
 from arraystore.formats.hdf5.file import Handle
 from arraystore.indexing.keys import checked_index
@@ -39,6 +41,16 @@ from arraystore.storage.location import Location
 from arraystore.units import KIB
 
 _checking = threading.local()
+
+
+class _Engine(Chunked):
+    """The chunked engine over a table of chunks."""
+
+    source: TableSource
+
+    @cached_property
+    def tiles(self) -> Tiles | None:
+        return self.source.tiles(self.shape, self.coder)
 
 
 class Hdf5Dataset(DatasetNode):
@@ -92,9 +104,12 @@ class Hdf5Dataset(DatasetNode):
         return self._decoded.read(selection) if self._decoded else self.decode(selection)
 
     def short_cut(self, key: object) -> object:
-        decoded = self._decoded
-        if decoded is not None and (found := decoded.short_cut(key)) is not None:
-            return found
+        if (decoded := self._decoded) is not None:
+            tiles = engine.tiles if decoded.mapped and (engine := self._engine(0)) else None
+            if tiles is not None and (found := tiles.short_cut(key)) is not None:
+                return found
+            if (found := decoded.short_cut(key)) is not None:
+                return found
         return super().short_cut(key)
 
     def row(self, index: int) -> np.ndarray:
@@ -155,31 +170,45 @@ class Hdf5Dataset(DatasetNode):
             self._open.keep("watched", file)
         return [file] if file.settled else None
 
-    def _engine(self, wanted: Selection | int) -> tuple[Chunked, TableSource] | None:
+    def _engine(self, wanted: Selection | int) -> _Engine | None:
         """The chunked engine, if it can read this dataset and its table of chunks pays."""
-        known: tuple[Chunked, TableSource] | None = self._open.get("engine")
-        if known is not None and not self.file.flusher and known[1].file.is_current():
-            return known
+        known: _Engine | None = self._open.get("engine")
+        if known is not None and not self.file.flusher:
+            file = known.source.file
+            if file.is_current() or file is self.file.raw():
+                return known
         coder = self._coder
-        if not coder or not (table := table_for(self, self.shape, coder.shape, wanted)):
+        size = coder.nbytes if coder and self._can_look_up else 0
+        if not coder or not (table := table_for(self, self.shape, coder.shape, wanted, size)):
             return None
         source = TableSource(table, self.file.raw(), self.label)
-        known = Chunked(self.shape, coder, source), source
+        known = _Engine(self.shape, coder, source)
         return known if source.remote else self._open.keep("engine", known, table.nbytes)
 
     def decode_chunks(self, chunks: list[Shape]) -> Sequence[np.ndarray]:
-        if not (known := self._engine(len(chunks))):
-            self._check_readable()
-            grid, shape = self._grid, self.shape
-            return [self._read_box(chunk_box(chunk, grid, shape)) for chunk in chunks]
-        engine, source = known
+        if not (engine := self._engine(len(chunks))):
+            return list(map(self._decode_unlisted, chunks))
         if engine.coder.chain.steps:
             return engine.decode_chunks(chunks)
-        views = [source.view(chunk, engine.coder) for chunk in chunks]
+        views = [engine.source.view(chunk, engine.coder) for chunk in chunks]
         return [
             engine.decode_chunks([chunk])[0] if view is None else view
             for chunk, view in zip(chunks, views, strict=True)
         ]
+
+    @cached_property
+    def _can_look_up(self) -> bool:
+        return self._decoded is not None and not self.metadata.type_shape
+
+    def _decode_unlisted(self, chunk: Shape) -> np.ndarray:
+        grid, coder = self._grid, self._coder
+        if coder and self._can_look_up:
+            with library.reading(self.label):
+                found = look_up(self.open(), tuple(map(operator.mul, chunk, grid)), coder)
+            if found is not None:
+                return found
+        self._check_readable()
+        return self._read_box(chunk_box(chunk, grid, self.shape))
 
     def _check_readable(self) -> None:
         if self.metadata.linked or self._quick_dataset() is None:
@@ -188,8 +217,8 @@ class Hdf5Dataset(DatasetNode):
             raise type(problem)(f"cannot read {self.label}: {problem}")
 
     def decode(self, selection: Selection) -> np.ndarray:
-        if known := self._engine(selection):
-            return known[0].read(selection)
+        if engine := self._engine(selection):
+            return engine.read(selection)
         self._check_readable()
         facts = self.metadata
         if self._stacks_rows and isinstance(rows := selection.rows(self.shape), np.ndarray):
@@ -334,8 +363,8 @@ class Hdf5Dataset(DatasetNode):
         return None if found is None else found + self._virtual.absent
 
     def _check_filters(self) -> None:
-        for number, _, _ in self.metadata.filters if self.metadata.allocated else ():
-            if not filters.available(number):
+        for number, _, _ in self.metadata.filters:
+            if not filters.available(number) and self.metadata.allocated:
                 raise UnsupportedError(f"it needs {filters.name(number)}, which is not installed")
 
     @cached_property

@@ -41,7 +41,6 @@ class Metadata:
             self.extent = file.extents.setdefault(name, self.extent)
         self.shape = self.extent + self.type_shape
         self.limits = () if self.null else space.get_simple_extent_dims(True)
-        self.type_origin = type_origin(kind, file)
         if math.prod(filter(None, self.shape)) * self.dtype.itemsize >= 1 << 62:
             raise UnsupportedError(f"its shape {self.shape} is past the limit of 2**62 bytes")
         self.layout, self.filters = creation.get_layout(), filters.pipeline(creation)
@@ -49,9 +48,18 @@ class Metadata:
         self.virtual = self.layout == h5d.VIRTUAL
         self.external = [creation.get_external(n)[0] for n in range(creation.get_external_count())]
         self.linked = self.virtual or bool(self.external)  # whether other files may hold its data
-        self.allocated = self.linked or dataset.get_space_status() != h5d.SPACE_STATUS_NOT_ALLOCATED
+        self._file, self._name = file, name
         self._read_fill(kind, creation, file)
         self._choose_route(dataset, kind, creation, file)
+
+    @cached_property
+    def allocated(self) -> bool:
+        """Whether it has any storage. To tell, libhdf5 walks the whole index of its chunks."""
+        if self.linked:
+            return True
+        with library.reading(f"{self._name!r} in {self._file.path}"):
+            status = self._file.open_object(self._name).get_space_status()
+        return bool(status != h5d.SPACE_STATUS_NOT_ALLOCATED)
 
     def _read_fill(self, kind: h5t.TypeID, creation: h5p.PropDCID, file: Hdf5File) -> None:
         self.declared_fill = None
@@ -77,9 +85,9 @@ class Metadata:
         plain = file.direct and not self.linked and not self.dtype.hasobject and self.uniform_fill
         plain = plain and kind == types.memory_type(kind, self.element, writing=False)
         self.offset, self.chain = None, None
-        if plain and self.layout == h5d.CONTIGUOUS and self.allocated:
-            # The offset counts the user block. Storage of another size would be damage.
-            if dataset.get_storage_size() == math.prod(self.extent) * kind.get_size():
+        if plain and self.layout == h5d.CONTIGUOUS:
+            # The offset counts the user block. Storage of another size is absent or damaged.
+            if 0 < dataset.get_storage_size() == math.prod(self.extent) * kind.get_size():
                 self.offset = dataset.get_offset()
         elif plain and self.chunks and library.filters_partial_chunks(creation):
             listed = chunk_index.can_tabulate(dataset, file.handle().user_block_size)
@@ -163,7 +171,8 @@ class DatasetNode(Hdf5Node, ArrayNode):
 
     def origin(self) -> Origin:
         facts = self.metadata
-        origin = super().origin() | facts.type_origin
+        with library.reading(self.label):
+            origin = super().origin() | type_origin(self.open().get_type(), self.file)
         if facts.type_shape:
             origin["type_shape"] = list(facts.type_shape)
         if facts.chunks:
