@@ -11,7 +11,7 @@ from arraystore.indexing import keys
 from arraystore.model import parts
 from arraystore.model.nodes import ArrayNode, GroupNode, Node
 from arraystore.sources.source import as_node
-from arraystore.virtual.sparse import SparseRows, rows_of, scipy_sparse
+from arraystore.virtual.sparse import SparseRows, as_group, rows_of, scipy_sparse
 
 _ROWS_AT_ONCE = 256
 
@@ -31,6 +31,11 @@ class SparseArray:
         ):
             raise WrongTypeError(f"{node.label} is not a sparse matrix: {_advice(node)}")
         self._node: SparseRows = rows_of(node, bool(dense))
+
+    def _as_node(self, follow_external: bool) -> Node:
+        """What a job reads when it is given this as a source."""
+        rows = self._node
+        return rows if rows.dense else as_group(rows.matrix, rows.attributes())
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -3,7 +3,6 @@
 import copy
 import glob
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -14,65 +13,34 @@ from arraystore.formats import detect, tables
 from arraystore.group import Group
 from arraystore.model.nodes import ArrayNode, GroupNode, Node, SoftLink, join_path
 from arraystore.model.references import UNNAMED
-from arraystore.sources import joining
+from arraystore.sources import joining, libraries
 from arraystore.sources.filters import PathFilter
 from arraystore.sources.joining.axes import Along, checked
 from arraystore.sources.joining.groups import Groups
 from arraystore.sources.streams import Stream
 from arraystore.sources.tree import Outside, Tree, TreeObject
-from arraystore.sources.xarray.objects import from_xarray, is_xarray
 from arraystore.storage.backends import as_given, locate, spelled
 from arraystore.storage.location import Location, is_within
-from arraystore.virtual.by_rows import by_rows
 from arraystore.virtual.memory import MemoryArray, MemoryGroup
-from arraystore.virtual.sparse import SparseRows, as_group, from_scipy, is_scipy
 
 
 def is_path(value: object) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
-def _is_h5py(value: object) -> bool:
-    h5py = sys.modules.get("h5py")
-    return h5py is not None and isinstance(value, h5py.Group | h5py.Dataset)
-
-
-def _gives_node(value: object) -> bool:
-    """Whether it is an object of `arraystore.h5py`, which lies in a higher layer."""
-    return hasattr(type(value), "_as_node")
-
-
-def _is_sparse(value: object) -> bool:
-    """Whether it is one of SciPy's matrices or a `SparseArray`."""
-    return is_scipy(value) or isinstance(getattr(value, "_node", None), SparseRows)
-
-
-def _is_stored(value: object) -> bool:
-    if is_xarray(value):
-        return isinstance(value, Mapping)
-    is_open = _is_h5py(value) or _gives_node(value)
-    return isinstance(value, Array | Group | os.PathLike) or is_open or _is_sparse(value)
+def _is_whole(value: object) -> bool:
+    """Whether a value stands for a whole data set, so that a list of such is to be joined."""
+    return isinstance(value, Array | Group | os.PathLike) or libraries.is_whole(value)
 
 
 def as_node(value: Any, follow_external: bool = False) -> Node:
-    """A path, an object of ours or of h5py, an array, or a dict of these."""
+    """A path, an object of ours or of another library, an array, or a dict of these."""
     if isinstance(value, Array | Group):
         return value._node
-    if is_scipy(value):
-        return as_group(by_rows(from_scipy(value)))
-    if _is_sparse(value):
-        rows = value._node
-        return rows if rows.dense else as_group(rows.matrix, rows.attributes())
     if is_path(value):
         return detect.open_given(value, follow_external=follow_external)
-    if _gives_node(value):
-        return value._as_node(follow_external)
-    if _is_h5py(value):
-        from arraystore.formats.hdf5.group import borrow
-
-        return borrow(value, follow_external)
-    if is_xarray(value):
-        return from_xarray(value)
+    if (node := libraries.node_of(value, follow_external)) is not None:
+        return node
     if isinstance(value, Mapping):
         return MemoryGroup.of({name: as_node(v, follow_external) for name, v in value.items()})
     return MemoryArray(value)
@@ -153,7 +121,7 @@ class Source:
         table: Mapping[str, Any] | None = None,
         along: Along = None,
     ) -> None:
-        self._along = checked(along)
+        self.along = checked(along)
         self._given, self._filter, self._join = given, path_filter or PathFilter(), join
         self.follow_external, self._table = follow_external, dict(table or {})
         self.stream: Stream | None = None
@@ -168,30 +136,21 @@ class Source:
             self._names = [
                 path for each in given for path in list[str](expand(each) or ()) or [as_given(each)]
             ]
-        self._many = self._names is not None or (listed and all(map(_is_stored, given)))
+        self._is_joined = self._names is not None or (listed and all(map(_is_whole, given)))
         # Only `along` makes parts of a list in memory. Otherwise it holds rows, or batches of them.
         if listed and along is not None:
-            self._many |= all(hasattr(part, "shape") or _is_stored(part) for part in given)
-        elif listed and not join and all(map(is_xarray, given)):
-            self._many = False
+            self._is_joined |= all(hasattr(part, "shape") or _is_whole(part) for part in given)
+        elif listed and not join and libraries.are_batches(given):
+            self._is_joined = False
         # The files or directories named, if the source is given by path.
         named = self._names or ([given] if is_path(given) else [])
         self.paths = list(map(locate, named))
         # A table is known by its suffix, which the target of a link may lack.
         self._unresolved = [spelled(path).absolute() for path in named]
-        self.recipe: Any = [
-            self._names,
-            join,
-            self._filter.include,
-            self._filter.exclude,
-            self._table,
-        ]
+        include, exclude = self._filter.include, self._filter.exclude
+        self.recipe: list[object] = [self._names, join, include, exclude, self._table]
         # Finished conversions record this recipe, so an option adds to it only when it is used.
-        self.recipe += [] if along is None else [{"along": self._along}]
-
-    @property
-    def along(self) -> Along:
-        return self._along
+        self.recipe += [] if along is None else [{"along": self.along}]
 
     @property
     def part_names(self) -> list[str]:
@@ -204,13 +163,13 @@ class Source:
         """Some of its paths, to be joined after an earlier join that was made with `along`."""
         some, names = copy.copy(self), self.part_names
         some._names, some.paths = [names[n] for n in numbers], [self.paths[n] for n in numbers]
-        some._earlier, some._along = earlier, along if self._along is None else self._along
+        some._earlier, some.along = earlier, along if self.along is None else self.along
         return some
 
     def survey(self, comparing: bool = False) -> Tree:
         """Open the source and list its chosen objects. Refuses unreadable ones, unless `comparing`."""
         are_tables = self.paths and tables.are_tables(self._unresolved)
-        if self._along not in (None, 0) and (are_tables or self._is_stream()):
+        if self.along not in (None, 0) and (are_tables or self._is_stream()):
             raise UsageError("tables and streams are joined by rows, so along does not apply")
         if are_tables:
             table = tables.open_table(self._unresolved, self._names, self._table)
@@ -223,10 +182,10 @@ class Source:
         if self._is_stream():
             self.stream = Stream(self._given)
             tree = Tree(self.stream.root, self._filter)
-        elif self._many or self._join:
+        elif self._is_joined or self._join:
             parts = self._names or self._given
             root = joined(
-                parts, self._filter, self._join, self._along, self.follow_external, self._earlier
+                parts, self._filter, self._join, self.along, self.follow_external, self._earlier
             )
             tree = Tree(root, by_name=comparing)
         else:
@@ -244,23 +203,17 @@ class Source:
         if self.stream is not None:
             return self._table_files if self.paths else None
         found = tree.files()
-        if found is not None and self._earlier is not None:  # The job itself changes those files.
+        if found is None:
+            return None
+        if self._earlier is not None:  # The job itself changes those files.
             found = [f for f in found if not is_within(f, str(self._earlier.root.node.location))]
-        return (
-            None
-            if found is None
-            else sorted({*found, *(path for path in self.paths if path.is_file())})
-        )
+        return sorted({*found, *(path for path in self.paths if path.is_file())})
 
     def _is_stream(self) -> bool:
         given = self._given
-        if (
-            is_path(given)
-            or self._many
-            or _is_stored(given)
-            or isinstance(given, Mapping)
-            or hasattr(given, "shape")
-        ):
+        if self._is_joined or is_path(given) or _is_whole(given):
+            return False
+        if isinstance(given, Mapping) or hasattr(given, "shape"):
             return False
         if isinstance(given, list | tuple):
             return bool(given) and isinstance(given[0], Mapping)
