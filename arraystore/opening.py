@@ -60,14 +60,14 @@ def open(
     with naming(full):
         if full.is_vacant():
             _handle_absent(full, mode)
-        options = {
-            "use_map": mmap,
-            "fill_missing": missing == "fill",
-            "follow_external": follow_external,
-        }
-        return wrap(
-            detect.open_given(full if full.remote else path, writable=mode != "r", **options)
+        node = detect.open_given(
+            full if full.remote else path,
+            writable=mode != "r",
+            use_map=mmap,
+            fill_missing=missing == "fill",
+            follow_external=follow_external,
         )
+        return wrap(node)
 
 
 def _handle_absent(path: Location, mode: str) -> None:

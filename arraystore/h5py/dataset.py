@@ -29,6 +29,7 @@ from arraystore.indexing.selection import Shape
 class Dataset(HLObject):
     """An array in a file or store, with h5py's rules for indices and casts."""
 
+    _called = "dataset"
     _stamp: object = None  # the session's, when `_reader` was asked for
     _reader: Reader | None = None
 
@@ -223,12 +224,6 @@ class Dataset(HLObject):
     @property
     def collective(self) -> Never:
         raise no_mpi("collective")
-
-    def __repr__(self) -> str:
-        if not self:
-            return "<Closed HDF5 dataset>"
-        with self._using() as real:
-            return repr(real)
 
 
 kinds[h5py.Dataset] = Dataset

@@ -7,6 +7,7 @@ from typing import Any
 
 from h5py.h5py_warnings import H5pyDeprecationWarning
 
+from arraystore.conventions import scales
 from arraystore.errors import BadIndexError, UsageError
 from arraystore.h5py.objects import HLObject
 
@@ -25,7 +26,7 @@ class DimensionProxy:
 
     @label.setter
     def label(self, label: str) -> None:
-        with self._dataset._changing("DIMENSION_LABELS") as real:
+        with self._dataset._changing(scales.LABELS) as real:
             real.dims[self._axis].label = label
 
     def __len__(self) -> int:
@@ -55,8 +56,8 @@ class DimensionProxy:
             raise UsageError("a dimension scale must be a dataset of the same file")
         scale = scale._at(self._dataset._handle, scale._place)
         with (
-            self._dataset._changing("DIMENSION_LIST") as real,
-            scale._changing("CLASS", "REFERENCE_LIST") as real_scale,
+            self._dataset._changing(scales.ATTACHED) as real,
+            scale._changing("CLASS", scales.USERS) as real_scale,
         ):
             getattr(real.dims[self._axis], method)(real_scale)
 

@@ -17,6 +17,7 @@ from arraystore.storage.backends import StorageOptions, takes_storage_options
 _PARAMETERS = """libver userblock_size swmr rdcc_nslots rdcc_nbytes rdcc_w0 track_order fs_strategy
 fs_persist fs_threshold fs_page_size page_buf_size min_meta_keep min_raw_keep locking
 alignment_threshold alignment_interval meta_block_size""".split()  # noqa: SIM905
+_KEYWORDS = {*_PARAMETERS, "track_times", "fileobj", "comm"}
 
 
 def no_drivers(what: str) -> NotOfferedError:
@@ -67,12 +68,7 @@ class File(Group):
     ) -> None:
         if len(more) > len(_PARAMETERS) or not options.keys().isdisjoint(_PARAMETERS[: len(more)]):
             raise TypeError("File was given too many arguments, or one of them twice")
-        if unknown := driver is None and options.keys() - {
-            *_PARAMETERS,
-            "track_times",
-            "fileobj",
-            "comm",
-        }:
+        if unknown := driver is None and options.keys() - _KEYWORDS:
             raise TypeError(f"{min(unknown)!r} is an invalid keyword argument for File")
         options.update(zip(_PARAMETERS, more, strict=False))
         vars(self).update(vars(self._root_of(_open(name, mode, driver, options))))

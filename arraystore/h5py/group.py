@@ -25,6 +25,8 @@ from arraystore.model.nodes import MOST_LINKS_IN_A_ROW
 class Group(HLObject, Members):
     """Datasets, groups and named types by name or path."""
 
+    _called = "group"
+
     @classmethod
     def _root_of(cls, handle: Handle) -> Any:
         session = handle.session
@@ -298,12 +300,6 @@ class Group(HLObject, Members):
     def visititems_links(self, func: Callable[[str, Any], Any]) -> Any:
         """Call `func(name, link)` for every link under this group, until it returns something."""
         return self._visit("visit_links", lambda name: func(name, self.get(name, getlink=True)))
-
-    def __repr__(self) -> str:
-        if not self:
-            return "<Closed HDF5 group>"
-        with self._using() as real:
-            return repr(real)
 
 
 kinds[h5py.Group] = Group

@@ -88,6 +88,7 @@ class HLObject:
 
     _handle: Handle
     _place: Place
+    _called: str  # h5py's word for this kind of object
 
     def __init__(self, bind: object) -> None:
         raise no_low_level(f"making a {type(self).__name__} from an identifier")
@@ -191,6 +192,12 @@ class HLObject:
     def __bool__(self) -> bool:
         return not self._handle.closed
 
+    def __repr__(self) -> str:
+        if not self:
+            return f"<Closed HDF5 {self._called}>"
+        with self._using() as real:
+            return repr(real)
+
 
 class _Regions:
     """Index it to make a region reference."""
@@ -218,13 +225,8 @@ class _Regions:
 class Datatype(HLObject):
     """A type that is stored under a name."""
 
+    _called = "named type"
     dtype = Forwarded[np.dtype]()
-
-    def __repr__(self) -> str:
-        if not self:
-            return "<Closed HDF5 named type>"
-        with self._using() as real:
-            return repr(real)
 
 
 kinds[h5py.Datatype] = Datatype

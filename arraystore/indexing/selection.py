@@ -77,6 +77,12 @@ def cut(array: Any, box: Sequence[slice]) -> np.ndarray:
     return array[(*box, ...)]
 
 
+def box_within(box: Box, shape: Shape) -> Box:
+    """What lies of a box inside an array of this shape, which may be nothing."""
+    pairs = zip(box, shape, strict=True)
+    return tuple(slice(s.start, max(s.start, min(s.stop, n)), s.step) for s, n in pairs)
+
+
 def box_shape(box: Box) -> Shape:
     return tuple(s.stop - s.start for s in box)
 

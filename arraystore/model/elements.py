@@ -138,7 +138,7 @@ def _unpacked(items: list[bytes], dtype: np.dtype) -> np.ndarray:
             found = [np.frombuffer(bytearray(item), base) for item in items]
     elif kind in ("object", "region"):
         found = [_unpacked_reference(item) for item in items]
-    return objects(found, (len(found),), dtype)
+    return listed(found, dtype)
 
 
 def _unpacked_reference(item: bytes) -> Reference:

@@ -81,10 +81,7 @@ class Node:
     def referent(self, reference: Reference) -> "Node | None":
         """What a reference that was read from this node points to, if that exists."""
         root = self.root()
-        try:
-            return root.find(root.current_path(reference.path)) if root and reference else None
-        except NoSuchMemberError:
-            return None
+        return root.lookup(root.current_path(reference.path)) if root and reference else None
 
     def read_only(self) -> ReadOnlyError:
         return ReadOnlyError(f"cannot change {self.label}: {self.why_read_only}")
@@ -172,6 +169,13 @@ class GroupNode(Node):
                 raise NoSuchMemberError(f"{node.label} has no member {name!r}")
             node = found
         return node
+
+    def lookup(self, path: str) -> Node | None:
+        """As `find`, but None where the path leads nowhere."""
+        try:
+            return self.find(path)
+        except NoSuchMemberError:
+            return None
 
     def add(self, name: str, array: Any = None) -> Node:
         """Create a group, or an array from its `Blueprint`."""

@@ -4,6 +4,10 @@ import base64
 from collections.abc import Callable, Sequence
 from typing import Any, TypedDict, cast
 
+import numpy as np
+
+from arraystore.model import elements
+
 
 class Origin(TypedDict, total=False):
     """It is stored as JSON. Shapes leave out the axes of an array type."""
@@ -38,6 +42,15 @@ def without(origin: Origin, *keys: str) -> Origin:
 def with_type_moved(origin: Origin, new_path: Callable[[str], str]) -> Origin:
     named = origin.get("named_type")
     return origin | {"named_type": new_path(named)} if named else origin
+
+
+def stated_fill(origin: Origin, dtype: np.dtype) -> np.ndarray:
+    """The fill value that a dataset declares, as an array of one element. It must declare one."""
+    return elements.from_bytes(base64.b64decode(origin["fill"]), dtype)
+
+
+def with_fill(origin: Origin, fill: np.ndarray, dtype: np.dtype) -> Origin:
+    return origin | {"fill": base64.b64encode(elements.to_bytes(fill, dtype)).decode()}
 
 
 def derived_origin(origin: Origin, same_rank: bool) -> Origin:

@@ -4,11 +4,10 @@ import copy
 import glob
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from arraystore.array import Array
-from arraystore.errors import NoSuchFileError, NoSuchMemberError, UsageError, WrongTypeError
+from arraystore.errors import NoSuchFileError, UsageError, WrongTypeError
 from arraystore.formats import detect, tables
 from arraystore.group import Group
 from arraystore.model.nodes import ArrayNode, GroupNode, Node, SoftLink, join_path
@@ -53,8 +52,7 @@ def fields_of(tree: Tree) -> dict[str, ArrayNode]:
         for name, member in group.members.items():
             node = member.node if isinstance(member, TreeObject) else None
             if isinstance(member, SoftLink) and isinstance(group.node, GroupNode):
-                with suppress(NoSuchMemberError):
-                    node = group.node.find(name)
+                node = group.node.lookup(name)
             if isinstance(node, ArrayNode) and not name.startswith(UNNAMED):
                 found[join_path(group.path, name)[1:]] = node
     return found

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from arraystore.indexing.selection import Box, Selection, Shape, box_shape, gather_boxes
+from arraystore.indexing.selection import Box, Selection, Shape, box_shape, box_within, gather_boxes
 from arraystore.model.nodes import ArrayNode
 from arraystore.storage.location import Location
 from arraystore.virtual.adapted import Adapted
@@ -26,10 +26,7 @@ class Padded(_Reshaped):
         spans = [range(*part.indices(n)) for part, n in zip(box, self.shape, strict=True)]
         block = np.empty([len(span) for span in spans], self.dtype)
         block[...] = self._padding
-        inner = tuple(
-            slice(span.start, max(span.start, min(span.stop, n)), span.step)
-            for span, n in zip(spans, self.base.shape, strict=True)
-        )
+        inner = box_within(tuple(slice(s.start, s.stop, s.step) for s in spans), self.base.shape)
         if 0 not in box_shape(inner):
             values = self.base.read_box(inner)
             block[tuple(map(slice, values.shape))] = values

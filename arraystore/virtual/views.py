@@ -9,7 +9,7 @@ import numpy as np
 from arraystore.conventions import scales
 from arraystore.errors import StaleError, UnsupportedError
 from arraystore.indexing.maps import IndexMap, Stride, Transfer
-from arraystore.indexing.selection import Selection
+from arraystore.indexing.selection import Box, Selection
 from arraystore.model import capabilities, parts
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode
@@ -48,6 +48,10 @@ class View(Derived):
                 if isinstance(coordinate, Stride):
                     chunks[coordinate.axis] = max(1, extent // abs(coordinate.values.step))
             self.chunks = tuple(chunks)
+
+    @classmethod
+    def of_box(cls, base: ArrayNode, box: Box) -> "View":
+        return cls(base, IndexMap.of_selection(Selection.of_box(box)))
 
     @property
     def fill(self) -> np.ndarray:

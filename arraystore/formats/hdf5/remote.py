@@ -18,11 +18,11 @@ from h5py import h5f, h5p
 
 from arraystore.errors import UnsupportedError
 from arraystore.formats.hdf5 import library
+from arraystore.formats.hdf5.sharing import SIGNATURE
 from arraystore.storage.file import File
 from arraystore.storage.remote.file import Stream
 from arraystore.units import KIB, MIB
 
-_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _BLOCK = 16 * KIB
 _SMALL_FILE = MIB  # which is fetched whole
 _LARGEST_CACHED_READ = MIB
@@ -100,16 +100,16 @@ class _Blocks(Stream):
         return b"".join(_blocks[(*self._name, n)] for n in numbers)[offset % _BLOCK :][:size]
 
     def read_at(self, offset: int, size: int) -> bytes:
-        if self.is_open and (offset, size) == (0, len(_SIGNATURE)):
+        if self.is_open and (offset, size) == (0, len(SIGNATURE)):
             # libhdf5 opens the files that this one names through this very object.
             library.failures.append(needs_local_files())
             self._is_another = True
-        if self._is_another and size == len(_SIGNATURE) and not offset & (offset - 1):
+        if self._is_another and size == len(SIGNATURE) and not offset & (offset - 1):
             return bytes(size)
         self._is_another = False
         try:
             data = self._read(offset, max(0, min(size, self.file.size - offset)))
-            if data == _SIGNATURE:  # Addresses count from the superblock.
+            if data == SIGNATURE:  # Addresses count from the superblock.
                 self._base = offset
             if len(data) >= 24:
                 addresses, reach = _children(data)

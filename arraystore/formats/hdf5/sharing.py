@@ -16,7 +16,7 @@ from arraystore.storage.backends import local
 from arraystore.storage.file import File
 from arraystore.storage.location import Location, hidden_beside
 
-_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _FIRST_PROCESS = os.getpid()
 _publishing_pending = ContextVar("publishing_pending", default=False)
 _SWMR_WRITE = 4  # among the consistency flags, which are byte 11 of a version 3 superblock
@@ -27,7 +27,7 @@ def superblock(file: File) -> bytes:
     offset = 0
     # A user block may come first: 512 bytes, doubled any number of times.
     while offset + 8 <= file.size:
-        if (start := file.read_some(offset, 12)).startswith(_SIGNATURE):
+        if (start := file.read_some(offset, 12)).startswith(SIGNATURE):
             return start
         offset = max(512, 2 * offset)
     return b""

@@ -206,7 +206,7 @@ class Layout:
                 ends = np.cumsum(np.maximum(lengths, 0)).tolist()
                 rows = [values[start:stop] for start, stop in zip([0, *ends], ends, strict=False)]
                 base = np.dtype((values.dtype, inner)) if inner else values.dtype
-                values = elements.objects(rows, (len(rows),), dtypes.ragged(base))
+                values = elements.listed(rows, dtypes.ragged(base))
         return values
 
 

@@ -26,7 +26,7 @@ class TextTable(Table):
     def _batches(self) -> Iterator[Batch]:
         for lines in itertools.chain([list[str]()], *map(self._lines, self.files)):
             rows = [line.removesuffix("\n") for line in lines]
-            yield {"/text": elements.objects(rows, (len(rows),), dtypes.TEXT)}
+            yield {"/text": elements.listed(rows, dtypes.TEXT)}
 
     def _read(self, columns: Sequence[str]) -> tuple[Iterator[Batch], Attributes]:
         return self._batches(), {"/text": {}}

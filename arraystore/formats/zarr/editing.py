@@ -3,7 +3,6 @@
 Each leaves a store that opens at every step. The caller must be the only one who changes the tree.
 """
 
-import base64
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -17,7 +16,7 @@ from arraystore.indexing.selection import Selection
 from arraystore.model import dtypes, elements
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import Node, join_path
-from arraystore.model.origin import with_type_moved
+from arraystore.model.origin import stated_fill, with_fill, with_type_moved
 from arraystore.model.references import Reference
 from arraystore.model.sizes import stored_boxes
 
@@ -29,12 +28,6 @@ def record(node: Node, fields: Json) -> None:
         ensure_private(edited).update(fields)
 
 
-def _list_last(group: ZarrGroup, own: Json, name: str) -> None:
-    if group.table().ordered:
-        earlier = dict.fromkeys([*group.table().members, *group.names()])
-        own["members"] = [*(n for n in earlier if n != name), name]
-
-
 def add_link(group: ZarrGroup, name: str, link: dict[str, str]) -> None:
     """Add a link, given as the table of links has it. A hard one names its target's stored path."""
     if "hard" in link:
@@ -42,12 +35,11 @@ def add_link(group: ZarrGroup, name: str, link: dict[str, str]) -> None:
     with group.document.edit() as edited:
         own = ensure_private(edited)
         own.setdefault("links", {})[name] = link
-        _list_last(group, own, name)
+        group.list_last(own, name)
 
 
 def has_paths(attribute: Attribute) -> bool:
-    refers = attribute.dtype is not None and dtypes.has_references(attribute.dtype)
-    return refers or "named_type" in attribute.origin
+    return attribute.has_references or "named_type" in attribute.origin
 
 
 def _holds_paths(node: Node) -> bool:
@@ -106,13 +98,13 @@ def move(
     if inner != table.directories.get(new_name, new_name) or new_name in table.renamed:
         with new_group.document.edit() as edited:
             ensure_private(edited).setdefault("directories", {})[new_name] = inner
-    group._unlist(name)
-    with naming(directory), group._changing_members(), new_group._changing_members():
+    group.unlist(name)
+    with naming(directory), group.changing_members(), new_group.changing_members():
         directory.move(new_group.location / inner)
         group.location.sync()
     if table.ordered:
         with new_group.document.edit() as edited:
-            _list_last(new_group, ensure_private(edited), new_name)
+            new_group.list_last(ensure_private(edited), new_name)
     if may_be_named:
         forget_moves(root, holders.after_move(root))
 
@@ -154,7 +146,7 @@ def _update_paths(node: StoredNode, current: Callable[[str], str]) -> None:
 
     for name, attribute in dict(node.attributes()).items():
         values, dtype, before = attribute.values, attribute.dtype, changes_seen
-        refers = dtype is not None and values is not None and dtypes.has_references(dtype)
+        refers = values is not None and attribute.has_references
         if dtype is not None and (refers or "named_type" in attribute.origin):
             values = elements.map_references(values, dtype, moved) if refers else values
             changed = replace(attribute, values=values, origin=with_type(attribute.origin))
@@ -168,10 +160,8 @@ def _update_paths(node: StoredNode, current: Callable[[str], str]) -> None:
             if changes_seen > before:
                 node.write(Selection.of_box(box), values)
         if "fill" in origin:
-            fill = elements.map_references(
-                elements.from_bytes(base64.b64decode(origin["fill"]), kind), kind, moved
-            )
-            origin = origin | {"fill": base64.b64encode(elements.to_bytes(fill, kind)).decode()}
+            fill = elements.map_references(stated_fill(origin, kind), kind, moved)
+            origin = with_fill(origin, fill, kind)
     own = private(node.document.current())
     links = {
         name: {"hard": current(link["hard"])} if "hard" in link else link

@@ -209,7 +209,7 @@ class ZarrGroup(StoredNode, GroupNode):
         self._taken = None, taken
         return names.directory_for(name, taken)
 
-    def _changing_members(self) -> AbstractContextManager[None]:
+    def changing_members(self) -> AbstractContextManager[None]:
         self.document.confirm()
         return consolidated.changing(self.location)
 
@@ -220,7 +220,7 @@ class ZarrGroup(StoredNode, GroupNode):
             raise UsageError(f"the name {name!r} has a NUL character, which HDF5 cannot hold")
         if len(split_path(self.name)) >= DEEPEST_NESTING:
             raise UnsupportedError(f"groups may be nested at most {DEEPEST_NESTING} deep")
-        with naming(self.location), self._changing_members(), self.document.locked():
+        with naming(self.location), self.changing_members(), self.document.locked():
             tables = self.table()
             if name in tables.links or name in tables.members or self.directory_of(name):
                 raise ExistsError(f"{self.location} has a member {name!r} already")
@@ -242,8 +242,13 @@ class ZarrGroup(StoredNode, GroupNode):
         self._taken = self.location.status(), self._taken[1]
         if self.table().ordered:
             with self.document.edit() as edited:
-                earlier = dict.fromkeys([*self.table().members, *self.names()])
-                documents.private(edited)["members"] = [*(n for n in earlier if n != name), name]
+                self.list_last(documents.private(edited), name)
+
+    def list_last(self, own: Json, name: str) -> None:
+        """If the group keeps its order, put a name last in `own`, our field of its metadata."""
+        if self.table().ordered:
+            earlier = dict.fromkeys([*self.table().members, *self.names()])
+            own["members"] = [*(n for n in earlier if n != name), name]
 
     def remove(self, name: str) -> None:
         if not self.writable:
@@ -252,17 +257,17 @@ class ZarrGroup(StoredNode, GroupNode):
         is_member = name in tables.members or name in tables.links or self._is_member(name)
         if not is_member or name.startswith(UNNAMED):
             raise NoSuchMemberError(f"{self.location} has no member {name!r}")
-        with naming(self.location), self._changing_members():
+        with naming(self.location), self.changing_members():
             if self.directory_of(name):
                 hard_links.rescue(self.root(), join_path(self.name, name))
             directory = self.directory_of(name)
-            self._unlist(name)
+            self.unlist(name)
             if directory and (link := self.location / name).is_link():
                 link.remove()
             elif directory:
                 directory.remove_tree(self.location, METADATA_FILES)
 
-    def _unlist(self, name: str) -> None:
+    def unlist(self, name: str) -> None:
         """Drop a name from the tables. A directory of that name stays a member until it goes."""
         with self.document.edit() as edited:
             own = documents.private(edited)

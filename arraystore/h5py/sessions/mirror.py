@@ -24,7 +24,7 @@ from arraystore.formats.zarr.arrays.blueprint import Blueprint
 from arraystore.formats.zarr.group import ZarrGroup, open_node
 from arraystore.h5py.sessions.session import Name, Real, raw, text
 from arraystore.indexing import blocks
-from arraystore.indexing.selection import Box, Selection, Shape
+from arraystore.indexing.selection import Box, Selection, Shape, box_shape, box_within
 from arraystore.jobs.publish import destination
 from arraystore.jobs.sinks.base import Hints
 from arraystore.jobs.sinks.hdf5 import Hdf5Sink
@@ -93,10 +93,7 @@ def _copy(source: ArrayNode, dest: Node) -> None:
     """Copy the elements that two arrays both have room for."""
     assert isinstance(dest, ZarrArray)
     for whole in stored_boxes(source):
-        box = tuple(
-            slice(s.start, min(s.stop, n), 1) for s, n in zip(whole, dest.shape, strict=True)
-        )
-        if all(s.start < s.stop for s in box):
+        if 0 not in box_shape(box := box_within(whole, dest.shape)):
             dest.write(Selection.of_box(box), source.read_box(box))
 
 

@@ -12,6 +12,7 @@ from arraystore.indexing.selection import (
     Box,
     Shape,
     box_shape,
+    box_within,
     cut,
     grid_shape,
     run_shape,
@@ -59,10 +60,7 @@ class _OldArray(Target):
 
     def put(self, box: Box, values: np.ndarray) -> TaskResult:
         old, changed = self._old, np.ones(values.shape, bool)
-        shared = tuple(
-            slice(s.start, max(s.start, min(s.stop, n)), 1)
-            for s, n in zip(box, old.shape, strict=True)
-        )
+        shared = box_within(box, old.shape)
         inner = whole_box(box_shape(shared))
         with suppress(DamagedError):  # what cannot be read is written again
             if 0 not in box_shape(shared):
@@ -77,7 +75,7 @@ class _OldArray(Target):
         return TaskResult(note=found.tolist())
 
 
-class _Comparison(Sink):
+class _ComparingSink(Sink):
     activity = "comparing"
 
     def __init__(self, old: Mapping[TreeObject, ArrayNode]) -> None:
@@ -113,7 +111,7 @@ def changed_cells(
     tree: Tree, old: Mapping[TreeObject, ArrayNode], runner: Runner, scratch: Location
 ) -> dict[TreeObject, np.ndarray]:
     """The sorted numbers of the cells that differ, for each array that differs or changes shape."""
-    sink = _Comparison(old)
+    sink = _ComparingSink(old)
     plan = Plan(tree.part(tree.root, list(old)), sink, runner.budget)
     for array in plan.arrays:
         _skip_shared_holes(array, old[array.item])

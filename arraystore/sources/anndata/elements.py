@@ -5,14 +5,13 @@ referred to its categories by an attribute. Before 0.8 most elements did not sta
 """
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from arraystore.array import Array
 from arraystore.conventions import anndata, sparse
-from arraystore.errors import DamagedError, NoSuchMemberError
+from arraystore.errors import DamagedError
 from arraystore.indexing.selection import Box, Selection, gather_boxes, whole_box
 from arraystore.model import dtypes, elements
 from arraystore.model.attributes import Attribute
@@ -54,8 +53,8 @@ def columns_of(node: Node) -> dict[str, Node]:
     """The members of a data frame. anndata keeps a column named "a/b" as "b" in a group "a"."""
     found, nested = members(node), [name for name in _listed_columns(node) if "/" in name]
     for name in nested:
-        with suppress(NoSuchMemberError):
-            found[name] = MemoryGroup.of(members(node)).find(name)
+        if column := MemoryGroup.of(members(node)).lookup(name):
+            found[name] = column
     for name in nested:
         found.pop(name.partition("/")[0], None)
     return found

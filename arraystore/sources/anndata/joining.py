@@ -26,6 +26,7 @@ _Rule = Callable[[str, list[Node]], Node | None]
 _COLUMNS = ("categorical", *anndata.NULLABLE)
 _STRUCTURE = {*sparse.STATEMENTS, *parts.RECORD, anndata.INDEX, anndata.COLUMNS}
 _STRUCTURE |= {"ordered", "na-value"}
+_DIFFERING, _NOT_IN_ALL = "they differ between the parts", "not every part has them"
 _GENES_OF_10X = ("features", "genes", "gene_names")
 _SAME_GENES = (
     "To join files with different genes, first give them the same ones, as "
@@ -81,7 +82,7 @@ class _Join:
                 if (node := self.attempt(rule(name), inner, nodes)) is not None:
                     joined[name] = node
             elif not all(shared.is_dict(node) and not members(node) for node in nodes):
-                self._leave(inner, "not every part has them")
+                self._leave(inner, _NOT_IN_ALL)
         return joined
 
     def _attributes(self, path: str, nodes: Sequence[Node]) -> Attributes:
@@ -91,7 +92,7 @@ class _Join:
             if all(name in own and own[name].plain() == found[0][name].plain() for own in found):
                 kept[name] = found[0][name]
             else:
-                self._leave(f"the attribute {name!r} of {path}", "they differ between the parts")
+                self._leave(f"the attribute {name!r} of {path}", _DIFFERING)
         return kept
 
     def _group(self, path: str, nodes: list[Node], made: MemoryGroup) -> MemoryGroup:
@@ -179,7 +180,7 @@ class _Join:
         if any(rows.labels_of(node) != united for node in nodes):
             self._recoded.add(path.rpartition("/")[2])
         if any(map(elements.is_ordered, nodes)) and not elements.is_ordered(joined):
-            self._leave(f"the order of the categories of {path}", "they differ between the parts")
+            self._leave(f"the order of the categories of {path}", _DIFFERING)
         return joined
 
     def _matrix(self, path: str, nodes: list[Node], orders: Orders, attributes: Attributes) -> Node:
@@ -233,7 +234,7 @@ class _Join:
         """As in anndata, arrays of different widths are cut to the narrowest."""
         dense = [node for node in nodes if isinstance(node, ArrayNode) and len(node.shape) > 1]
         if len(dense) == len(nodes) and len(widths := {node.shape[1] for node in dense}) > 1:
-            self._leave(f"the columns of {path} past {min(widths)}", "not every part has them")
+            self._leave(f"the columns of {path} past {min(widths)}", _NOT_IN_ALL)
             nodes = [elements.selected(node, np.s_[:, : min(widths)]) for node in dense]
         return self.by_rows(path, nodes)
 
@@ -257,7 +258,7 @@ class _Join:
         found = [own for own in map(shared.reordered, nodes, orders) if own is not None]
         if len(found) == len(nodes):
             return self._once(path, found)
-        self._leave(path, "they differ between the parts")
+        self._leave(path, _DIFFERING)
         return None
 
     def _of_gene_pairs(self, orders: Orders, path: str, nodes: list[Node]) -> Node | None:
@@ -276,7 +277,7 @@ class _Join:
             self._leave(path, "they no longer match the united categories")
             return None
         if not shared.are_same(nodes):
-            self._leave(path, "they differ between the parts")
+            self._leave(path, _DIFFERING)
             return None
         if elements.fields_of(nodes[0]):
             self._report.doubts.append(f"the records of {path} became a dict of their fields")

@@ -1,6 +1,5 @@
 """HDF5's references and named types, which must lead to the same objects in a copy."""
 
-import base64
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -15,7 +14,7 @@ from arraystore.model.nodes import (
     ArrayNode,
     Node,
 )
-from arraystore.model.origin import with_type_moved
+from arraystore.model.origin import stated_fill, with_fill, with_type_moved
 from arraystore.model.references import Reference, is_unnamed
 from arraystore.model.sizes import stored_boxes
 from arraystore.sources.objects import TreeObject
@@ -65,8 +64,8 @@ class Relocation:
         with_type = partial(with_type_moved, new_path=partial(self._new_path, item.node))
         item.origin = with_type(item.origin)
         if (fill := _fill_references(item)) is not None:
-            data = elements.to_bytes(self.relocated(item.node, fill, fill.dtype), fill.dtype)
-            item.origin = item.origin | {"fill": base64.b64encode(data).decode()}
+            moved = self.relocated(item.node, fill, fill.dtype)
+            item.origin = with_fill(item.origin, moved, fill.dtype)
         for name, attribute in list(item.attributes.items()):
             values, dtype = attribute.values, attribute.dtype
             if dtype is not None and values is not None and dtypes.has_references(dtype):
@@ -88,7 +87,7 @@ def _fill_references(item: TreeObject) -> np.ndarray | None:
     """The fill value that a dataset of references states, if any."""
     if "fill" not in item.origin or not dtypes.has_references(item.array.dtype):
         return None
-    return elements.from_bytes(base64.b64decode(item.origin["fill"]), item.array.dtype)
+    return stated_fill(item.origin, item.array.dtype)
 
 
 def unnamed_targets(item: TreeObject) -> Iterable[str]:

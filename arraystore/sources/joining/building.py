@@ -202,4 +202,5 @@ class _Builder:
 
 
 def _beneath(column: Column) -> list[Column]:
+    """Unlike `Column.walk`, this goes into encoded groups too."""
     return [column, *(below for member in column.members.values() for below in _beneath(member))]

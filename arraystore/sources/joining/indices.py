@@ -4,8 +4,6 @@ Codes into a table and offsets into a run of values both count from the start of
 a join breaks them. Nothing in a file proves that numbers are such, so this only leads to a warning.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from arraystore.conventions import anndata
@@ -24,12 +22,12 @@ def check_indices(
     alike: dict[bytes, list[str]] = {}
     for path, own in lengths.items():
         alike.setdefault(own.tobytes(), []).append(path)
-    suspects = []
+    suspects, texts = [], {path for path in arrays if dtypes.is_text(arrays[path].first.dtype)}
     for path, own in lengths.items():
         array = arrays[path]
         if array.first.dtype.kind not in "iu" or len(array.dimensions) > 2 or not own.any():
             continue
-        tables = [other for other in alike[own.tobytes()] if _is_text(arrays[other])]
+        tables = [other for other in alike[own.tobytes()] if other in texts]
         if len(alike) == 1 and not tables:
             continue
         number = int(np.flatnonzero(own)[-1 if report.has_earlier else 0])
@@ -40,12 +38,17 @@ def check_indices(
             for paths in alike.values()
             if _may_point(values, own, lengths[paths[0]], number, report.has_earlier)
             for other in paths
-            if arrays[other].dimensions and (node.shape or _is_text(arrays[other]))
+            if arrays[other].dimensions and (node.shape or other in texts)
         ]
         targets += [other for other in tables if _may_be_table(arrays[other], values, number)]
         if targets:
             suspects.append(f"{path} (into {some(targets, 3)})")
-    _note(suspects, report)
+    if suspects:
+        report.doubts.append(
+            f"these integers may be codes or offsets into another array: "
+            f"{some(suspects, 20)}. If so, they still count from the start of their own part, so "
+            "add the `start` that `parts` gives for that array"
+        )
 
 
 def _start_of(node: ArrayNode) -> np.ndarray:
@@ -94,16 +97,3 @@ def _may_point(
         return False
     # The rest may be marks for a missing value.
     return bool(np.mean((values >= 0) & (values <= other[number])) >= 0.5)
-
-
-def _is_text(array: ArrayColumn) -> bool:
-    return dtypes.is_text(array.first.dtype)
-
-
-def _note(suspects: Sequence[str], report: Report) -> None:
-    if suspects:
-        report.doubts.append(
-            f"these integers may be codes or offsets into another array: "
-            f"{some(suspects, 20)}. If so, they still count from the start of their own part, so "
-            "add the `start` that `parts` gives for that array"
-        )

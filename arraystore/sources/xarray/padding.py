@@ -7,8 +7,7 @@ both shapes, so that an export can take the padding off again.
 from collections.abc import Hashable
 
 from arraystore.conventions import netcdf
-from arraystore.indexing.maps import IndexMap
-from arraystore.indexing.selection import Selection, whole_box
+from arraystore.indexing.selection import whole_box
 from arraystore.model import elements
 from arraystore.model.sizes import blocks_of
 from arraystore.sources.tree import Tree, TreeObject
@@ -43,7 +42,7 @@ def unpad(tree: Tree) -> None:
         node, (own, padded) = item.array, map(tuple, item.origin["padded"])
         if padded == node.shape and _is_only_padded(item, own):
             item.dimensions = item.dimension_names()
-            item.node = View(node, IndexMap.of_selection(Selection.of_box(whole_box(own))))
+            item.node = View.of_box(node, whole_box(own))
 
 
 def _is_only_padded(item: TreeObject, own: tuple[int, ...]) -> bool:
@@ -51,7 +50,7 @@ def _is_only_padded(item: TreeObject, own: tuple[int, ...]) -> bool:
     padding = netcdf.padding_of(node, item.origin)
     for axis, length in enumerate(own):
         box = (*whole[:axis], slice(length, node.shape[axis], 1), *whole[axis + 1 :])
-        added = View(node, IndexMap.of_selection(Selection.of_box(box)))
+        added = View.of_box(node, box)
         for block in map(added.read_box, blocks_of(added)):
             if elements.other_than(padding, block, node.dtype).any():
                 return False

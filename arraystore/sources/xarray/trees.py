@@ -1,12 +1,11 @@
 """What netCDF's and xarray's conventions ask of a whole tree before a job writes it."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 
 import numpy as np
 
 from arraystore.conventions import netcdf, scales, xarray
-from arraystore.errors import NoSuchMemberError, some, warn
+from arraystore.errors import some, warn
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.tree import Tree, TreeObject
 from arraystore.sources.xarray import padding
@@ -51,10 +50,9 @@ def coordinates_beside(array: TreeObject) -> list[TreeObject]:
     group, own = node.name.rpartition("/")[::2]
     wanted, found = [*array.chosen_names(), *xarray.named_coordinates(array.attributes)], {}
     for name in wanted:  # The list grows meanwhile.
-        if name and name != own and name not in found:
-            with suppress(NoSuchMemberError):
-                found[name] = root.find(f"{group}/{name}")
-                wanted += xarray.named_coordinates(found[name].attributes())
+        if name and name != own and name not in found and (near := root.lookup(f"{group}/{name}")):
+            found[name] = near
+            wanted += xarray.named_coordinates(near.attributes())
     return Tree(MemoryGroup.of(found)).arrays
 
 

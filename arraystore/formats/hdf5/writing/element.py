@@ -1,6 +1,5 @@
 """The HDF5 type in which an array or attribute is written, and the values that it can hold."""
 
-import base64
 import math
 
 import numpy as np
@@ -10,7 +9,7 @@ from arraystore.errors import DamagedError, UnsupportedError
 from arraystore.formats.hdf5 import types
 from arraystore.indexing.selection import Shape
 from arraystore.model import dtypes, elements
-from arraystore.model.origin import Origin
+from arraystore.model.origin import Origin, stated_fill
 from arraystore.storage.file import as_bytes
 
 
@@ -51,7 +50,7 @@ class Element:
     def declared_fill(self, fill: np.ndarray, origin: Origin) -> np.ndarray | None:
         """The fill value for a dataset to state, or None if libhdf5's default will do."""
         if "fill" in origin:
-            return elements.from_bytes(base64.b64decode(origin["fill"]), self.element)[0, ...]
+            return stated_fill(origin, self.element)[0, ...]
         dtype = fill.dtype
         if elements.to_bytes(fill, dtype) == elements.to_bytes(elements.default(dtype), dtype):
             return None
