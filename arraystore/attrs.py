@@ -41,13 +41,13 @@ class Attrs(MutableMapping[str, Any]):
         """Set several attributes in one step."""
         if not self._node.writable:
             raise self._node.read_only()
-        self._node.change_attributes(as_attributes(dict(other, **more)))
+        self._node.change_attributes(_as_attributes(dict(other, **more)))
 
     def __repr__(self) -> str:
         return f"<attributes {list(self)} of {self._node.label}>"
 
 
-def as_attributes(values: Mapping[str, object]) -> dict[str, Attribute]:
+def _as_attributes(values: Mapping[str, object]) -> dict[str, Attribute]:
     for name in values:
         if not isinstance(name, str):
             raise WrongTypeError(f"an attribute's name must be a string, not {name!r}")

@@ -35,7 +35,7 @@ class Dimension:
         return axis.length == self.axis.length or (axis.unlimited and self.axis.unlimited)
 
 
-class Layout:
+class Dimensions:
     """The dimensions of some variables, which are given by their paths.
 
     `declared` are bare dimensions that exist already. Two axes of one name and different lengths

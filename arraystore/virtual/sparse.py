@@ -85,7 +85,7 @@ class SparseRows(Derived):
         if (found := self._from_mappings(starts, stops)) is not None:
             check_indices(matrix, found.indices, width)
             return found
-        indices, data = (read_runs(node, starts, stops) for node in (matrix.indices, matrix.data))
+        indices, data = (_read_runs(node, starts, stops) for node in (matrix.indices, matrix.data))
         check_indices(matrix, indices, width)
         index_type = sparse.index_type(max(len(data), len(rows), width))
         indptr = np.zeros(len(rows) + 1, index_type)
@@ -191,7 +191,7 @@ def check_indices(matrix: Matrix, indices: np.ndarray, length: int) -> None:
         raise matrix.damaged(f"indices has {low if low < 0 else high}, on an axis of {length}")
 
 
-def read_runs(node: ArrayNode, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+def _read_runs(node: ArrayNode, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
     """The elements of a 1-D array from each start to its stop, end to end."""
     region = node.region()
     if region is not None and stops.max(initial=0) <= region.shape[0]:

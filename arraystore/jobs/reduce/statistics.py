@@ -82,7 +82,7 @@ def statistic(
         if out is not None and options.get("dtype") is None and dtype.kind in "iufc":
             dtype = np.promote_types(dtype, out.dtype) if out.dtype.kind in "fc" else dtype
         result = np.empty(kept, dtype)
-        job = _Job.of(name, node, shape, axes, result, options)
+        job = _Statistic.of(name, node, shape, axes, result, options)
     job.run(budget, default_memory() if memory is None else budget.memory, limited, progress)
     if out is None:
         return result.reshape(final)[()]
@@ -122,7 +122,7 @@ def _result_type(name: str, node: ArrayNode, axis: object, options: dict[str, An
 
 
 @dataclass
-class _Job:
+class _Statistic:
     """One statistic. The source, the result and the arrays beside them have their axes as stored."""
 
     name: str
@@ -145,7 +145,7 @@ class _Job:
         axes: Shape,
         result: np.ndarray,
         options: dict[str, Any],
-    ) -> "_Job":
+    ) -> "_Statistic":
         order = transposing.storage_order(node)
 
         def spread_over(key: str, lengths: Shape) -> np.ndarray | None:

@@ -45,7 +45,7 @@ def run_now(call: Callable[[], T]) -> "Future[T]":
     return future
 
 
-def feasible(budget: Budget) -> Budget:
+def _feasible(budget: Budget) -> Budget:
     """A daemonic process, such as a pool's worker, may have no children, so it uses threads."""
     if budget.executor == "processes" and multiprocessing.current_process().daemon:
         return replace(budget, executor="threads")
@@ -85,7 +85,7 @@ class Pool:
     """One job's use of an executor. What it starts it also stops; a user's own is left running."""
 
     def __init__(self, budget: Budget, resumable: bool) -> None:
-        self._budget, self._resumable, self._fence = feasible(budget), resumable, Fence()
+        self._budget, self._resumable, self._fence = _feasible(budget), resumable, Fence()
         self._threads = ThreadPoolExecutor(budget.workers + budget.spare_threads, "arraystore-job")
         self._last_seen: float | None = None
         self._remote: Any = None

@@ -39,7 +39,7 @@ _SUIT_ANY_TYPE = (
     filters.FLETCHER32,
     filters.ZSTD,
     filters.BLOSC,
-    32000,
+    filters.LZF,
 )
 
 

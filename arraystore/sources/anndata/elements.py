@@ -156,7 +156,7 @@ class _Field(Adapted):
         return [self._field, self.base.recipe()]
 
 
-def fields_of(node: Node | None) -> dict[str, ArrayNode]:
+def record_fields(node: Node | None) -> dict[str, ArrayNode]:
     """The fields of a list of records, or nothing if the node is something else."""
     if not isinstance(node, ArrayNode) or len(node.shape) != 1:
         return {}
@@ -186,7 +186,7 @@ def chosen(item: TreeObject) -> Node:
 
 def modern_frame(node: Node, uns: Mapping[str, Node]) -> Node:
     """A data frame in today's encoding. `uns` has the categories of the oldest ones."""
-    if fields := fields_of(node):
+    if fields := record_fields(node):
         index, *columns = fields
         found: dict[str, Node] = dict(fields)
         for name in columns:
@@ -226,7 +226,7 @@ def slots_of(node: Node, whole: Node) -> dict[str, Node]:
             found[name] = modern_frame(member, uns)
             moved |= {f"{column}_categories" for column in _coded(member, found[name])}
         elif name in ("obsm", "varm", "raw.varm") and isinstance(member, ArrayNode):
-            found[name] = group("dict", fields_of(member))
+            found[name] = group("dict", record_fields(member))
     if moved and "uns" in found:
         rest = {name: member for name, member in members(found["uns"]).items() if name not in moved}
         found["uns"] = group("dict", rest)

@@ -279,7 +279,7 @@ class _Join:
         if not shared.are_same(nodes):
             self._leave(path, _DIFFERING)
             return None
-        if elements.fields_of(nodes[0]):
+        if elements.record_fields(nodes[0]):
             self._report.doubts.append(f"the records of {path} became a dict of their fields")
         return shared.modern(nodes[0])
 

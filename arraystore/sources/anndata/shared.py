@@ -82,8 +82,8 @@ def _equal(a: Node, b: Node) -> bool:
         return _is_none(a) and _is_none(b)
     if a.shape != b.shape or a.dtype.names != b.dtype.names:
         return False
-    if fields := elements.fields_of(a):
-        return all(map(_equal, fields.values(), elements.fields_of(b).values()))
+    if fields := elements.record_fields(a):
+        return all(map(_equal, fields.values(), elements.record_fields(b).values()))
     a, b = elements.as_text(a), elements.as_text(b)
     has_nan = a.dtype.kind in "fc" and b.dtype.kind in "fc"
     return all(np.array_equal(a.read_box(box), b.read_box(box), has_nan) for box in blocks_of(a))
@@ -96,7 +96,7 @@ def _is_none(node: ArrayNode) -> bool:
 def modern(node: Node) -> Node:
     """An element that is kept once, in a form that anndata reads from HDF5 and from a store."""
     if isinstance(node, ArrayNode):
-        fields = elements.fields_of(node)
+        fields = elements.record_fields(node)
         return elements.group("dict", _without_slashes(fields)) if fields else elements.stated(node)
     if isinstance(node, GroupNode) and sparse.is_sparse(node) and not anndata.encoding_of(node):
         return as_group(sparse.matrix_of(node), node.attributes())

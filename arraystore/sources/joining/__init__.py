@@ -20,7 +20,7 @@ from arraystore.sources.joining.report import Report
 from arraystore.sources.tree import Tree
 
 if TYPE_CHECKING:
-    from arraystore.sources.hdf5.layouts import Layout
+    from arraystore.sources.hdf5.templates import Template
 
 
 def join(
@@ -38,7 +38,7 @@ def join(
     """
     path_filter, report = path_filter or PathFilter(), Report()
     column: Column | None = None
-    layout: Layout | None = None
+    template: Template | None = None
     if any(map(glob.has_magic, path_filter.include + path_filter.exclude)):
         named = list(named)
         for _, node in named:  # so that a pattern means the same in every part
@@ -50,14 +50,14 @@ def join(
         column.add(0, onto.root)
     for number, (name, node) in enumerate(named, len(report.names)):
         report.names.append(name)
-        if layout is None or (root := layout.survey(node)) is None:
+        if template is None or (root := template.survey(node)) is None:
             tree = Tree(node, path_filter)
             root = tree.root
             report.problems += [f"{path} in {name}: {problem}" for path, problem in tree.problems]
             if column is None and not report.problems:
                 column = Column("/", root, axes_of(tree, along, name))
             if number == report.has_earlier and column is not None:
-                layout = _layout(tree, path_filter, column)
+                template = _template(tree, path_filter, column)
         if column is not None and not report.problems:
             column.add(number, root)
     if not report.names:
@@ -69,10 +69,10 @@ def join(
     return joined
 
 
-def _layout(tree: Tree, path_filter: PathFilter, column: Column) -> "Layout | None":
+def _template(tree: Tree, path_filter: PathFilter, column: Column) -> "Template | None":
     """The short cut for further HDF5 parts. AnnData's rules need the full survey of each."""
     if "h5py" not in sys.modules or any(each.encoded is not None for each in column.walk()):
         return None
-    from arraystore.sources.hdf5.layouts import Layout  # which needs h5py
+    from arraystore.sources.hdf5.templates import Template  # which needs h5py
 
-    return Layout.of(tree, path_filter)
+    return Template.of(tree, path_filter)

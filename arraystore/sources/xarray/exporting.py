@@ -11,7 +11,7 @@ import numpy as np
 from h5py import h5t
 
 from arraystore.conventions import netcdf, netcdf_types, scales, xarray
-from arraystore.conventions.dimensions import Axis, Layout
+from arraystore.conventions.dimensions import Axis, Dimensions
 from arraystore.errors import UnsupportedError, some, warn
 from arraystore.formats import chunking
 from arraystore.formats.hdf5 import types
@@ -41,7 +41,9 @@ def declare_dimensions(tree: Tree, as_netcdf: bool, is_lone_array: bool) -> None
         )
     if wanted and may_lay_out:
         bare = [item for item in tree.arrays if netcdf.is_bare_dimension(item.attributes)]
-        layout = Layout({i.path: _axes(i) for i in variables}, {i.path: _axes(i)[0] for i in bare})
+        layout = Dimensions(
+            {i.path: _axes(i) for i in variables}, {i.path: _axes(i)[0] for i in bare}
+        )
         if as_netcdf or not layout.renamed:
             _lay_out(tree, layout, variables)
             return
@@ -110,7 +112,7 @@ def _orders(item: TreeObject) -> Origin:
     return {"ordered_attributes": True}
 
 
-def _lay_out(tree: Tree, layout: Layout, variables: list[TreeObject]) -> None:
+def _lay_out(tree: Tree, layout: Dimensions, variables: list[TreeObject]) -> None:
     by_path = {item.path: item for item in tree.objects}
     for item in variables:
         item.attributes = xarray.descriptive(item.attributes) | _typed(

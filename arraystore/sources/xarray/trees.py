@@ -58,7 +58,7 @@ def coordinates_beside(array: TreeObject) -> list[TreeObject]:
 
 def for_store(tree: Tree) -> None:
     """Have xarray see in the store what it sees in the source."""
-    warn_of_lost_coordinates(tree.arrays)
+    _warn_of_lost_coordinates(tree.arrays)
     _warn_of_attributes(tree)
     if tree.is_netcdf:
         padding.pad(tree)
@@ -88,12 +88,12 @@ def for_hdf5(tree: Tree, dest: str, is_lone_array: bool) -> None:
     """Have netCDF see in the file what xarray sees in the source."""
     from arraystore.sources.xarray.exporting import declare_dimensions  # This loads h5py.
 
-    warn_of_lost_coordinates(tree.arrays)
+    _warn_of_lost_coordinates(tree.arrays)
     declare_dimensions(tree, netcdf.is_named_so(dest), is_lone_array)
     padding.unpad(tree)
 
 
-def warn_of_lost_coordinates(arrays: Iterable[TreeObject]) -> None:
+def _warn_of_lost_coordinates(arrays: Iterable[TreeObject]) -> None:
     nodes = [item.node for item in arrays if isinstance(item.node, XarrayVariable)]
     if lost := sorted({str(name) for node in nodes for name in node.coordinates}):
         warn(

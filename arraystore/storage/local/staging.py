@@ -150,7 +150,7 @@ class LocalStaging(Staging):
 
     def _remove_and_rename(self, new: str) -> None:
         if os.path.lexists(self.dest):
-            remove_in_place(self.dest)
+            _remove_in_place(self.dest)
         system.rename_new(new, self.dest)
 
     def adopt(self, fingerprint: str | None) -> None:
@@ -221,7 +221,7 @@ def _discard(work: str) -> None:
     shutil.rmtree(work, ignore_errors=True)
 
 
-def remove_in_place(directory: str) -> None:
+def _remove_in_place(directory: str) -> None:
     """Remove a tree that cannot be renamed out of sight first.
 
     Each directory's files go before its subdirectories, so no array outlasts its metadata with
@@ -232,7 +232,7 @@ def remove_in_place(directory: str) -> None:
             (e.name == _BEING_REMOVED, e.is_dir(follow_symlinks=False), e.path) for e in entries
         ]
     for _, is_directory, path in sorted(found):
-        (remove_in_place if is_directory else os.unlink)(path)
+        (_remove_in_place if is_directory else os.unlink)(path)
     os.rmdir(directory)
 
 

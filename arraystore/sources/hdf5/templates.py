@@ -1,6 +1,6 @@
-"""Survey an HDF5 part quickly, by checking it against the layout of the first part.
+"""Survey an HDF5 part quickly, by checking it against a template made from the first part.
 
-A part that departs from that layout in any way is given up on, and gets the full survey.
+A part that departs from the template in any way is given up on, and gets the full survey.
 """
 
 from h5py import h5d, h5g
@@ -24,7 +24,7 @@ class _Unlike(Exception):
     """An object needs the full survey."""
 
 
-class Layout:
+class Template:
     """One object of the first part, with all that is chosen beneath it."""
 
     _last_file: Hdf5File | None = None
@@ -37,7 +37,7 @@ class Layout:
             raise _Unlike
         self._item, self._attributes = item, repeats.AttributeModel(node, item.attributes)
         self._model = repeats.Model(node) if isinstance(node, Hdf5Dataset) else None
-        self._members: dict[bytes, tuple[str, Layout]] = {}
+        self._members: dict[bytes, tuple[str, Template]] = {}
         self._passed_over: list[bytes] = []  # A group of such a name could hold what is included.
         if isinstance(node, Hdf5Dataset):
             return
@@ -47,14 +47,14 @@ class Layout:
             name = library.decoded(raw)
             path, member = join_path(item.path, name), item.members.get(name)
             if isinstance(member, TreeObject) and item.owns(name) and address is not None:
-                self._members[raw] = name, Layout(member, path_filter)
+                self._members[raw] = name, Template(member, path_filter)
             elif member is not None:
                 raise _Unlike
             elif not path_filter.excludes(path) and path_filter.may_include_under(path):
                 self._passed_over.append(raw)
 
     @classmethod
-    def of(cls, tree: Tree, path_filter: PathFilter) -> "Layout | None":
+    def of(cls, tree: Tree, path_filter: PathFilter) -> "Template | None":
         try:
             with library.reading(tree.root.node.label):
                 return cls(tree.root, path_filter)
@@ -97,12 +97,12 @@ class Layout:
             if links[raw] is None or h5g.get_objinfo(opened, raw).type != h5g.DATASET:
                 raise _Unlike
         item = TreeObject(Hdf5Group(file, path), first.path, attributes, first.origin)
-        for raw, (name, layout) in self._members.items():
+        for raw, (name, template) in self._members.items():
             if (address := links[raw]) is None or address in seen:
                 raise _Unlike
             seen.add(address)
-            member = (h5g if layout._model is None else h5d).open(opened, raw)
-            item.members[name] = layout._visit(member, file, join_path(path, name), seen)
+            member = (h5g if template._model is None else h5d).open(opened, raw)
+            item.members[name] = template._visit(member, file, join_path(path, name), seen)
         return item
 
 
