@@ -98,6 +98,10 @@ def _open(request: Request) -> Node:
         )
     if path.is_dir():
         raise DamagedError(f"{path} is not HDF5, .npy or Zarr: it is a directory without zarr.json")
+    if path.open().read_some(0, 4) in (b"CDF\1", b"CDF\2", b"CDF\5"):
+        raise UnknownFormatError(
+            f"{path} is netCDF-3, which is not HDF5; give convert xarray.open_dataset(path) instead"
+        )
     raise UnknownFormatError(
         f"{path} is not a supported format: it is not HDF5, .npy or Zarr. convert also takes "
         "Parquet, files named .csv, .tsv or .txt, and an iterator of batches from any reader"

@@ -47,7 +47,10 @@ class _Attributes(LazyAttributes):
 
 
 class Hdf5Node(Node):
-    why_read_only = "HDF5 files are only read in place; convert it to a store first"
+    why_read_only = (
+        "`open` only reads HDF5; use arraystore.h5py or export with update=True, or convert it to "
+        "a store first"
+    )
     location: Location
 
     def __init__(self, file: Hdf5File, name: str) -> None:

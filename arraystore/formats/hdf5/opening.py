@@ -17,7 +17,8 @@ def recognises(path: Location, file: File | None) -> bool:
 def open_node(request: Request) -> Node:
     if request.writable:
         raise ReadOnlyError(
-            f"{request.path} is HDF5, which is only read in place; convert it to a store first"
+            f"{request.path} is HDF5, which `open` only reads; to change it, use arraystore.h5py or "
+            "export with update=True, or convert it to a store first"
         )
     from arraystore.formats.hdf5.group import open_file
 

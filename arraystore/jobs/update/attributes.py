@@ -9,9 +9,9 @@ from contextlib import suppress
 
 import numpy as np
 
-from arraystore.conventions import scales, xarray
+from arraystore.conventions import anndata, scales, xarray
 from arraystore.errors import ArrayStoreError, warn
-from arraystore.jobs.update import likeness
+from arraystore.jobs.update import frames, likeness
 from arraystore.jobs.update.matching import Match, lookup, walk
 from arraystore.model import dtypes, elements, parts
 from arraystore.model.attributes import Attribute
@@ -38,6 +38,9 @@ def merge(match: Match) -> dict[str, Changes]:
             changes[item.path] = _differences(item.attributes, old)
             if isinstance(old, ArrayNode):
                 changes[item.path] |= dict.fromkeys(_outdated(item, old))
+        if old is not None and (columns := frames.columns_after(match, item, old)):
+            changes.setdefault(item.path, {}).pop(anndata.COLUMNS, None)
+            changes[item.path] |= _differences(columns, old)
     for placement in match.placements:
         if isinstance(placement.old, ArrayNode) and not placement.succeeds:
             ties.note(placement.path, _axes(placement.old.attributes()), [])

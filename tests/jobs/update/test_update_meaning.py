@@ -98,3 +98,28 @@ def test_a_dimension_of_another_length_is_refused(weather, tmp_path):
 def test_a_coordinate_is_not_cut_short_unannounced(weather, tmp_path):
     with pytest.raises(UserWarning, match="/time changes its length, and is a scale of /t"):
         ars.export(weather.t[:2].rename("cut"), tmp_path / "a.nc", update=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*onsolidated", "ignore:Element.*encoding metadata")
+@pytest.mark.parametrize("name", ["a.h5ad", "a.zarr"])
+def test_anndata_finds_the_columns_that_were_added(tmp_path, name):
+    anndata = pytest.importorskip("anndata")
+    anndata.AnnData(X, {"old": range(4)}).write_h5ad(first := tmp_path / "first.h5ad")
+    anndata.AnnData(X, {"kind": list("abab")}).write_h5ad(other := tmp_path / "other.h5ad")
+    is_file, path = name == "a.h5ad", tmp_path / name
+    job, read = (ars.export, anndata.read_h5ad) if is_file else (ars.convert, anndata.read_zarr)
+    job(first, path)
+    job({"obs/score": X[:, 0], "obs/note": list("wxyz"), "var/rank": [2, 0, 1]}, path, update=True)
+    job(other, path, include="obs/kind", update=True)
+    with pytest.warns(UserWarning, match="/obs/short has no value for each row"):
+        job({"obs/short": [1, 2]}, path, update=True)
+    want = {"old": [0, 1, 2, 3], "score": [0, 3, 6, 9], "note": list("wxyz"), "kind": list("abab")}
+    assert read(path).obs.to_dict("list") == want and list(read(path).var["rank"]) == [2, 0, 1]
+    job(first, path, update=True)  # Its own list of columns lacks the new ones.
+    assert read(path).obs.to_dict("list") == want
+
+
+def test_netcdf_3_is_named_as_such(weather, tmp_path):
+    weather.to_netcdf(tmp_path / "old.nc", format="NETCDF3_64BIT")
+    with pytest.raises(ars.ArrayStoreError, match=r"is netCDF-3.*xarray.open_dataset"):
+        ars.convert(tmp_path / "old.nc", tmp_path / "a.zarr", update=True)
