@@ -68,6 +68,26 @@ def test_a_spawned_worker_reads_and_writes_and_follows_each_flush(tmp_path):
             assert rows.tolist() == [[0, 7], [-1, 7], [-2, 7], [150, 151]]
 
 
+def first_column(opener, path):
+    with opener(path) as f:
+        return f["x"][:, 0].tolist()
+
+
+@pytest.mark.parametrize("opener", [ours.File, h5py.File, ars.open])
+@pytest.mark.parametrize("last_read", ["x", "virtual"])
+def test_a_worker_that_helped_to_write_a_new_file_can_then_open_it(tmp_path, opener, last_read):
+    layout = ours.VirtualLayout((3, 2), "f4")
+    layout[:] = ours.VirtualSource(".", "x", (3, 2))
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        with ours.File(path := tmp_path / "a.h5", "w") as f:
+            x = f.create_dataset("x", (3, 2), "f4", compression="gzip")
+            f.create_virtual_dataset("virtual", layout)
+            pool.starmap(operator.setitem, [(x, i, i + 1) for i in range(2)])
+            assert pool.apply(operator.getitem, (f[last_read], (1, 0))) == 2
+            x[2] = 3
+        assert pool.apply(first_column, (opener, path)) == [1, 2, 3]
+
+
 def test_forked_children_write_through_inherited_objects(path):
     with ours.File(path, "r+") as f:
         packed = f["packed"]

@@ -101,6 +101,7 @@ class Drafting(Session):
         self.pending = Pending(path)
         self.shared = True  # until it proves to be the owner
         self._writing = False  # whether the handle can write
+        self._brief = False  # whether it must be closed when this turn ends, even if it cannot
         self._version: tuple[str, int] | None = None  # of the state, as the handle shows it
         self._depth = 0
 
@@ -183,7 +184,8 @@ class Drafting(Session):
             try:
                 yield
             finally:
-                if self._writing:
+                brief, self._brief = self._brief, False
+                if self._writing or brief:
                     self.release()
                 self._version = pending.state.epoch, pending.state.version
 

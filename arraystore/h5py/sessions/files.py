@@ -27,6 +27,7 @@ from arraystore.jobs.publish import clone
 from arraystore.storage.file import File, Status
 from arraystore.storage.location import Location
 from arraystore.storage.overlay import Overlay
+from arraystore.storage.remote.file import Stream
 
 EVERY_DATASET = -1  # stands for an address, after a write that may have reached any dataset
 
@@ -127,6 +128,11 @@ class Hdf5Session(Drafting):
     def _open(self) -> h5py.File:
         draft, mode = self.pending.state.draft, "r+" if self._writing else "r"
         self._overlay = None
+        if draft == "whole" and self.shared and not (self._writing or self._brief):
+            # The draft will become the file, perhaps while this handle idles. libhdf5 would then
+            # answer anyone here who opens that file from this handle's stale cache, unless the
+            # handle is on a file object, whose inode it cannot see.
+            return h5py.File(Stream(self.pending.draft.open()), mode, **self.options)
         if draft == "whole":
             return open_unlocked(self.pending.draft, mode, self.options)
         if draft == "none" and not self._writing:
@@ -165,6 +171,9 @@ class Hdf5Session(Drafting):
                 self._new_overlay().complete()
                 state.draft = "whole"
                 self.pending.save()
+            if self.shared and state.draft == "whole" and not self._brief:
+                self.release()
+                self._brief = True
             if self._writing and not need.write:  # libhdf5 would open the other files for writing
                 self.release()
         super()._prepare(need)
