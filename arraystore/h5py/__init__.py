@@ -1,7 +1,8 @@
 """h5py's high-level interface, over HDF5 files and stores: `import arraystore.h5py as h5py`.
 
-Its objects pickle and survive a fork, and any process that has one may write to it. An HDF5 file is
-never changed in place. Names that involve no open file, such as `string_dtype`, are h5py's own.
+Its objects pickle and survive a fork, and any process that has one may write to it. Changes reach an
+HDF5 file in one step, at `flush` or `close`. Names that involve no open file, such as `string_dtype`,
+are h5py's own.
 """
 
 from types import ModuleType

@@ -83,6 +83,11 @@ class File(Group):
             return getattr(self._handle.session.file, name)
 
     @property
+    def id(self) -> Any:
+        """The identifier of the file itself, as in h5py, and not that of its root group."""
+        return h5py.h5i.get_file_id(super().id)
+
+    @property
     def filename(self) -> str:
         self._handle.check_open()
         return self._handle.filename
