@@ -7,7 +7,7 @@ from arraystore.errors import ExistsError, UsageError
 from arraystore.formats import detect, suffixes
 from arraystore.formats.chunking import Chunks
 from arraystore.jobs.publish.job import Job
-from arraystore.jobs.update import steps, store
+from arraystore.jobs.update import store, surveying
 from arraystore.jobs.update.matching import Match
 from arraystore.model.nodes import ArrayNode, GroupNode
 from arraystore.model.references import UNNAMED
@@ -99,7 +99,7 @@ def preview(source: Source, dest: Location, named: Location, kind: Kind) -> list
     else:
         root = store.open_root(dest, source.follow_external, writable=False)
     assert isinstance(root, GroupNode)
-    match = Match(steps.survey(source, root, kind == "hdf5")[0], root, kind == "hdf5")
+    match = Match(surveying.survey(source, root, kind == "hdf5")[0], root, kind == "hdf5")
     match.refuse_conflicts(set(), ())
     placed = [p for p in match.placements if not p.name.startswith(UNNAMED)]
     compared = [item.path for item, old in match.kept.items() if isinstance(old, ArrayNode)]

@@ -19,10 +19,11 @@ from arraystore.jobs.copy.transfer import run_copy
 from arraystore.jobs.publish import clone
 from arraystore.jobs.publish.job import Inputs, Job
 from arraystore.jobs.runtime.runner import Runner
+from arraystore.jobs.update.comparison import Comparison
 from arraystore.jobs.update.hdf5_sink import UpdateSink
 from arraystore.jobs.update.matching import Match
 from arraystore.jobs.update.spooling import spool
-from arraystore.jobs.update.steps import Comparison, survey
+from arraystore.jobs.update.surveying import survey
 from arraystore.model import dtypes
 from arraystore.model.nodes import GroupNode
 from arraystore.model.origin import only

@@ -25,8 +25,9 @@ from arraystore.jobs.runtime.runner import Runner
 from arraystore.jobs.sinks.store import Layout, StoreSink
 from arraystore.jobs.update import likeness
 from arraystore.jobs.update.attributes import Changes
+from arraystore.jobs.update.comparison import Comparison
 from arraystore.jobs.update.matching import Match, Placement
-from arraystore.jobs.update.steps import Comparison, survey
+from arraystore.jobs.update.surveying import survey
 from arraystore.model import dtypes
 from arraystore.model.nodes import ArrayNode, ExternalLink, Node
 from arraystore.model.references import UNNAMED

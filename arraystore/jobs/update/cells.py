@@ -1,4 +1,7 @@
-"""Find the chunks in which arrays differ from those that they are to be written into."""
+"""Find the cells in which arrays differ from those that they are to be written into.
+
+A cell is the unit in which an array is compared and written: a chunk, or else a run of elements.
+"""
 
 import math
 from collections.abc import Mapping
@@ -35,7 +38,6 @@ _PLAIN_CELL = 256 * KIB  # the bytes that are written together, where there are 
 
 
 def cell_of(old: ArrayNode) -> Shape:
-    """The unit in which an array is compared and written: a chunk, or else a run of elements."""
     if old.chunks is not None:
         return old.chunks
     rank = len(old.shape) - len(old.origin().get("type_shape", ()))
