@@ -8,7 +8,7 @@ from typing import Any
 
 from arraystore.cli import sources, tree
 from arraystore.errors import ArrayStoreError, UnsupportedError
-from arraystore.formats import detect
+from arraystore.formats import chunking, detect
 from arraystore.formats.zarr.arrays.array import ZarrArray
 from arraystore.model import dtypes
 from arraystore.model.nodes import (
@@ -59,6 +59,7 @@ def _describe(entry: Entry | None, path: str, survey: _Survey, included: bool) -
             "shape": None if entry.null else list(entry.shape),
             "dtype": dtypes.show(entry.dtype),
             "chunks": list(entry.chunks) if entry.chunks else None,
+            "compression": _compression(entry),
             "nbytes": None if entry.dtype.hasobject else entry.nbytes,
             "stored_bytes": entry.stored_bytes(),
             "read_path": entry.route,
@@ -66,6 +67,12 @@ def _describe(entry: Entry | None, path: str, survey: _Survey, included: bool) -
         } | found
     assert isinstance(entry, GroupNode)
     return {"kind": "group"} | found | {"members": _members(entry, path, survey, included)}
+
+
+def _compression(array: ArrayNode) -> str | None:
+    """A Zarr array's compressor, as the option `compression` spells it."""
+    codec = array.codec() if isinstance(array, ZarrArray) else None
+    return chunking.codec_name(codec) if codec else None
 
 
 def _members(group: GroupNode, path: str, survey: _Survey, included: bool) -> dict[str, Any]:

@@ -54,7 +54,7 @@ def _rows(name: str, found: dict[str, Any], branch: str, below: str, top: str) -
             found["dtype"],
             str(tuple(found["chunks"])) if found["chunks"] else "-",
             *("-" if size is None else show_size(size) for size in sizes),
-            found["read_path"],
+            ", ".join(filter(None, (found["read_path"], found["compression"]))),
         ]
         if file := found["npy_file"]:
             notes.insert(0, f".npy file: {_from(top, file)}")

@@ -36,9 +36,12 @@ def codec_for(compression: object, itemsize: int = 1) -> Codec | None:
         return Zstd(1 if level is None else level)
     if name == "gzip" and 0 <= (level or 0) <= 9:
         return Deflate(4 if level is None else level)
+    shuffle = 2 if name.endswith("-bitshuffle") else 1
+    name = name.removesuffix("-bitshuffle")
     inner = "lz4" if name == "blosc" else name.removeprefix("blosc-") if "-" in name else None
     if inner in ("lz4", "lz4hc", "zstd", "zlib", "blosclz") and 0 <= (level or 0) <= 9:
-        return Blosc(inner, 5 if level is None else level, 1, itemsize if itemsize < 256 else 1)
+        width = itemsize if itemsize < 256 else 1
+        return Blosc(inner, 5 if level is None else level, shuffle, width)
     raise UsageError(
         f"unknown compression {compression!r}; choose zstd, gzip, blosc, blosc-zstd or none, "
         "with a level if you like, as in 'gzip:6' (gzip and blosc 0 to 9, zstd -7 to 22)"
@@ -52,8 +55,8 @@ def codec_name(codec: Codec | None) -> str:
             return f"zstd:{max(-7, level)}"
         case Deflate(level):
             return f"gzip:{min(9, level)}"
-        case Blosc(compressor, level):
-            return f"blosc-{compressor}:{level}"
+        case Blosc(compressor, level, shuffle):
+            return f"blosc-{compressor}{'-bitshuffle' if shuffle == 2 else ''}:{level}"
     return "none"
 
 

@@ -14,7 +14,7 @@ from arraystore.model.attributes import Attribute
 from arraystore.model.casts import owned
 from arraystore.model.nodes import Node, split_path
 from arraystore.sources.xarray.objects import is_xarray
-from arraystore.virtual.memory import MemoryGroup, StreamedArray, in_memory
+from arraystore.virtual.memory import MemoryArray, MemoryGroup, StreamedArray, in_memory
 
 Batch = dict[str, np.ndarray]  # by path; a lone array has the path "/"
 # Blocks are sized from the first batch, whose elements may be empty where later ones are not.
@@ -100,12 +100,16 @@ class Stream:
             self.fields[path] = StreamedArray(
                 (0, *values.shape[1:]), dtype, size, (attributes or {}).get(path)
             )
+            if values.dtype == dtype:
+                self.fields[path].first_rows = MemoryArray(values, dtype)
         self.root = as_root(self.fields)
         self.length = 0
 
     def blocks(self, heights: Mapping[str, int]) -> Iterator[tuple[str, int, np.ndarray]]:
         """Regroup the rows of some fields: the path, first row and own copy of each block."""
         pending: dict[str, list[np.ndarray]] = {path: [] for path in heights}
+        for field in self.fields.values():
+            field.first_rows = None  # It would keep the first batch in memory.
         batches = itertools.chain([self._first.pop()], self._rest)
         for number, batch in enumerate(batches, self._skipped):
             if batch.keys() != self.fields.keys():

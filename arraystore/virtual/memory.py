@@ -193,6 +193,7 @@ class StreamedArray(ArrayNode):
     """An array whose rows are still to come, so that only their type and shape are known."""
 
     shape: Shape  # Its length is 0 unless it can be foreseen.
+    first_rows: ArrayNode | None = None  # a sample, for planning
 
     def __init__(
         self,

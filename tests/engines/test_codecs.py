@@ -66,6 +66,28 @@ def test_one_bad_chunk_among_many_is_an_error(steps, fault):
         chain.decode_into([good, bad, good], out)
 
 
+@pytest.mark.parametrize(("itemsize", "size"), [(2, 512), (4, 3070), (8, 4096), (12, 4092)])
+def test_small_blosc_chunks_decode_in_a_batch_as_blosc_decodes_them(itemsize, size, monkeypatch):
+    rng, chain = np.random.default_rng(0), Chain([Blosc("zstd", 1, 1, itemsize), Crc32c()])
+    rows = rng.integers(0, 4, (20, size), "u1")
+    rows[3], rows[4] = rng.integers(0, 256, size), 0
+    stored = [bytes(chain.encode(row)) for row in rows]
+    for at, odd in enumerate([Blosc("zstd", 1, 2, itemsize), Blosc("zstd", 1, 1, 3), Blosc()], 5):
+        stored[at] = bytes(Chain([odd, Crc32c()]).encode(rows[at]))
+    singly, real = [], Blosc.decode
+    monkeypatch.setattr(Blosc, "decode", lambda *given: singly.append(1) or real(*given))
+    chain.decode_into(stored, out := np.empty_like(rows))
+    np.testing.assert_array_equal(out, rows)
+    if size % itemsize == 0:  # Otherwise Blosc makes a second block of the last bytes.
+        assert len(singly) == 4
+
+    flipped = stored[9][:50] + bytes([stored[9][50] ^ 1]) + stored[9][51:]
+    cut = Crc32c().encode(stored[9][:-9])
+    for bad in (flipped, cut, bytes(chain.encode(rows[9, :-itemsize])), b""):
+        with pytest.raises(ValueError):
+            chain.decode_into([*stored[:-1], bad], out)
+
+
 @pytest.mark.parametrize("checksum", [True, False])
 def test_large_zstd_frame_decodes_whole_or_not_at_all(checksum):
     rng, size = np.random.default_rng(0), 150_000

@@ -7,13 +7,19 @@ import numpy as np
 
 from arraystore.engines.codecs.base import LARGEST_RAGGED_CHUNK, Codec, check_size
 from arraystore.engines.codecs.checksums import Checksum, Crc32c
-from arraystore.engines.codecs.compression import Deflate, Shuffle
+from arraystore.engines.codecs.compression import Blosc, Deflate, Shuffle
 from arraystore.engines.codecs.zstd import Zstd, can_join, zstd_header
 from arraystore.forking import imported
 from arraystore.storage.file import Buffer
 from arraystore.units import KIB
 
 _SMALL_CHUNK = 32 * KIB
+_FEWEST_BATCHED = 6
+
+
+def _end_with_their_crc(chunks: Sequence[bytes]) -> bool:
+    # Any message that ends with its own CRC32C has this one.
+    return set(map(imported("google_crc32c").value, chunks)) == {0x48674BC7}
 
 
 class Skipping(bytes):
@@ -28,6 +34,7 @@ class Chain:
     def __init__(self, steps: Sequence[Codec] = ()) -> None:
         self.steps = tuple(steps)
         self._joinable = len(steps) == 1 and isinstance(steps[0], Zstd)
+        self._is_checked_blosc = tuple(map(type, steps)) == (Blosc, Crc32c)
         self._plans: dict[tuple[int, int | None], list[tuple[Codec, int | None, bool]]] = {}
 
     @classmethod
@@ -86,6 +93,9 @@ class Chain:
         if Skipping not in kinds and not self.steps and set(map(len, chunks)) == {size}:
             out.reshape(-1)[:] = np.frombuffer(b"".join(chunks), np.uint8)
             return
+        is_batch = self._is_checked_blosc and kinds == {bytes} and len(chunks) >= _FEWEST_BATCHED
+        if is_batch and _end_with_their_crc(chunks) and Blosc.decode_rows(chunks, out, 4):
+            return
         if self._joinable and kinds == {bytes}:
             length, declared = zstd_header(chunks[0])
             header = chunks[0][:length]
@@ -113,8 +123,7 @@ class Chain:
         """Whether each chunk is its own contents, followed by a CRC32C that matches."""
         if self.steps != (Crc32c(),) or set(map(type, chunks)) != {bytes}:
             return False
-        # Any message that ends with its own CRC32C has this one.
-        return set(map(imported("google_crc32c").value, chunks)) == {0x48674BC7}
+        return _end_with_their_crc(chunks)
 
     def decode_ragged(self, chunks: Sequence[Buffer]) -> list[Buffer]:
         """Decode chunks of unknown size."""

@@ -2,13 +2,20 @@
 
 import struct
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
 from arraystore.engines.codecs.base import LARGEST_RAGGED_CHUNK, Codec, check_size
+from arraystore.engines.codecs.zstd import Zstd
 from arraystore.forking import imported
 from arraystore.storage.file import Buffer
+
+# The first bytes of a Blosc chunk: format 2, zstd's format 1, and the flags for zstd, for blocks
+# that are not split, and for the byte shuffle.
+_SHUFFLED_ZSTD = 0x91_01_02
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,43 @@ class Blosc(Codec):
         except RuntimeError as error:
             raise ValueError(str(error)) from None
         return decoded if out is None else out
+
+    @staticmethod
+    def decode_rows(chunks: Sequence[bytes], out: np.ndarray, trailer: int) -> bool:
+        """Decode small chunks into rows of bytes in one call, and say whether that could be done.
+
+        The last `trailer` bytes of each are not Blosc's. Such a chunk is usually one zstd frame of
+        shuffled bytes behind a header of 24 bytes. Every field of every header is checked.
+        """
+        size, lengths = out.shape[1], np.fromiter(map(len, chunks), np.int64, len(chunks)) - trailer
+        if lengths.min() <= 24:
+            return False
+        headers = np.frombuffer(b"".join([chunk[:24] for chunk in chunks]), "<u4").reshape(-1, 6)
+        itemsize = chunks[0][3]
+        # The fields are the kind, the decoded size, the size of a block, the stored size, where the
+        # only block starts, and its stored size. A block that did not shrink is stored as it is.
+        usual = (headers[:, [0, 1, 2, 4]] == (_SHUFFLED_ZSTD | itemsize << 24, size, size, 20)).all(
+            1
+        )
+        usual &= (
+            (headers[:, 3] == lengths) & (headers[:, 5] == lengths - 24) & (lengths - 24 < size)
+        )
+        if not itemsize or not usual.any():
+            return False
+        frames = [
+            memoryview(chunk)[24 : len(chunk) - trailer]
+            for chunk in compress(chunks, usual.tolist())
+        ]
+        if (decoded := Zstd.decode_scattered(frames, size, 0)) is None:
+            return False
+        planes = np.frombuffer(decoded, np.uint8).reshape(-1, size)
+        rows = out if len(frames) == len(out) else np.empty_like(planes)
+        Shuffle(itemsize).decode_rows(planes, rows)
+        if rows is not out:
+            out[usual] = rows
+            for at in np.flatnonzero(~usual).tolist():
+                Blosc().decode(memoryview(chunks[at])[: lengths[at]], size, out[at])
+        return True
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,8 @@ def _tasks(plan: Plan, skipped: set[int]) -> Iterator[Task]:
     def task() -> Task:
         first, last = ([c.number, *(s.start for s in c.box)] for c in (batch[0], batch[-1]))
         local = any(copy.source.local or copy.relocate for copy in batch)
-        return Task(f"copy {first} {last}", copy_blocks, (batch,), size, cost, local)
+        variants = "".join(f" {c.number}{c.target.variant}" for c in batch if c.target.variant)
+        return Task(f"copy {first} {last}{variants}", copy_blocks, (batch,), size, cost, local)
 
     room = COPIES * min(blocks.USUAL_BLOCK, plan.budget.largest_block)
     most = _MOST_UPLOADS_IN_A_TASK if plan.sink.remote else _MOST_COPIES_IN_A_TASK

@@ -129,6 +129,7 @@ def plan_array(
     if 0 not in bounds:
         what = "one chunk of the source" if needed[1] > needed[0] else "one block"
         budget.require(cost, f"cannot copy {node.label}: {what}")
+    target.adapt_to(node)
     places = blocks.occupied(shape, block, stored if target.keeps_holes else None)
     return ArrayPlan(item, node, target, shape, block, places, tiles, item_bytes, cost)
 

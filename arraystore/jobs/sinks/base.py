@@ -35,6 +35,12 @@ class Target:
     unit: Shape | None = None  # blocks must be made of these; None for a plain file
     keeps_holes = False  # whether what is never put reads as the fill value
     compressed = False
+    # Follows the key of each task that writes here, so that a resumed job never counts on chunks
+    # which an earlier run encoded in another way.
+    variant = ""
+
+    def adapt_to(self, source: ArrayNode) -> None:
+        """Settle what depends on the values. This is called once the array is known to fit."""
 
     def put(self, box: Box, values: np.ndarray) -> TaskResult:
         raise NotImplementedError

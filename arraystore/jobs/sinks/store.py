@@ -20,9 +20,10 @@ from arraystore.jobs.publish.manifest import Manifest
 from arraystore.jobs.runtime import h5py_lock
 from arraystore.jobs.runtime.tasks import TaskResult
 from arraystore.jobs.sinks.base import Filled, Hints, Sink, Target, chunks_by_item
+from arraystore.jobs.sinks.codec_choice import chosen_codec
 from arraystore.model import dtypes
 from arraystore.model.attributes import Attribute
-from arraystore.model.nodes import ExternalLink, SoftLink, TypeNode
+from arraystore.model.nodes import ArrayNode, ExternalLink, SoftLink, TypeNode
 from arraystore.sources.tree import Tree, TreeObject
 from arraystore.sources.xarray.directories import (
     directories_of,
@@ -41,6 +42,14 @@ class StoreTarget(Target):
         self.compressed = blueprint.codec is not None
         self.keeps_holes = blueprint.sparse
         self.occupied: np.ndarray | None = None  # the ordinals of the only shards that are needed
+        self.chooses_codec = False
+
+    def adapt_to(self, source: ArrayNode) -> None:
+        if self.chooses_codec and self.blueprint.chunks:
+            codec = chosen_codec(source, self.blueprint.chunks)
+            if codec not in (None, self.blueprint.codec):
+                self.blueprint = replace(self.blueprint, codec=codec)
+                self.variant = f" {chunking.codec_name(codec)}"
 
     def put(self, box: Box, values: np.ndarray) -> TaskResult:
         written = [self.blueprint.put(self.directory, *part) for part in self._parts(box, values)]
@@ -141,6 +150,7 @@ class StoreSink(Sink):
             blueprint = _with_smaller_shards(blueprint, stored, hints.item_bytes)
         blueprint.check()
         target = self._targets[item] = StoreTarget(blueprint)
+        target.chooses_codec = format == "zarr" and compression is None
         if stored is not None and blueprint.shards:
             places = blocks.occupied(blueprint.shape, blueprint.shards, stored) or []
             target.occupied = np.array([blueprint.layout.ordinal(p) for p in places], np.int64)

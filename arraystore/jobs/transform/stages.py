@@ -84,6 +84,7 @@ class Transform:
                 self.tiles[name] = Tiles(node, needed, budget.largest_block)
                 budget.require(self.tiles[name].cost, f"cannot read {node.label}: one chunk")
         self.notes: dict[int, BlockNote] = {}
+        self._variants = ""  # of the targets that workers write to
 
     def build(self, runner: Runner, work: Location) -> tuple[Location, list[Location]]:
         self.task = BlockTask(self.func, self.grid, work / "scratch")
@@ -122,7 +123,9 @@ class Transform:
                     for name, node in self.sources.items()
                 }
                 size = len(self.grid.own(n)) * self.step_bytes
-                yield Task(f"block {n}", self.task, (n, inputs), size, self.cost, local)
+                yield Task(
+                    f"block {n}{self._variants}", self.task, (n, inputs), size, self.cost, local
+                )
 
         def accept(task: Task, done: TaskResult) -> None:
             number, before = int(task.key.split()[1]), next(iter(self.notes.values()), done.note)
@@ -159,11 +162,16 @@ class Transform:
         }
         if any(node.dtype.hasobject for node in nodes.values()):
             return None
+        for field, node in nodes.items():
+            node.first_rows = self._saved(0, field)
         plan = self._plan(nodes, grid.rows_out)
         if any(array.target.unit and grid.rows_out % array.target.unit[0] for array in plan.arrays):
             return None
         path.check_room(plan.needs().disk_certain if not path.exists() else 0)
         plan.sink.start(plan.tree, path)
+        self._variants = "".join(
+            f" {a.item.path}{a.target.variant}" for a in plan.arrays if a.target.variant
+        )
         fields = {id(node): field for field, node in nodes.items()}
         self._direct_fields = [fields[id(array.source)] for array in plan.arrays]
         self.task.expected = {
@@ -193,7 +201,8 @@ class Transform:
                 box = along(0, range(number * rows, number * rows + part.shape[0]), part.shape)
                 if 0 not in part.shape:
                     copies.append(transfer.Copy(place, part, whole_box(part.shape), target, box))
-            return Task(f"place {number}", transfer.copy_blocks, (copies,), 0, self.cost)
+            key = f"place {number}{self._variants}"
+            return Task(key, transfer.copy_blocks, (copies,), 0, self.cost)
 
         if complete:
             waiting = [
