@@ -19,6 +19,7 @@ def main():
         sampling,
         scaling,
         scripts,
+        sizes,
         sparse,
         updating,
         verifying,
@@ -26,7 +27,7 @@ def main():
     )
 
     cases = reads.CASES | jobs.CASES | writes.CASES | loading.CASES | scaling.CASES
-    cases |= verifying.CASES
+    cases |= verifying.CASES | sizes.CASES
     cases |= updating.CASES
     cases |= sampling.CASES | epochs.CASES
     cases |= joining.CASES

@@ -1,4 +1,4 @@
-"""Whole jobs: convert (T5, T6), export (T7) and transform (T8). Every side ends with a sync."""
+"""Whole jobs: convert and export (S9), and transform (T8). Every side ends with a sync."""
 
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +16,9 @@ from benchmarks.harness import MIB, OURS, Fact, Row, data_for, disk_size, remove
 from benchmarks.reads import on_all_cores
 from benchmarks.work import busy
 from examples import decimate
+
+LIMIT = "codecs and a synced write alone"
+NEAR_THE_LIMIT = {LIMIT: 1 / 1.15}
 
 
 def writing(out, work):
@@ -74,17 +77,10 @@ def conversions(folder):
     contestants = {
         OURS: writing(out, lambda: ars.convert(source, out)),
         "h5py slab loop": writing(out, h5py_loop),
-        "raw synced write": writing(out, lambda: raw_write(data, out)),
-        "libdeflate alone": lambda _: on_all_cores(inflate, stored),
-        "both at once": at_once(on_all_cores(inflate, stored), data, out),
+        LIMIT: at_once(on_all_cores(inflate, stored), data, out),
     }
-    yield Row(
-        "T5 convert gzip HDF5 to memmap",
-        data.nbytes,
-        race(contestants, 9),
-        {"h5py slab loop": 3, "raw synced write": 0.85},
-        "both at once",
-    )
+    timings = race(contestants, 7, 30)
+    yield Row("S9 convert gzip HDF5 to memmap", data.nbytes, timings, NEAR_THE_LIMIT, LIMIT)
 
     remove(out)
     ars.convert(source, out, format="zarr")
@@ -103,16 +99,10 @@ def conversions(folder):
     contestants = {
         OURS: writing(out, lambda: ars.convert(source, out, format="zarr")),
         "h5py and zarr-python": writing(out, zarr_loop),
-        "codecs alone": lambda _: recode,
-        "codecs and a raw write at once": at_once(recode, as_large, out),
+        LIMIT: at_once(recode, as_large, out),
     }
-    yield Row(
-        "T6 convert gzip HDF5 to zarr",
-        data.nbytes,
-        race(contestants, 7),
-        {"h5py and zarr-python": 4},
-        "codecs and a raw write at once",
-    )
+    timings = race(contestants, 5, 35)
+    yield Row("S9 convert gzip HDF5 to zarr", data.nbytes, timings, NEAR_THE_LIMIT, LIMIT)
     remove(out), remove(source)
 
 
@@ -131,23 +121,23 @@ def exports(folder):
             )
         sync(outs[1])
 
+    def export():
+        ars.export(store, outs[0], chunks="rows", compression="gzip:4")
+
+    export()
+    compress = on_all_cores(lambda row: deflate.zlib_compress(row, 4), data)
+    as_large = data.reshape(-1)[: disk_size(outs[0])]
     contestants = {
-        OURS: writing(
-            outs[0], lambda: ars.export(store, outs[0], chunks="rows", compression="gzip:4")
-        ),
+        OURS: writing(outs[0], export),
         "h5py, level 4": writing(outs[1], h5py_write),
-        "libdeflate alone": lambda _: on_all_cores(lambda row: deflate.zlib_compress(row, 4), data),
+        LIMIT: at_once(compress, as_large, folder / "raw"),
     }
-    yield Row(
-        "T7 export gzip",
-        data.nbytes,
-        race(contestants, 5),
-        {"h5py, level 4": 3},
-        "libdeflate alone",
-    )
+    yield Row("S9 export gzip", data.nbytes, race(contestants, 5, 35), NEAR_THE_LIMIT, LIMIT)
     growth = disk_size(outs[0]) / disk_size(outs[1])
-    yield Fact("T7 file size", f"{growth:.3f} times h5py's (target: at most 1.05)", growth <= 1.05)
-    for path in (*outs, folder / "in.zarr"):
+    yield Fact(
+        "S9 exported size", f"{growth:.3f} times h5py's (target: at most 1.05)", growth <= 1.05
+    )
+    for path in (*outs, folder / "raw", folder / "in.zarr"):
         remove(path)
 
 
@@ -155,9 +145,9 @@ def decimation(folder):
     data, source, out = sensor((32,), "f4", 122 * MIB)[:999_600], folder / "in.h5", folder / "out"
     ars.export(data, source, chunks=(8192, 32), compression="gzip")
 
-    def with_dask():
+    def with_dask(read_as):
         with h5py.File(source) as file:
-            columns = dask.array.from_array(file["data"], chunks=(-1, 1))
+            columns = dask.array.from_array(file["data"], chunks=read_as).rechunk((-1, 1))
             lazy = columns.map_blocks(
                 decimate.decimate, chunks=(len(data) // 400, 1), meta=data[:0]
             )
@@ -173,13 +163,15 @@ def decimation(folder):
     filter_all = on_all_cores(decimate.decimate, columns)
     contestants = {
         OURS: writing(out, lambda: decimate.by_channel(ars.open(source)["data"], out)),
-        "Dask threads over h5py": writing(out, with_dask),
+        "Dask threads over h5py": writing(out, lambda: with_dask((-1, 1))),
+        # Reading whole chunks decodes each once, and holds the whole recording in memory.
+        "Dask after a rechunk": writing(out, lambda: with_dask((8 * 8192, -1))),
         "libdeflate and SciPy alone": lambda _: lambda: (inflate(), filter_all()),
     }
     yield Row(
         "T8 decimate 32 channels",
         data.nbytes,
-        race(contestants, 5),
+        race(contestants, 5, 60),
         {"Dask threads over h5py": 15},
         "libdeflate and SciPy alone",
     )
@@ -233,8 +225,8 @@ def many_datasets(folder):
 
 
 CASES = {
-    "T5 T6": conversions,
-    "T7": exports,
+    "S9 convert": conversions,
+    "S9 export": exports,
     "T8": decimation,
     "processes": processes,
     "datasets": many_datasets,

@@ -12,8 +12,8 @@ PEERS = ("numpy", "h5py", "zarr", "zarrs", "tensorstore", "torch", "tensordict",
 HEADLINES = (
     "T2 shuffled, cold, 3 KB",
     "S3 shuffled, zstd, 3 KB",
-    "T5",
-    "T7",
+    "S9 convert gzip HDF5 to memmap",
+    "S9 export",
     "T8",
     "T10 epoch, warm, 3 KB",
 )
@@ -63,7 +63,7 @@ def markdown(results):
 def draw(results, path):
     panels = {
         row.label.split(" ", 1)[1]: {
-            name: row.rate(name) for name in row.timings if not re.search("alone|at once", name)
+            name: row.rate(name) for name in row.timings if not re.search("alone", name)
         }
         for row in results
         if isinstance(row, Row) and row.label.startswith(HEADLINES)
