@@ -22,8 +22,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def stays_on_loopback():
     yield
-    refused, loopback.refused[:] = list(loopback.refused), []
-    assert not refused, "the test tried to reach these hosts"
+    assert not loopback.take_refused(), "the test tried to reach these hosts"
 
 
 @pytest.fixture(scope="session")

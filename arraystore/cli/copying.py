@@ -11,7 +11,7 @@ from arraystore.cli.sources import in_order
 from arraystore.errors import StorageError, UsageError, optional
 from arraystore.formats import chunking
 from arraystore.jobs.append import job as appending
-from arraystore.jobs.copy import api, conversion
+from arraystore.jobs.copy import api, conversion, transfer
 from arraystore.jobs.planning.plan import Needs
 from arraystore.jobs.publish import destination
 from arraystore.jobs.publish.job import Job
@@ -124,6 +124,7 @@ def _dry_run(command: str, given: Any, dest: str, executor: Any, options: dict[s
         )
     else:
         path.check_room(needs.disk_certain)
+    transfer.check_local_room(plan, path)
     return "\n".join(lines)
 
 

@@ -3,11 +3,13 @@
 import functools
 import hashlib
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
+from urllib.parse import unquote
 
 from arraystore.errors import UsageError, WrongTypeError, naming
 from arraystore.storage.file import File, Status
@@ -85,11 +87,16 @@ def scratch_directory() -> Iterator[Location]:
         yield local(directory)
 
 
+def scratch_place(dest: Location) -> Location:
+    """A name in TMPDIR that is this user's own for `dest`."""
+    name = hashlib.sha256(os.fsencode(f"{os.getuid()} {dest}")).hexdigest()[:16]
+    return local(tempfile.gettempdir()) / f"arraystore-{name}"
+
+
 @contextmanager
 def scratch_for(dest: Location) -> Iterator[Location]:
     """A private local directory for the job that builds `dest`. Its rerun clears up after a kill."""
-    name = hashlib.sha256(os.fsencode(f"{os.getuid()} {dest}")).hexdigest()[:16]
-    with (local(tempfile.gettempdir()) / name).claim() as claimed:
+    with scratch_place(dest).claim() as claimed:
         claimed.adopt(None)
         (claimed.work / "private").make_private_directory()
         yield claimed.work / "private"
@@ -108,7 +115,9 @@ def spelled(given: str | bytes | os.PathLike[str]) -> Location:
     if not is_url(text) or os.path.exists(text):
         return local(os.path.expanduser(text))
     if text.startswith("file://"):
-        return local(text.removeprefix("file://"))
+        return local(
+            unquote(re.sub("^file://(localhost(?=/))?", "", text), errors="surrogateescape")
+        )
     from arraystore.storage.remote import location
 
     return location.locate(text, *_options.get())

@@ -1,10 +1,12 @@
 """Keep the tests on this machine: refuse to look up or connect to anything but loopback."""
 
+import atexit
 import ipaddress
 import os
 import sys
 
-refused = []  # A library may swallow the refusal, so each test checks this list too.
+# A library or a child process may swallow a refusal, so each is also noted in the file named here.
+_RECORD = "ARRAYSTORE_REFUSED_HOSTS"
 _HOST_IN = {
     "socket.connect": lambda _, address: address[0] if isinstance(address, tuple) else None,
     "socket.sendto": lambda _, address: address[0] if isinstance(address, tuple) else None,
@@ -23,12 +25,29 @@ def is_loopback(host):
 
 def audit(event, arguments):
     if event in _HOST_IN and not is_loopback(host := _HOST_IN[event](*arguments)):
-        refused.append(host)
+        with open(os.environ.get(_RECORD, os.devnull), "a") as record:
+            print(host, file=record)
         raise PermissionError(f"a test may reach only loopback, and not {host}")
 
 
+def take_refused():
+    """The hosts that this process or its children were refused since the last call."""
+    with open(os.environ[_RECORD], "r+") as record:
+        hosts = record.read().split()
+        record.truncate(0)
+    return hosts
+
+
 def install():
-    """The variables reach child processes too, and hide any real credentials and proxies."""
+    """Guard this process and the Pythons that it starts, and hide real credentials and proxies."""
+    import tempfile  # not at the top, since every child imports this module as it starts
+
+    fd, record = tempfile.mkstemp(prefix="refused-")
+    os.close(fd)
+    atexit.register(lambda pid: pid == os.getpid() and os.remove(record), os.getpid())
+    startup = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.getenv("PYTHONPATH")]))
+    os.environ[_RECORD] = record
     for name in list(os.environ):
         if name.startswith(("AWS_", "FSSPEC_")) or name.lower().endswith("_proxy"):
             del os.environ[name]

@@ -10,6 +10,7 @@ import urllib.parse
 class Relay(http.server.ThreadingHTTPServer):
     """`fault(request)` may return a status to answer with, "reset", or "lost" to drop the reply.
 
+    It may also return the text of a reply, which is sent with the status 200.
     `after(request)` is called once the server has carried a request out, before the reply is sent.
     """
 
@@ -53,6 +54,8 @@ class _Request(http.server.BaseHTTPRequestHandler):
             code = {403: "AccessDenied", 503: "SlowDown"}.get(fault, "InternalError")
             data = f"<Error><Code>{code}</Code><Message>no</Message></Error>".encode()
             return self.answer(fault, {"Content-Length": len(data)}, data)
+        if fault and fault.startswith("<"):
+            return self.answer(200, {"Content-Length": len(fault)}, fault.encode())
         if fault != "reset":
             del self.headers["Expect"]
             with contextlib.closing(http.client.HTTPConnection(self.server.server_behind)) as link:

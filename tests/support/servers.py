@@ -96,7 +96,8 @@ class Website(http.server.ThreadingHTTPServer):
     """Serves a directory with ranges and ETags. It also passes for a bucket that denies listing.
 
     `fault(request)` may return a status to answer with, or "reset", "short", "shifted", "capped",
-    "whole" (ignore the range) or "page" (a login page), or a status and headers.
+    "whole" (ignore the range), "strict" (refuse one that runs past the end) or "page" (a login
+    page), or a status and headers, and perhaps a body.
     """
 
     request_queue_size = 256
@@ -107,7 +108,7 @@ class Website(http.server.ThreadingHTTPServer):
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.root = Path(root)
         self.endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
-        self.fault, self.requests = lambda request: None, []
+        self.fault, self.requests, self.extra_headers = lambda request: None, [], {}
         self.etag, self.heeds_conditions, self.index_pages = '"{}"', True, True
         self.options, self.contents = {}, _contents
         threading.Thread(target=self.serve_forever, args=(0.005,), daemon=True).start()
@@ -167,8 +168,9 @@ class _Request(http.server.BaseHTTPRequestHandler):
         elif fault == "page":
             self.answer(200, b"<!DOCTYPE html><p>Please log in", page)
         elif isinstance(fault, int | tuple):
-            status, headers = fault if isinstance(fault, tuple) else (fault, {})
-            self.answer(status, f"<Error><Query>{self.path}</Query></Error>".encode(), headers)
+            status, headers, *body = fault if isinstance(fault, tuple) else (fault, {})
+            text = body[0] if body else f"<Error><Query>{self.path}</Query></Error>"
+            self.answer(status, text.encode(), headers)
         elif "list-type=" in self.path:
             self.answer(403, b"<Error><Code>AccessDenied</Code></Error>")
         elif "X-Amz-" in self.path and not path.is_file():
@@ -190,6 +192,7 @@ class _Request(http.server.BaseHTTPRequestHandler):
         tag = server.etag and server.etag.format(digest)
         date = email.utils.formatdate(path.stat().st_mtime, usegmt=True)
         headers = {"ETag": tag} if tag else {"Last-Modified": date}
+        headers |= server.extra_headers
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         condition = self.headers.get("If-Match") if server.heeds_conditions else None
         if condition and (condition != tag or tag.startswith("W/")):
@@ -197,7 +200,7 @@ class _Request(http.server.BaseHTTPRequestHandler):
         if fault == "whole" or not wanted:
             return self.answer(200, data, headers)
         start, stop = int(wanted[1]) + (fault == "shifted"), min(int(wanted[2]) + 1, len(data))
-        if start >= len(data):
+        if start >= len(data) or (fault == "strict" and int(wanted[2]) >= len(data)):
             return self.answer(416, headers={"Content-Range": f"bytes */{len(data)}"})
         stop = min(stop, start + 10_000) if fault == "capped" else stop
         headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(data)}"

@@ -18,7 +18,7 @@ from arraystore.jobs.sinks.base import Filled, Target
 from arraystore.model import dtypes
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.streams import Stream
-from arraystore.storage.backends import scratch_for
+from arraystore.storage.backends import scratch_for, scratch_place
 from arraystore.storage.location import Location
 from arraystore.units import show_size
 from arraystore.virtual.memory import MemoryArray
@@ -118,7 +118,7 @@ def run_copy(
     if path.remote and not sink.writes_in_workers:
         # libhdf5 writes only to a disk.
         with scratch_for(scratch.parent.parent) as directory:
-            _check_local_room(plan, directory)
+            check_local_room(plan, path)
             run_copy(plan, runner, directory / "out", scratch, mark, stream)
             path.upload((directory / "out").open())
         return [path]
@@ -149,12 +149,17 @@ def run_copy(
         raise
 
 
-def _check_local_room(plan: Plan, directory: Location) -> None:
+def check_local_room(plan: Plan, dest: Location) -> None:
+    """Check the room for a file that is built on this host and then uploaded, if `dest` is one."""
+    if not dest.remote or plan.sink.writes_in_workers:
+        return
+    place = scratch_place(dest)
     advice = "; an HDF5 file for a bucket is built there first, so set TMPDIR to a larger disk"
-    directory.check_room(plan.needs().output_certain, advice)
-    raw, free = sum(array.size for array in plan.arrays), directory.free_space()
+    place.check_room(plan.needs().output_certain, advice)
+    raw, free = sum(array.size for array in plan.arrays), place.free_space()
     if free is not None and raw > free:
-        warn(f"{show_size(raw)} must compress to the {show_size(free)} free in {directory}{advice}")
+        room = f"the {show_size(free)} free in {place.parent}"
+        warn(f"{show_size(raw)} must compress to {room}{advice}")
 
 
 def _copy_arrays(plan: Plan, runner: Runner, scratch: Location, accept: Accept) -> None:

@@ -9,6 +9,8 @@ Writers take turns under one lock. Each adds to a running total before it writes
 only leave the total too high, and the next count of the directory corrects it.
 """
 
+import errno
+import functools
 import hashlib
 import os
 import re
@@ -34,6 +36,7 @@ _NAME = re.compile(r"[0-9a-f]{32}-\d+\.block")
 _INCOMING, _LEDGER = "incoming.block", "blocks.total"
 _DISK_BLOCK = 4 * KIB
 _IN_USE_SECONDS = 3600
+_UNWRITABLE = errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT
 _PAUSE_SECONDS = 60  # before trying again to store, once there was no room
 
 
@@ -60,17 +63,22 @@ class BlockDirectory:
     otherwise push out each block just before it is needed again.
     """
 
-    def __init__(self, path: str, limit: int | None) -> None:
-        self.path, self._limit, self._made = os.path.abspath(path), limit, time.time()
+    def __init__(self, path: str, limit: int | None, made: float | None = None) -> None:
+        self.path, self._limit, self._made = os.path.abspath(path), limit, made or time.time()
         self._bound: int | None = None  # known once the directory has been counted
         self._paused_until, self._has_warned = 0.0, False
 
     def create(self) -> None:
+        """Refuse a path that cannot be a directory. A full or read-only disk warns on first use."""
         with naming(self.path):
-            os.makedirs(self.path, exist_ok=True)
+            try:
+                os.makedirs(self.path, exist_ok=True)
+            except OSError as error:
+                if error.errno not in _UNWRITABLE:
+                    raise
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_bound": None, "_paused_until": 0.0}
+    def __reduce__(self) -> Any:
+        return _copy, (self.path, self._limit, self._made)
 
     def has(self, name: str) -> bool:
         return os.path.exists(f"{self.path}/{name}.block")
@@ -141,7 +149,7 @@ class BlockDirectory:
     @contextmanager
     def _ledger(self) -> Iterator[int]:
         """Exclude other writers, and give the descriptor of the file with the running total."""
-        self.create()
+        os.makedirs(self.path, exist_ok=True)
         with locks.locked(path := f"{self.path}/{_LEDGER}"):
             fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
             try:
@@ -184,3 +192,9 @@ class BlockDirectory:
                     elif _NAME.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
                         found = entry.stat()
                         yield found.st_mtime, footprint(found.st_size - _HEADER.size), entry.path
+
+
+@functools.lru_cache(64)
+def _copy(path: str, limit: int | None, made: float) -> BlockDirectory:
+    """A worker gets a copy with each task. They are one, or each would count the blocks and warn."""
+    return BlockDirectory(path, limit, made)

@@ -11,8 +11,8 @@ import threading
 import time
 from contextlib import suppress
 
-from arraystore.errors import NoSuchFileError, StaleError, StorageError, UnsupportedError
-from arraystore.storage.remote.objects import ABSENT, Conflict, Objects
+from arraystore.errors import NoSuchFileError, StaleError, StorageError
+from arraystore.storage.remote.objects import ABSENT, Conflict, Objects, unconditional
 
 ABANDONED_SECONDS = 15.0
 
@@ -62,10 +62,7 @@ class Lease:
             with suppress(Conflict):
                 self._objects.put(self._path, b"", false)
                 self._objects.delete(self._path)
-                raise UnsupportedError(
-                    f"the server of {self._dest} ignores conditional writes, so two jobs could mix "
-                    "their objects; write to a local disk, and upload the result"
-                )
+                raise unconditional(self._dest)
 
     def _beat(self) -> None:
         while not self._stop.wait(ABANDONED_SECONDS / 6):

@@ -5,6 +5,7 @@ import fnmatch
 import glob
 import io
 import posixpath
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -15,6 +16,7 @@ from arraystore.errors import (
     ReadOnlyError,
     StorageError,
     UnsupportedError,
+    UsageError,
     optional,
 )
 from arraystore.storage.file import Buffer, File, Status
@@ -31,6 +33,8 @@ from arraystore.units import KIB, MIB
 T = TypeVar("T")
 R = TypeVar("R")
 _HEAD = 32 * KIB
+# In a destination: what some servers rewrite, or cannot take in the XML of a request.
+_UNSAFE_IN_KEYS = re.compile(r"//|[\\\x00-\x1f]")
 _STREAM_BUFFER = 4 * MIB
 # A directory may show as these: a bucket that may not be listed denies access to what is absent.
 _NO_FILE = errno.EACCES, errno.EISDIR
@@ -43,18 +47,30 @@ _recent: dict[tuple[str, str], tuple[float, Status, bytes]] = {}
 def locate(text: str, options: Mapping[str, Any], cache: BlockDirectory | None) -> "RemoteLocation":
     """Options under the name of a protocol, such as {"s3": {...}}, are for that protocol alone."""
     url = Url.of(text)
+    _check_login(url)
     if cache is not None:
         cache.create()
     if not url.chain:
         named = {k for k, v in options.items() if isinstance(v, Mapping) and _is_protocol(k)}
-        own = options[url.protocol] if url.protocol in named else {}
+        names = text.partition(":")[0], url.protocol
+        own: Mapping[str, Any] = next((options[name] for name in names if name in named), {})
         options = {**{k: v for k, v in options.items() if k not in named}, **own}
     kind = Service
     if url.protocol in WEB and not url.chain:
         kind = Web
-    elif url.protocol in ("s3", "s3a") and not url.chain:
+    elif url.protocol == "s3" and not url.chain:
         kind = s3.SignedS3 if s3.can_be_signed(options) else s3.S3
-    return RemoteLocation(url.shown, kind(url, options, cache))
+    return RemoteLocation(url.shown, kind(url, options, cache)).resolved()
+
+
+def _check_login(url: Url) -> None:
+    """These errors do not show the URL, since a part of its password would pass for the path."""
+    port = url.host.rpartition("]")[2].partition(":")[2]
+    is_cut = bool(port) and not port.isdecimal() and "@" in url.given and not url.chain
+    if url.protocol == "s3" and (url.login or (is_cut and not url.host.startswith("arn:"))):
+        raise UsageError("an s3:// URL takes no login; give key and secret in storage_options")
+    if is_cut and url.protocol != "s3":
+        raise UsageError("in the password of a URL, write / as %2F, ? as %3F and # as %23")
 
 
 def _is_protocol(name: str) -> bool:
@@ -108,9 +124,11 @@ class RemoteLocation(Location):
         return self.at(top + path.rpartition("/")[0])
 
     def resolved(self) -> Self:
-        """Only `..` is resolved, since to a bucket a doubled slash is part of a key."""
+        """Only `.` and `..` are resolved, since to a bucket a doubled slash is part of a key."""
         top, path = self._split()
-        return self.at(top + posixpath.normpath(path).rstrip("/")) if "/." in path else self
+        if {".", ".."}.isdisjoint(path.split("/")):
+            return self
+        return self.at(top + posixpath.normpath(path).rstrip("/"))
 
     def linked(self, url: str) -> Location:
         """Credentials go no further than they would for the user's own URL."""
@@ -286,6 +304,16 @@ class RemoteLocation(Location):
                 "publishing it safely needs S3's conditional writes and a place beside it; "
                 "otherwise write to a local disk, and upload the result"
             )
+        if self.service.url.query or _UNSAFE_IN_KEYS.search(self._split()[1]):
+            raise UsageError(
+                f"cannot write {str(self)!r}: a destination in a bucket must have no versionId, "
+                "doubled slash, backslash or control character"
+            )
+        above = self
+        while (above := above.parent)._takes_jobs():
+            # Some servers would hide that file. An empty one may only mark a folder.
+            if above.is_file() and above.open().size:
+                raise StorageError(errno.ENOTDIR, f"{above} is a file, not a directory", str(self))
         if (self.work_directory() / "publishing").is_file():
             with staging.claim(self, keep_work=True):
                 pass

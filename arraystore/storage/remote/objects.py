@@ -11,14 +11,19 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
 
-from arraystore.errors import NoSuchFileError, ReadOnlyError, StorageError
+from arraystore.errors import NoSuchFileError, ReadOnlyError, StorageError, UnsupportedError
 from arraystore.storage.remote import waves
 from arraystore.storage.remote.s3 import S3
-from arraystore.storage.remote.service import PassingFault, Service, retried
+from arraystore.storage.remote.service import (
+    PassingFault,
+    Service,
+    is_passing,
+    pause_asked,
+    retried,
+)
 
 ABSENT = "*"  # In place of an ETag, this says that there must be no object.
 _WRITE = "arraystore-write"  # in an object's metadata: who wrote it, and a number for that write
-_PASSING = {408, 409, 429, 500, 502, 503, 504}  # 409 is for conditional writes that overlap
 _MOST_DELETED = 1000  # by one request
 _PARTS_AT_ONCE = 8
 _SECONDS_FOR_A_COPY = 60  # during which a server may stay silent
@@ -69,12 +74,20 @@ def _condition(expected: str | None) -> dict[str, str]:
     return {"IfNoneMatch": "*"} if expected == ABSENT else {"IfMatch": expected}
 
 
+def unconditional(dest: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"the server of {dest} ignores conditional writes or has none, or botocore is older than "
+        "1.36, so two jobs could mix their objects; write to a local disk, and upload the result"
+    )
+
+
 class Objects(S3):
     """`before` is called ahead of every attempt at a request, and may forbid it by raising."""
 
     def __init__(self, reader: Service, before: Callable[[], object] = lambda: None) -> None:
         super().__init__(reader.url, reader.options)
         self._before, self.name = before, os.urandom(8).hex()
+        self._extra = self.options.get("s3_additional_kwargs") or {}
 
     def _connection(self) -> str:
         return f"{self.token} writing"
@@ -112,9 +125,12 @@ class Objects(S3):
                     raise Conflict(errno.EEXIST, "another writer changed it", str(path)) from None
                 if status == 409 and method == "complete_multipart_upload":
                     raise _Overlap(cause) from None
-                # A copy can fail after the status 200 has been sent.
-                if status in (*_PASSING, 200) or code.get("Code") == "RequestTimeout":
-                    raise PassingFault(cause) from None
+                if status == 501 and {"IfMatch", "IfNoneMatch"} & set(arguments):
+                    raise unconditional(self.url.shown) from None
+                # A copy can fail after the status 200 was sent. Conditional writes overlap in 409.
+                if is_passing(status) or status in (200, 409) or "RequestTimeout" in cause:
+                    headers = reply["ResponseMetadata"].get("HTTPHeaders", {})
+                    raise PassingFault(cause, pause_asked(headers)) from None
                 raise
 
         return self.call(attempt, path)
@@ -149,7 +165,8 @@ class Objects(S3):
         metadata: Mapping[str, str] | None = None,
     ) -> str:
         """Make an object in one step, if it now has the `expected` ETag. Return its new one."""
-        noted = {**(metadata or {}), _WRITE: f"{self.name}-{os.urandom(4).hex()}"}
+        noted = {**self._extra.get("Metadata", {}), **(metadata or {})}
+        noted[_WRITE] = f"{self.name}-{os.urandom(4).hex()}"
         try:
             if len(parts) == 1 and callable(parts[0]):
                 options = {"Body": parts[0](), "Metadata": noted, **_condition(expected)}
@@ -173,11 +190,13 @@ class Objects(S3):
             part, which = parts[number - 1], {"UploadId": upload, "PartNumber": number}
             if isinstance(part, Range):
                 span = f"bytes={part.start}-{part.start + part.size - 1}"
-                source = {"CopySource": _address(part.path), "CopySourceRange": span}
+                source = {**self._source(part.path), "CopySourceRange": span}
                 reply = self._send("upload_part_copy", path, **which, **source)["CopyPartResult"]
             else:
                 reply = self._send("upload_part", path, **which, Body=part())
-            return {"PartNumber": number, "ETag": reply["ETag"]}
+            # An upload that was begun with a kind of checksum must be given that of each part.
+            kept = "ETag", f"Checksum{self._extra.get('ChecksumAlgorithm', '').upper()}"
+            return {"PartNumber": number} | {name: reply[name] for name in kept if name in reply}
 
         try:
             sent = waves.each(send, range(1, len(parts) + 1), _PARTS_AT_ONCE)
@@ -191,8 +210,13 @@ class Objects(S3):
             raise
         return str(reply["ETag"])
 
+    def _source(self, path: str) -> dict[str, object]:
+        """The source of a copy. A customer's key must be given again to decrypt that."""
+        keys = {f"CopySource{k}": v for k, v in self._extra.items() if k.startswith("SSECustomer")}
+        return {"CopySource": _address(path), **keys}
+
     def copy(self, source: str, path: str) -> None:
-        self._send("copy_object", path, CopySource=_address(source))
+        self._send("copy_object", path, **self._source(source))
 
     def delete(self, path: str, expected: str | None = None) -> None:
         try:

@@ -1,8 +1,10 @@
 """Ranged GET requests through urllib3, each checked to have brought the bytes that were asked for."""
 
 import errno
+import importlib.util
 import os
 import re
+import ssl
 import urllib.request
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -10,20 +12,23 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from arraystore.errors import NoSuchFileError, StorageError, optional
+from arraystore.forking import imported
 from arraystore.storage.file import Status
 from arraystore.storage.remote import waves
 from arraystore.storage.remote.service import (
+    OUTDATED,
     PassingFault,
     Service,
     absent,
     denied,
+    is_passing,
+    pause_asked,
     replaced,
     retried,
 )
 from arraystore.units import KIB
 
 CONNECT_SECONDS, READ_SECONDS = 10.0, 30.0
-_PASSING = {408, 429, 500, 502, 503, 504}
 _LONGEST_COMPLAINT = 4 * KIB
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 _pools: dict[tuple[Any, ...], Any] = {}
@@ -36,12 +41,33 @@ class Reply(NamedTuple):
 
     def field(self, name: str) -> str:
         """A plain word from an object store's complaint. The rest of that may quote a signature."""
-        found = re.search(rf"<{name}>([\w.-]{{1,64}})</{name}>", self.body.decode("latin-1"))
+        complaint = self.body.decode("latin-1") if self.status >= 300 else ""
+        found = re.search(rf"<{name}>([\w.-]{{1,64}})</{name}>", complaint)
         return found[1] if found else ""
 
     @property
     def cause(self) -> str:
         return f"HTTP {self.status} {self.field('Code')}".rstrip()
+
+
+def _trust(verify: Any) -> ssl.SSLContext:
+    """One context serves a pool. Given none, urllib3 loads the certificates for each connection."""
+    if isinstance(verify, ssl.SSLContext):
+        return verify
+    context: ssl.SSLContext = imported("urllib3").util.create_urllib3_context()
+    if verify in (None, True):
+        context.load_default_certs()
+        if importlib.util.find_spec(
+            "certifi"
+        ):  # botocore trusts these, and a system may have none.
+            context.load_verify_locations(imported("certifi").where())
+        return context
+    try:
+        context.load_verify_locations(**{"capath" if os.path.isdir(verify) else "cafile": verify})
+    except OSError as error:
+        message = f"cannot load certificates ({error.strerror})"
+        raise StorageError(errno.EINVAL, message, os.fspath(verify)) from None
+    return context
 
 
 def _pool(origin: str, verify: Any) -> Any:
@@ -52,10 +78,8 @@ def _pool(origin: str, verify: Any) -> Any:
         settings: dict[str, Any] = {"maxsize": 4 * waves.MOST_REQUESTS}
         if verify is False:
             settings["cert_reqs"] = "CERT_NONE"
-        elif isinstance(verify, str | os.PathLike):
-            settings["ca_certs"] = os.fspath(verify)
-        elif verify not in (None, True):
-            settings["ssl_context"] = verify
+        elif place.scheme == "https":
+            settings["ssl_context"] = _trust(verify)
         proxy = urllib.request.getproxies().get(place.scheme)
         if proxy and not urllib.request.proxy_bypass(place.netloc):
             proxy = proxy if "://" in proxy else f"http://{proxy}"
@@ -67,6 +91,7 @@ def _pool(origin: str, verify: Any) -> Any:
     return _pools[key]
 
 
+@waves.waiting()  # The server may be a thread of this process.
 def send(address: str, headers: Mapping[str, str], most: int, verify: Any, path: str) -> Reply:
     """One GET, of which at most `most` bytes and one more are read.
 
@@ -114,12 +139,11 @@ class RangedService(Service):
 
     def check(self, reply: Reply, path: str) -> None:
         """Raise for a reply that brings no bytes of the object."""
-        if reply.status in _PASSING or reply.field("Code") == "RequestTimeout":
-            pause = reply.headers.get("Retry-After", "")
-            raise PassingFault(reply.cause, float(pause) if pause.isdecimal() else 0.0)
+        if is_passing(reply.status) or reply.field("Code") == "RequestTimeout":
+            raise PassingFault(reply.cause, pause_asked(reply.headers))
         if reply.status in (404, 410):
             raise absent(path, reply.cause)
-        if reply.status in (401, 403):
+        if reply.status in (401, 403) or reply.field("Code") in OUTDATED:
             raise denied(path, reply.cause)
         if reply.status == 412:
             raise replaced(path)
@@ -134,10 +158,16 @@ class RangedService(Service):
         if version and (tag := re.match('"[^"]*"', str(version.identity))):
             headers["If-Match"] = tag[0]
         reply = self.request(path, headers, stop - start)
-        if reply.status == 416:  # No range of an empty object can be satisfied.
+        if reply.status == 416:
             if version:
                 raise replaced(path)
-            return self.status_of(path, "empty", 0), b""
+            # No range of an empty object can be satisfied, but some servers also refuse a range
+            # that runs past the end. So the object is empty only if it has no first byte.
+            told = re.fullmatch(r"bytes \*/(\d+)", reply.headers.get("Content-Range", ""))
+            if stop == 1 or (told and not int(told[1])):
+                return self.status_of(path, "empty", 0), b""
+            status, body = self._get(path, 0, 1, None)
+            return self._get(path, 0, min(stop, status.size), status) if body else (status, body)
         self.check(reply, path)
         stated = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
         length = reply.headers.get("Content-Length", "")

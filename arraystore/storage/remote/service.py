@@ -13,6 +13,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any, TypeVar
 
 from arraystore.errors import (
@@ -37,6 +38,8 @@ FIRST_PAUSE = 0.1  # in seconds; each later one is twice as long
 _LONGEST_PAUSE = 30.0
 _TAG_KEYS = "ETag", "etag", "generation", "blob_id"
 _DATE_KEYS = "mtime", "last_modified", "created"
+# S3's words for credentials that were good once, or that the user may since have put right.
+OUTDATED = "ExpiredToken", "InvalidToken", "TokenRefreshRequired", "InvalidAccessKeyId"
 # By process and service. A child keeps its parent's, since closing them would disturb the parent.
 _file_systems: dict[tuple[int, str], tuple[Any, AbstractContextManager[object]]] = {}
 
@@ -47,6 +50,19 @@ class PassingFault(Exception):
     def __init__(self, cause: str, pause: float = 0.0) -> None:
         super().__init__(cause)
         self.pause = pause
+
+
+def is_passing(status: int) -> bool:
+    """Of the server's own errors, only 501 and 505 say that it will never do what was asked."""
+    return status in (408, 429) or (status >= 500 and status not in (501, 505))
+
+
+def pause_asked(headers: Mapping[str, str]) -> float:
+    """The seconds of `Retry-After`, which is a number or else a date by the server's clock."""
+    if (asked := headers.get("retry-after", "")).isdecimal():
+        return float(asked)
+    until, now = parsedate_tz(asked), parsedate_tz(headers.get("date", ""))
+    return mktime_tz(until) - mktime_tz(now) if until and now else 0.0
 
 
 def retried(attempt: Callable[[], T], path: str) -> T:
@@ -99,6 +115,8 @@ class Service:
         self, url: Url, options: Mapping[str, Any], cache: BlockDirectory | None = None
     ) -> None:
         self.url, self.options, self.cache = url, dict(options), cache
+        # What follows a key to name an earlier version of its object.
+        self.version_suffix = f"?{url.query}" if url.protocol == "s3" and url.query else ""
         # The same path means the same object wherever this is equal.
         self.token = digest((url.protocol, url.host, url.private, sorted(self.options.items())))
         self.visit = os.urandom(8).hex()  # tells this call of the user's from any other
@@ -110,11 +128,16 @@ class Service:
     def file_system(self) -> Any:
         """This process's own fsspec file system. Use it within `calling`."""
         key = os.getpid(), self._connection()
-        if key not in _file_systems:
-            _file_systems.setdefault(key, (self._connect(self.options), threading.RLock()))
+        if (found := _file_systems.get(key)) is None:
+            found = _file_systems.setdefault(key, (self._connect(self.options), threading.RLock()))
             if self.url.chain:
                 weakref.finalize(self, _file_systems.pop, key, None)
-        return _file_systems[key][0]
+        return found[0]
+
+    def disconnect(self) -> None:
+        """Have credentials looked up again. A file system keeps those that it first found."""
+        if found := _file_systems.pop((os.getpid(), self._connection()), None):
+            found[0].clear_instance_cache()
 
     def _turn(self) -> AbstractContextManager[object]:
         """A file system that is not asynchronous may have a single connection, as FTP has."""
@@ -126,10 +149,14 @@ class Service:
         """An archive's file system holds the archive open, so it serves one call of the user's."""
         return self.visit if self.url.chain else self.token
 
+    def _root(self) -> str:
+        """The URL from which fsspec makes the file system."""
+        return self.url.given
+
     def _connect(self, options: Mapping[str, Any]) -> Any:
         fsspec = optional("fsspec", "remote", "a URL")
         try:
-            return fsspec.url_to_fs(self.url.given, **{**options, "use_listings_cache": False})[0]
+            return fsspec.url_to_fs(self._root(), **{**options, "use_listings_cache": False})[0]
         except ImportError as error:
             raise MissingExtraError(f"{self.url.protocol}:// needs a package: {error}") from None
         except (TypeError, ValueError) as error:
@@ -160,16 +187,17 @@ class Service:
             raise
         except (FileNotFoundError, NotADirectoryError):
             raise absent(path) from None
-        except PermissionError as error:
-            raise denied(path, self._told(error)) from None
         except (ConnectionError, TimeoutError) as error:
             raise PassingFault(self._told(error)) from None
         except Exception as error:  # Each file system has errors of its own.
-            if type(error).__name__ == "NoCredentialsError":
-                raise denied(
-                    path, "no credentials were found; public data takes anon=True"
-                ) from None
-            raise StorageError(errno.EIO, self._told(error), str(path)) from None
+            cause = self._told(error)
+            if lacks := type(error).__name__ == "NoCredentialsError":
+                cause = "no credentials were found; public data takes anon=True"
+            if is_outdated := lacks or any(f"({c})" in str(error.__cause__) for c in OUTDATED):
+                self.disconnect()
+            if is_outdated or isinstance(error, PermissionError):
+                raise denied(path, cause) from None
+            raise StorageError(errno.EIO, cause, str(path)) from None
 
     def call(self, work: Callable[[Any, str], T], path: str) -> T:
         """Call `work` with the file system and the key of `path`, again if the connection fails."""
@@ -188,7 +216,7 @@ class Service:
         return Status(identity, size, device=f"{self.token} {path}", stored=size, writable=False)
 
     def _info(self, path: str) -> Status:
-        info = self.call(lambda fs, key: fs.info(key), path)
+        info = self.call(lambda fs, key: fs.info(key + self.version_suffix), path)
         if info["type"] == "directory":
             raise absent(path)
         tags = (str(info[key]) for key in _TAG_KEYS if info.get(key))
@@ -206,7 +234,7 @@ class Service:
         """A range of that version of an object."""
 
         def fetch(fs: Any, key: str) -> bytes:
-            data = fs.cat_file(key, start=start, end=stop)
+            data = fs.cat_file(key + self.version_suffix, start=start, end=stop)
             if self._info(path) != version:  # fsspec has no conditional read.
                 raise replaced(path)
             if len(data) != stop - start:

@@ -29,6 +29,7 @@ from arraystore.errors import (
     StaleError,
     StorageError,
     WorkerLostError,
+    warn,
 )
 from arraystore.storage.location import Location, Staging
 from arraystore.storage.remote import pieces, waves
@@ -190,6 +191,10 @@ def claim(dest: RemoteLocation, keep_work: bool = False) -> Iterator[Staging]:
                 )
         raise
     finally:
-        with suppress(StorageError):  # The next job here clears up.
+        try:
             staging.leave(keep)
-        staging.lease.stop()
+        except StorageError as error:  # The next job here clears up, but there may never be one.
+            if not keep:
+                warn(f"the work in {dest.work_directory()} is left for you to delete: {error}")
+        finally:
+            staging.lease.stop()

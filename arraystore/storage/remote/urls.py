@@ -32,6 +32,9 @@ class Url(NamedTuple):
         login, _, host = found[3].rpartition("@")
         if protocol in _CONTAINERS:
             login, host = "", found[3]
+        if protocol in ("s3", "s3a") and not before:  # A key may hold "::", "#" and "?".
+            path, mark, version = found[4].partition("?versionId=")
+            return cls(text, "s3", host, path, login, mark[1:] + version, "")
         if protocol in WEB and not before:
             path, _, query = found[4].partition("#")[0].partition("?")
             return cls(text, protocol, host, path, login, query, "")

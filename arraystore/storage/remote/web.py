@@ -4,9 +4,10 @@ import base64
 import errno
 import html
 import re
+import string
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import unquote, urljoin, urlsplit
+from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from arraystore.errors import NoSuchFileError, ReadOnlyError, StorageError
 from arraystore.storage.remote.ranged import RangedService, Reply, send
@@ -17,6 +18,14 @@ _MOST_REDIRECTS = 10
 _LARGEST_INDEX = 16 * MIB
 _PAGE = re.compile(rb"\s*<(!doctype html|html|head|pre)", re.IGNORECASE)
 _LINK = re.compile(r"""<a\s[^>]*?href=["']([^"'?#]+)["']""", re.IGNORECASE)
+# Objects are also labelled with codings that change nothing, such as "aws-chunked" or "UTF-8".
+_COMPRESSED = re.compile("gzip|deflate|compress|br|zstd", re.IGNORECASE)
+
+
+def _is_same_site(named: str, address: str) -> bool:
+    """Whether an address is on the host that was named, and is no less secure."""
+    ours, theirs = urlsplit(named.lower()), urlsplit(address.lower())
+    return ours.netloc == theirs.netloc and theirs.scheme in (ours.scheme, "https")
 
 
 class Web(RangedService):
@@ -37,13 +46,15 @@ class Web(RangedService):
 
     def _follow(self, address: str, path: str, headers: Mapping[str, str], most: int) -> Reply:
         """Follow redirects. The user's headers go only to the host that the user named."""
-        home = urlsplit(address)[:2]
+        named = address
         for _ in range(_MOST_REDIRECTS):
-            own = self._own_headers() if urlsplit(address)[:2] == home else {}
+            own = self._own_headers() if _is_same_site(named, address) else {}
             reply = send(address, {**own, **headers}, most, self._setting("ssl"), path)
             if reply.status not in (301, 302, 303, 307, 308) or "Location" not in reply.headers:
                 break
-            address = urljoin(address, reply.headers["Location"])
+            # A header is decoded as Latin-1, so this restores the bytes of a name in UTF-8.
+            target = quote(reply.headers["Location"], string.punctuation, "latin-1")
+            address = urljoin(address, target)
         return reply
 
     def request(self, path: str, headers: dict[str, str], most: int) -> Reply:
@@ -53,8 +64,8 @@ class Web(RangedService):
                 raise StorageError(
                     errno.EISDIR, "the server sent a web page, not a file", str(path)
                 )
-            coding = reply.headers.get("Content-Encoding", "identity")
-            if coding != "identity" and not path.endswith(".gz"):
+            coding = reply.headers.get("Content-Encoding", "")
+            if _COMPRESSED.search(coding) and not path.endswith(".gz"):
                 message = "its server compresses what it sends, so ranges fail; download it first"
                 raise StorageError(errno.ESPIPE, message, str(path))
         return reply

@@ -152,6 +152,21 @@ def test_a_full_disk_costs_one_warning(website, cache, monkeypatch):
     assert not list(cache.glob("*.block"))
 
 
+def test_a_directory_that_cannot_be_made_costs_each_process_one_warning(
+    website, cache, monkeypatch
+):
+    def read_only(*arguments, **options):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    url = published(website)
+    monkeypatch.setattr(blocks.os, "makedirs", read_only)
+    task = pickle.dumps(opened(url, cache))
+    with pytest.warns(UserWarning, match="Read-only") as caught:
+        for _ in range(3):
+            same(pickle.loads(task)[...], ROWS)
+    assert len(caught) == 1
+
+
 def read_all(url, cache, size, dies):
     if dies:
         blocks.os.replace = lambda *paths: os.kill(os.getpid(), signal.SIGKILL)

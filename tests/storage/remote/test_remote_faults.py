@@ -2,6 +2,7 @@
 
 import base64
 import os
+import subprocess
 import sys
 import time
 import traceback
@@ -311,5 +312,8 @@ def test_the_guard_refuses_all_but_loopback():
         sys.audit("socket.connect", None, ("192.0.2.1", 80))
     with pytest.raises(PermissionError):
         sys.audit("socket.getaddrinfo", "host.invalid", 80, 0, 0, 0)
-    assert loopback.refused == ["192.0.2.1", "host.invalid"]
-    loopback.refused.clear()
+    assert loopback.take_refused() == ["192.0.2.1", "host.invalid"]
+    code = "import sys; sys.audit('socket.getaddrinfo', 'child.invalid', 80, 0, 0, 0)"
+    child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "only loopback" in child.stderr
+    assert loopback.take_refused() == ["child.invalid"]

@@ -117,6 +117,11 @@ def test_an_export_is_built_on_the_local_disk_whose_room_is_checked(bucket, tmp_
         patch.setattr(shutil, "disk_usage", lambda _: full)
         with pytest.raises(OSError, match=r"too little disk space.*TMPDIR"):
             ars.export({"x": VALUES}, url, **options)
+        np.save(source := tmp_path / "source.npy", VALUES)
+        dry = [str(source), url, "--dry-run", "--storage-options", json.dumps(bucket.options)]
+        result = CliRunner().invoke(commands, ["export", *dry])
+        assert result.exit_code and "TMPDIR" in result.output + str(result.exception)
+        source.unlink()
         assert not keys(bucket)
         with pytest.warns(UserWarning, match=r"must compress to.*TMPDIR"):
             ars.export({"x": VALUES}, url, compression="gzip", **options)

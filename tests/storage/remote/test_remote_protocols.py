@@ -1,0 +1,220 @@
+"""What HTTP, S3, s3fs and botocore lay down, in the corners where a plain server never goes."""
+
+import io
+import urllib.parse
+
+import numpy as np
+import pytest
+
+import arraystore as ars
+import servers
+from arraystore.storage.backends import locate, using
+from arraystore.storage.remote import ranged, service, web
+from relay import Relay
+
+DATA = np.arange(6000.0).reshape(2000, 3)
+
+
+def npy(values):
+    np.save(file := io.BytesIO(), values)
+    return file.getvalue()
+
+
+def same(found, expected=DATA):
+    np.testing.assert_array_equal(found[...], expected, strict=True)
+
+
+@pytest.fixture
+def url(website, tmp_path):
+    """A file that the web server also serves as s3://b/a.npy."""
+    (tmp_path / "b").mkdir()
+    np.save(tmp_path / "b/a.npy", DATA)
+    return website.url("b/a.npy")
+
+
+@pytest.fixture
+def relay(bucket, monkeypatch):
+    monkeypatch.setattr(service, "FIRST_PAUSE", 0.001)
+    with Relay(bucket) as server:
+        yield server
+
+
+def test_data_is_never_taken_for_a_complaint(website, tmp_path):
+    np.save(tmp_path / "log.npy", values := np.array([b"<Code>RequestTimeout</Code>"]))
+    same(ars.open(website.url("log.npy")), values)
+
+
+def test_a_refused_range_does_not_make_an_object_empty(website, tmp_path):
+    np.save(tmp_path / "a.npy", DATA[:5])
+    (tmp_path / "empty").touch()
+    website.fault = lambda request: "strict"
+    same(ars.open(website.url("a.npy")), DATA[:5])
+    assert locate(website.url("empty")).read_whole(9) == b""
+
+
+def test_only_a_coding_that_compresses_is_refused(website, url):
+    for coding in ("", "aws-chunked", "UTF-8"):
+        website.extra_headers = {"Content-Encoding": coding}
+        same(ars.open(url))
+    website.extra_headers = {"Content-Encoding": "aws-chunked, GZIP"}
+    with pytest.raises(OSError, match="compresses"):
+        ars.open(url)
+
+
+def test_a_pause_may_be_a_date_and_any_passing_server_error_is_retried(website, url, monkeypatch):
+    array, pauses = ars.open(url), []
+    monkeypatch.setattr(service, "time", type("Clock", (), {"sleep": pauses.append}))
+    website.fail((522, {"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"}))
+    same(array)
+    assert pauses == [30]
+    website.fail(501)
+    with pytest.raises(OSError, match="answered HTTP 501"):
+        array[...]
+
+
+def test_a_redirect_may_name_its_target_in_utf_8(website, tmp_path):
+    np.save(tmp_path / "é x.npy", DATA)
+    target = {"Location": "/é%20x.npy".encode().decode("latin-1")}
+    website.fault = lambda request: (302, target) if request.path == "/a.npy" else None
+    same(ars.open(website.url("a.npy")))
+
+
+def test_headers_follow_a_redirect_up_to_https_but_not_down():
+    assert web._is_same_site("http://LOCALHOST/a", "https://localhost/b")
+    assert not web._is_same_site("https://localhost/a", "http://localhost/a")
+
+
+def test_the_proxy_of_the_environment_is_used_unless_it_is_waived(website, url, monkeypatch):
+    monkeypatch.setattr(ranged, "_pools", {})
+    with servers.Website(website.root) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.endpoint.replace("//", "//me:p%40ss@"))
+        same(ars.open(url))
+        assert not website.requests
+        assert proxy.requests[-1][0] == url
+        assert proxy.requests[-1][1]["proxy-authorization"] == "Basic bWU6cEBzcw=="
+        ranged._pools.clear()
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        same(ars.open(url))
+        assert website.requests
+
+
+@pytest.mark.parametrize("where", ["profile", "REQUESTS_CA_BUNDLE"])
+def test_a_bucket_s_certificates_are_found_where_botocore_finds_them(
+    where, url, tmp_path, monkeypatch
+):
+    with servers.Website(tmp_path, servers.self_signed(trusted := tmp_path / "ca.pem")) as server:
+        (tmp_path / "config").write_text(f"[default]\nca_bundle = {trusted}\n")
+        monkeypatch.delenv("REQUESTS_CA_BUNDLE", raising=False)
+        if where == "profile":
+            monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+        else:
+            monkeypatch.setenv(where, str(trusted))
+        same(ars.open("s3://b/a.npy", storage_options=servers.s3_options(server.endpoint)))
+        with pytest.raises(OSError, match=r"cannot load certificates.*absent\.pem"):
+            ars.open(server.url("b/a.npy"), storage_options={"ssl": tmp_path / "absent.pem"})
+
+
+def test_an_address_is_signed_for_its_region_and_not_the_global_host(website, url):
+    with using(servers.s3_options(website.endpoint)):
+        path, seen = locate("s3://b/a.npy"), []
+    path.service.file_system().s3.meta.events.register(
+        "before-endpoint-resolution.s3", lambda context, **_: seen.append(dict(context))
+    )
+    assert path.is_file()
+    assert [context["use_global_endpoint"] for context in seen] == [False]
+
+
+def test_credentials_are_looked_up_again_once_they_are_missing_or_expired(
+    website, url, monkeypatch
+):
+    options = {"storage_options": {"endpoint_url": website.endpoint}}
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    with pytest.raises(PermissionError, match="no credentials"):
+        ars.open("s3://b/a.npy", **options)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "stale")
+    array = ars.open("s3://b/a.npy", **options)
+    expired = 400, {}, "<Error><Code>ExpiredToken</Code></Error>"
+    website.fault = lambda request: expired if "stale" in request.path else None
+    with pytest.raises(PermissionError, match="ExpiredToken"):
+        array[...]
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "fresh")
+    same(array)
+
+
+@pytest.mark.parametrize("route", [{}, {"requester_pays": True}])
+def test_the_version_that_a_url_names_is_read(bucket, route, tmp_path):
+    call = bucket.fs.call_s3
+    call("put_bucket_versioning", Bucket=bucket.name, VersioningConfiguration={"Status": "Enabled"})
+    old, _ = (
+        call("put_object", Bucket=bucket.name, Key="a.npy", Body=npy(v)) for v in (DATA, -DATA)
+    )
+    options = {"storage_options": bucket.options | route, "cache": tmp_path}
+    same(ars.open(bucket.url("a.npy"), **options), -DATA)
+    same(ars.open(bucket.url(f"a.npy?versionId={old['VersionId']}"), **options))
+
+
+def test_a_key_may_hold_what_means_something_in_a_url(bucket):
+    key, options = "a::b/c+d %20&#?[1]*.npy", {"storage_options": bucket.options}
+    same(ars.convert(DATA, bucket.url(key), **options))
+    stored = bucket.fs.call_s3("list_objects_v2", Bucket=bucket.name, Prefix=key)["Contents"]
+    assert [entry["Key"] for entry in stored] == [key]
+    same(ars.open(f"s3a://{bucket.name}/./{key}", **options))
+
+
+def test_a_file_url_is_decoded(tmp_path):
+    np.save(path := tmp_path / "é x.npy", DATA)
+    same(ars.open(path.as_uri()))
+    same(ars.open(f"file://localhost{urllib.parse.quote(str(path))}"))
+
+
+def test_a_login_that_cannot_work_is_refused_and_not_shown():
+    for start in ("s3://me:sesame@", "s3://me:ses/ame@", "http://localhost:ses/ame@"):
+        with pytest.raises(ValueError, match=r"no login|%2F") as caught:
+            ars.open(f"{start}localhost/a.npy")
+        assert "ame" not in str(caught.value)
+
+
+def test_destinations_that_a_server_could_garble_are_refused(bucket, tmp_path):
+    options = {"storage_options": bucket.options}
+    for key in ("a//b.zarr", "a\\b.zarr", "a\x01.zarr", "a.npy?versionId=1"):
+        with pytest.raises(ValueError, match="must have no"):
+            ars.convert(DATA, bucket.url(key), **options)
+    np.save(tmp_path / "a.npy", DATA)
+    with pytest.raises(OSError, match=r"a\.npy is a file"):
+        ars.convert(DATA, bucket.put(tmp_path / "a.npy") + "/b/c.zarr", **options)
+    with pytest.raises(ValueError, match="the source"):
+        ars.convert(bucket.url("a.npy"), f"s3a://{bucket.name}/a.npy", overwrite=True, **options)
+    assert bucket.fs.find(bucket.name) == [f"{bucket.name}/a.npy"]
+
+
+def test_an_empty_page_of_a_listing_says_nothing(bucket, relay):
+    page = "<ListBucketResult><IsTruncated>{}</IsTruncated>{}</ListBucketResult>"
+    more = page.format("true", "<NextContinuationToken>t</NextContinuationToken>")
+    for last in ("", "<Contents><Key>a/b</Key></Contents>"):
+        pages = iter([more, more, page.format("false", last)])
+        relay.fault = lambda r, pages=pages: next(pages) if "list-type" in r.path else None
+        with using(relay.options):
+            assert locate(bucket.url("a")).exists() == bool(last)
+
+
+def test_the_user_s_settings_reach_every_write(bucket, relay):
+    extra = {"SSECustomerAlgorithm": "AES256", "SSECustomerKey": "k" * 32, "Metadata": {"by": "me"}}
+    copies, options = [], relay.options | {"s3_additional_kwargs": extra}
+    relay.fault = lambda r: copies.append(r.headers) if "x-amz-copy-source" in r.headers else None
+    ars.convert(DATA, bucket.url("a.zarr"), format="zarr", storage_options=options)
+    assert copies
+    assert all("x-amz-copy-source-server-side-encryption-customer-key" in h for h in copies)
+    found = bucket.fs.call_s3("head_object", Bucket=bucket.name, Key="a.zarr/zarr.json", **extra)
+    assert {k.lower(): v for k, v in found["Metadata"].items()}["by"] == "me"
+
+
+def test_a_server_without_conditional_writes_is_refused(bucket, relay):
+    relay.fault = lambda request: 501 if "If-None-Match" in request.headers else None
+    with pytest.raises(ValueError, match="write to a local disk"):
+        ars.convert(DATA, bucket.url("a.npy"), storage_options=relay.options)
+
+
+def test_work_that_cannot_be_deleted_is_reported(bucket, relay):
+    relay.fault = lambda request: 403 if request.path.endswith("?delete") else None
+    with pytest.warns(UserWarning, match=r"a\.npy\.arraystore-partial is left"):
+        same(ars.convert(DATA, bucket.url("a.npy"), storage_options=relay.options))
