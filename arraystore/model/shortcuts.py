@@ -55,10 +55,13 @@ class ShortCuts(StorageHints):
     def lengths(self) -> np.ndarray:
         """The length of each ragged element, as int64 in the array's shape; of text, in bytes.
 
-        This default reads every element, a block at a time. A format that records the lengths
-        apart from the values overrides it.
+        Unless the format knows `element_sizes`, this reads every element, a block at a time.
         """
         shape = self.shape
+        if 0 not in shape and (sizes := self.element_sizes()) is not None:
+            is_ragged = dtypes.holds(self.dtype) == "ragged"
+            item = dtypes.base_of(self.dtype).itemsize if is_ragged else 1
+            return (np.concatenate(list(sizes)) // item).reshape(shape)
         found = np.zeros(shape, np.int64)
         chunk = self.chunks or (1,) * len(shape)
         counts = run_shape(grid_shape(shape, chunk), math.prod(chunk), _LENGTHS_BLOCK)

@@ -244,7 +244,8 @@ class RaggedRows:
             self._tables[shard] = table = self._new_table(shard, count)
             if table is not None:  # The table counts towards the bound on what stays open.
                 self._cache.keep(ordinal, shard, shard.entries.nbytes + table.nbytes)
-        return None if table is None else (shard.picker.source(True), table)
+        # Rows of numbers are about to be joined, so views of them save a copy.
+        return None if table is None else (shard.picker.source(self._kind != "ragged"), table)
 
     def _new_table(self, shard: Shard, count: int) -> np.ndarray | None:
         offsets, sizes = shard.entries[: -(-count // self._height)].T
