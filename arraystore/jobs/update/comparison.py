@@ -6,7 +6,7 @@ from arraystore.jobs.planning.plan import dask_array
 from arraystore.jobs.runtime.runner import Runner
 from arraystore.jobs.update import attributes
 from arraystore.jobs.update.cells import changed_cells
-from arraystore.jobs.update.matching import Match, lookup
+from arraystore.jobs.update.matching import Match
 from arraystore.jobs.update.spooling import spool
 from arraystore.model.nodes import ArrayNode, GroupNode
 from arraystore.model.references import UNNAMED
@@ -37,7 +37,7 @@ class Comparison:
     def _spool_what_is_compared(self, root: GroupNode, runner: Runner, directory: Location) -> None:
         """Changed values are read twice, which a stream cannot be and a Dask array should not."""
         arrays = self.tree.arrays
-        compared = [item for item in arrays if isinstance(lookup(root, item.path), ArrayNode)]
+        compared = [item for item in arrays if isinstance(root.lookup(item.path), ArrayNode)]
         if self.stream is not None and compared:
             spool(self.tree, arrays, runner, directory, self.stream)
             self.stream = None

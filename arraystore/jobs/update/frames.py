@@ -4,8 +4,7 @@ import numpy as np
 
 from arraystore.conventions import anndata
 from arraystore.errors import warn
-from arraystore.jobs.update.matching import Match, lookup
-from arraystore.model import dtypes, elements
+from arraystore.jobs.update.matching import Match
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode, Node
 from arraystore.sources.tree import TreeObject
@@ -21,7 +20,7 @@ def columns_after(match: Match, item: TreeObject, old: Node) -> dict[str, Attrib
     if given is not None:
         names = _listed(given)
     else:
-        index = lookup(old, anndata.text_of(before, anndata.INDEX))
+        index = old.lookup(anndata.text_of(before, anndata.INDEX))
         names = listed + [
             name
             for name, member in item.members.items()
@@ -32,8 +31,7 @@ def columns_after(match: Match, item: TreeObject, old: Node) -> dict[str, Attrib
         return {}
     if names == listed:
         return {anndata.COLUMNS: before[anndata.COLUMNS]}
-    order = elements.objects(names, (len(names),), dtypes.TEXT)
-    return {anndata.COLUMNS: Attribute(order, dtypes.TEXT)}
+    return {anndata.COLUMNS: Attribute.of_texts(names)}
 
 
 def _listed(order: Attribute | None) -> list[str]:

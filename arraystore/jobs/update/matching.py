@@ -5,11 +5,10 @@ new, and gets its name by a `Placement` or as a member of a new group.
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from arraystore.conventions import scales
-from arraystore.errors import ArrayStoreError, NoSuchMemberError, UsageError, some, warn
+from arraystore.errors import ArrayStoreError, UsageError, some, warn
 from arraystore.jobs.update import likeness
 from arraystore.model.nodes import (
     ArrayNode,
@@ -45,12 +44,6 @@ class Placement:
         """Whether a new array takes over from an old one, with all that points at it."""
         arrays = isinstance(self.member, TreeObject) and isinstance(self.member.node, ArrayNode)
         return arrays and not self.is_link and isinstance(self.old, ArrayNode)
-
-
-def lookup(group: GroupNode, path: str) -> Node | None:
-    with suppress(NoSuchMemberError):
-        return group.find(path)
-    return None
 
 
 def walk(root: GroupNode) -> Iterator[tuple[Node, bool]]:
@@ -90,11 +83,11 @@ class OldObjects:
         if top is None and path in self.added:
             return path
         if path not in self._found:
-            self._found[path] = None if is_unnamed(path) else lookup(self._root, path)
+            self._found[path] = None if is_unnamed(path) else self._root.lookup(path)
         if (old := self._found[path]) is None or top is None:
             return path if old else ""
         if (key := (top.location, path)) not in self._alike:
-            self._alike[key] = _could_be(lookup(top, path), old)
+            self._alike[key] = _could_be(top.lookup(path), old)
         return path if self._alike[key] else ""
 
 
@@ -157,7 +150,7 @@ class Match:
             self.placements.append(Placement(group, name, link, old, True))
 
     def _match_hard_link(self, group: TreeObject, old_group: GroupNode, name: str) -> None:
-        target, old = group.members[name], lookup(old_group, name)
+        target, old = group.members[name], old_group.lookup(name)
         assert isinstance(target, TreeObject)
         before = self.counterpart(target)
         if old and before and old.identity == before.identity:
@@ -172,7 +165,7 @@ class Match:
             self.placements.append(Placement(old_group, name, target, old_group.entry(name), True))
 
     def _match(self, item: TreeObject, group: GroupNode, name: str) -> None:
-        old, new = lookup(group, name), item.node
+        old, new = group.lookup(name), item.node
         if isinstance(old, ArrayNode) and isinstance(new, ArrayNode):
             self.kept[item], self._places[item] = old, (group, name)
             if not self._can_write_into(item, old):

@@ -14,7 +14,7 @@ from arraystore.errors import ArrayStoreError, warn
 from arraystore.formats.hdf5 import library
 from arraystore.formats.hdf5.node import Hdf5Node
 from arraystore.indexing.selection import Box
-from arraystore.jobs.update.matching import Match, lookup, walk
+from arraystore.jobs.update.matching import Match, walk
 from arraystore.model import dtypes, elements
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, Node
@@ -94,7 +94,7 @@ class Referrers:
         def moved(reference: Reference) -> Reference:
             path = reference.path
             if path not in self._targets:
-                self._targets[path] = None if is_unnamed(path) else lookup(self._root, path)
+                self._targets[path] = None if is_unnamed(path) else self._root.lookup(path)
             if not isinstance(target := self._targets[path], Hdf5Node):
                 return reference
             successor = self._successors.get(target.identity)

@@ -4,7 +4,7 @@ from arraystore.conventions import netcdf, scales
 from arraystore.errors import UsageError
 from arraystore.jobs.copy import conversion
 from arraystore.jobs.publish.job import Inputs
-from arraystore.jobs.update.matching import OldObjects, lookup
+from arraystore.jobs.update.matching import OldObjects
 from arraystore.model.nodes import ArrayNode, GroupNode
 from arraystore.sources.source import Source
 from arraystore.sources.tree import Tree, TreeObject
@@ -18,7 +18,7 @@ def survey(source: Source, root: GroupNode, in_hdf5: bool) -> tuple[Tree, Inputs
     tree, inputs = conversion.survey(source)
     if isinstance(node := tree.root.node, ArrayNode):
         name = node.name.rpartition("/")[2] or tree.root.origin.get("name", "data")
-        if node.name.count("/") > 1 and lookup(root, node.name):
+        if node.name.count("/") > 1 and root.lookup(node.name):
             raise UsageError(
                 f"a lone array could go to {name!r} or to {node.name[1:]!r} in {root.location}; "
                 f"say which with a dict, such as {{{node.name[1:]!r}: array}}"
@@ -49,7 +49,7 @@ def _use_old_dimensions(tree: Tree, root: GroupNode) -> None:
         for name, item in list(group.members.items()):
             if not isinstance(item, TreeObject) or not netcdf.is_bare_dimension(item.attributes):
                 continue
-            old = lookup(root, item.path)
+            old = root.lookup(item.path)
             if old is None or (item.is_from_hdf5 and netcdf.is_bare_dimension(old.attributes())):
                 continue
             if not (
