@@ -10,7 +10,7 @@ import numpy as np
 
 from arraystore.caching import cached_property
 from arraystore.errors import UnsupportedError, UsageError, WrongTypeError
-from arraystore.h5py import elements, links
+from arraystore.h5py import indices, links
 from arraystore.h5py.dims import DimensionManager
 from arraystore.h5py.objects import (
     Forwarded,
@@ -164,7 +164,7 @@ class Dataset(HLObject):
             raise WrongTypeError("Array must be C-contiguous and writable")
         key = ... if source_sel is None else source_sel
         values = np.asarray(self.__getitem__(key, None if dest.dtype == self.dtype else dest.dtype))
-        elements.assign(dest, ... if dest_sel is None else dest_sel, values)
+        indices.assign(dest, ... if dest_sel is None else dest_sel, values)
 
     def write_direct(
         self, source: np.ndarray, source_sel: Any = None, dest_sel: Any = None
@@ -174,7 +174,7 @@ class Dataset(HLObject):
             raise WrongTypeError("Empty datasets cannot be written to")
         if not source.flags.c_contiguous:
             raise WrongTypeError("Array must be C-contiguous")
-        values = source if source_sel is None else elements.select(source, source_sel)
+        values = source if source_sel is None else indices.select(source, source_sel)
         self[... if dest_sel is None else dest_sel] = values
 
     # h5py's views and its iterator ask a dataset for nothing but its public interface.

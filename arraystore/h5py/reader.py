@@ -15,7 +15,7 @@ from arraystore import opening
 from arraystore.array import Array
 from arraystore.caching import cached_property
 from arraystore.errors import ArrayStoreError
-from arraystore.h5py.elements import plain_index
+from arraystore.h5py.indices import Index, plain_index
 from arraystore.indexing.selection import Shape
 from arraystore.storage.backends import descriptor_status
 from arraystore.storage.location import Location
@@ -35,6 +35,11 @@ def _is_basic(key: Any) -> bool:
         if kind not in _INTEGERS and (kind is not slice or item.step is not None):
             return False
     return True
+
+
+def _read(array: Array, key: object, index: Index) -> Any:
+    """A plain list of rows is passed on as one, for which arrays have a short cut."""
+    return index.result(array[index.key[0] if type(key) in (list, np.ndarray) else index.key])
 
 
 class Reader:
@@ -122,8 +127,7 @@ class Reader:
             worthwhile = size >= _LARGE or (warm and (not self._chunks or self._bytes > 8 * MIB))
             if worthwhile and (array := self._array) is not None:
                 with suppress(ArrayStoreError):
-                    is_rows = type(key) in (list, np.ndarray)
-                    return index.result(array[index.key[0] if is_rows else index.key])
+                    return _read(array, key, index)
         return self._real[key]
 
     @cached_property
@@ -159,8 +163,4 @@ class StoreReader(Reader):
         if type(key) in _INTEGERS and 0 <= key < self.shape[0]:
             return self.array[key]
         index = plain_index(key, self.shape)
-        if index is None:
-            return MISSED
-        return index.result(
-            self.array[index.key[0] if type(key) in (list, np.ndarray) else index.key]
-        )
+        return MISSED if index is None else _read(self.array, key, index)

@@ -45,9 +45,13 @@ def _opened(path: Location) -> File | None:
         return None
 
 
+def heeds_locks() -> bool:
+    """False if the environment tells libhdf5 to ignore the locks on files."""
+    return os.environ.get("HDF5_USE_FILE_LOCKING") not in ("FALSE", "0")
+
+
 def _refuse_other_process(file: File, note: str = "") -> None:
-    heeded = os.environ.get("HDF5_USE_FILE_LOCKING") not in ("FALSE", "0")
-    if heeded and not file.descriptors(writing=True):
+    if heeds_locks() and not file.descriptors(writing=True):
         raise UnsupportedError(
             f"{file.path} is open for writing in another process; close it there first, or set "
             f"HDF5_USE_FILE_LOCKING=FALSE to go on regardless{note}"

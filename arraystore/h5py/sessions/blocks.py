@@ -11,7 +11,7 @@ import numpy as np
 
 from arraystore import opening
 from arraystore.h5py import elements
-from arraystore.h5py.elements import Index
+from arraystore.h5py.indices import Index
 from arraystore.h5py.sessions.session import Real
 from arraystore.indexing.selection import Shape, chunk_box, grid_shape, run_shape
 from arraystore.units import KIB, MIB

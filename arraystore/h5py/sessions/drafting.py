@@ -57,7 +57,7 @@ def in_use(path: str) -> InUseError:
     return InUseError(errno.EAGAIN, f"unable to lock file, since {message}", path)
 
 
-def without_creation(options: Options) -> Options:
+def _without_creation(options: Options) -> Options:
     return {name: value for name, value in options.items() if name not in _CREATION.split()}
 
 
@@ -97,7 +97,7 @@ class Drafting(Session):
     follows_links = False
 
     def __init__(self, path: Location, options: Options) -> None:
-        super().__init__(path, without_creation(options))
+        super().__init__(path, _without_creation(options))
         self.pending = Pending(path)
         self.shared = True  # until it proves to be the owner
         self._writing = False  # whether the handle can write
@@ -279,7 +279,7 @@ class Drafting(Session):
             super().path_of(at_address(self.file, library.address(real.id))) if own.nlink else None
         )
 
-    def bind_under(self, group: Real, name: Name) -> None:
+    def _bind_under(self, group: Real, name: Name) -> None:
         """Open the objects that are about to lose a name, so that their handles stay with them."""
         path = posixpath.normpath(posixpath.join(text(group.name), text(name)))
         for place in list(self.places):
@@ -289,7 +289,7 @@ class Drafting(Session):
 
     @contextmanager
     def unlinking(self, group: Real, name: Name, moved_to: Name | None = None) -> Iterator[None]:
-        self.bind_under(group, name)
+        self._bind_under(group, name)
         yield
 
     def note(self, change: Change, place: Place, member: Name | None = None) -> None:
@@ -310,25 +310,26 @@ class Drafting(Session):
         with Exclusive(), ExitStack() as stack:
             if self.shared:
                 stack.enter_context(self._turn(write=True))
-            self._depth += 1
-            try:
+            with self._within_call():
                 self._publish()
-            finally:
-                self._depth -= 1
 
     def _finish(self) -> None:
         """Free the objects that only handles kept alive, and publish."""
-        self._depth += 1
-        try:
+        with self._within_call():
             self._free_unnamed()
             self._publish()
+
+    @contextmanager
+    def _within_call(self) -> Iterator[None]:
+        """The caller has the turn already, so `using` must not take another."""
+        self._depth += 1
+        try:
+            yield
         finally:
             self._depth -= 1
 
     def _free_unnamed(self) -> None:
-        for place in list(self._bound):
-            place.name, place.real = place.real.name, None
-        self._bound.clear()
+        self._unbind_all()
         if kept := self.pending.journal.of("kept"):
             with self.using(WRITE._replace(settled=True)):
                 self.pending.note("other", 0, "objects without names")

@@ -14,10 +14,11 @@ from typing import Any
 import h5py
 import numpy as np
 
-from arraystore.errors import NoSuchFileError, StaleError, naming, warn
+from arraystore.errors import NoSuchFileError, StaleError, naming, some, warn
 from arraystore.formats.hdf5 import library
-from arraystore.formats.hdf5.sharing import publishing_pending
+from arraystore.formats.hdf5.sharing import heeds_locks, publishing_pending
 from arraystore.h5py import elements
+from arraystore.h5py.indices import plain_index
 from arraystore.h5py.reader import Reader
 from arraystore.h5py.sessions.blocks import Blocks
 from arraystore.h5py.sessions.drafting import Drafting, by_path, deferring, in_use, open_unlocked
@@ -47,10 +48,9 @@ def report_abandoned(path: Location, pending: Pending) -> None:
         return
     if pending.state.publishing and path.status() != _original(pending.state):
         return  # it died just after the new file had taken the name
-    shown = ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
     warn(
         f"{path} was not closed by the last program that wrote to it. The file is whole, as of "
-        f"that program's last flush, but its pending changes to {shown} are not in it"
+        f"that program's last flush, but its pending changes to {some(names, 20)} are not in it"
     )
 
 
@@ -87,8 +87,7 @@ class Hdf5Session(Drafting):
         unlocked = self.options.get("locking") in (False, "false")
         if self.path.is_file() and not unlocked:
             self._guard = self.path.open()
-            ignored = os.environ.get("HDF5_USE_FILE_LOCKING") in ("FALSE", "0")
-            if not ignored and not self._guard.try_lock(shared=True):
+            if heeds_locks() and not self._guard.try_lock(shared=True):
                 raise in_use(self.path)
 
     def _unguard(self) -> None:
@@ -224,7 +223,7 @@ class Hdf5Session(Drafting):
             real = self.bind(place)
             if place.address not in self.pending.journal.of("blocks"):
                 return real.__getitem__(key, new_dtype=dtype)
-            if dtype is None and (index := elements.plain_index(key, real.shape)):
+            if dtype is None and (index := plain_index(key, real.shape)):
                 return index.result(self._blocks_of(place).read(index, real))
         return super().read(place, key, dtype, need)
 
@@ -249,7 +248,7 @@ class Hdf5Session(Drafting):
             waiting = place.address in pending.journal.of("blocks")
             if not (waiting or Blocks.suit(real)):
                 return False
-            index = elements.plain_index(key, real.shape)
+            index = plain_index(key, real.shape)
             if index is None or not index.size or (index.size == real.size and not waiting):
                 return False
             values = index.spread(elements.cast(real, value))

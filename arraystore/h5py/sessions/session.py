@@ -190,12 +190,16 @@ class Session:
         """Close libhdf5's handle. The next call opens another."""
         with phil:
             self._forget_readers()
-            for place in list(self._bound):
-                place.name, place.real = place.real.name, None
-            self._bound.clear()
+            self._unbind_all()
             file, self._file, self._fileno = self._file, None, None
             if file is not None:
                 file.close()
+
+    def _unbind_all(self) -> None:
+        """Let go of h5py's objects. Their names are kept, by which to find them again."""
+        for place in list(self._bound):
+            place.name, place.real = place.real.name, None
+        self._bound.clear()
 
     def reopen(self) -> None:
         """Make libhdf5 let go of the other files that it has opened for this one."""
