@@ -1,5 +1,6 @@
 """A loader over a server gives the batches that it would from a disk, with many requests in flight."""
 
+import pickle
 import threading
 import tracemalloc
 import warnings
@@ -120,6 +121,27 @@ def test_fetching_ahead_stays_within_the_buffer(shuffle, website):
         assert tracemalloc.get_traced_memory()[1] < 1.25 * 16 * MIB + 2 * MIB
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("format", ["memmap", "zarr"])
+def test_a_dataset_keeps_its_handle_s_options_and_cache(format, website, tmp_path):
+    matrix = pytest.importorskip("scipy.sparse").csr_array(FIELDS["x"][:, 0] // 200)
+    ars.convert(FIELDS | {"cells": matrix}, website.root / "a.zarr", format=format)
+    url = website.put(website.root / "a.zarr")
+    assert len(ars.Dataset(url)) == len(ars.SparseArray(f"{url}/cells")) == 300
+
+    website.fault = lambda request: None if "Pass" in request.headers else 403
+    store = ars.open(url, storage_options={"headers": {"Pass": "1"}}, cache=tmp_path / "cache")
+    dataset = ars.Dataset({**store, "cells": ars.SparseArray(store["cells"], dense=True)})
+    dataset = pickle.loads(pickle.dumps(dataset))
+    for shuffle in (False, True, "blocks"):
+        website.requests.clear()
+        for batch in epoch(dataset, shuffle=shuffle, buffer="200KB"):
+            same(
+                [batch["x"], batch["cells"]],
+                [FIELDS["x"][batch["y"]], matrix[batch["y"]].toarray()],
+            )
+        assert bool(website.requests) == (shuffle is False)
 
 
 def test_a_failure_reaches_the_loop(website):
