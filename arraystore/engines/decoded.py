@@ -14,6 +14,7 @@ forked child.
 
 import math
 import mmap
+import operator
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -44,6 +45,7 @@ _LARGE_CHUNK = 32 * KIB  # A smaller one is not worth keeping until it is asked 
 _AHEAD_BYTES = MIB // 2
 _AHEAD_OBJECTS = 256  # The sizes of variable-length elements are not known beforehand.
 _VIEWS = (np.ndarray, np.void)
+_NBYTES = operator.attrgetter("nbytes")
 
 # The references are weak, so that the bound on open files holds. A closed file proves nothing.
 Files = tuple[weakref.ref[File], ...]
@@ -72,6 +74,9 @@ class Decoder(Protocol):
     def decode_chunks(self, chunks: list[Shape]) -> Sequence[np.ndarray]:
         """Whole chunks, by their places in the grid. One at the array's edge may be cut off there."""
 
+    def read_directly(self, key: Any) -> object:
+        """What NumPy gives for a key, if that needs no whole chunk in our hands. Else None."""
+
 
 class _Band(NamedTuple):
     start: int
@@ -91,8 +96,9 @@ class DecodedChunks:
     """The cache of one array, which has at least one axis and one element.
 
     `source` owns it, and is not kept alive by it. A band runs ahead only up to the next multiple of
-    `shard_rows`. If `mapped`, chunks are views of a mapping, and there is no band. Variable-length
-    elements must be strings, bytes or arrays of numbers.
+    `shard_rows`. If `mapped`, chunks are views of a mapping, and there is no band. If `direct`,
+    `read_directly` is tried first, except in a loop over rows. Variable-length elements must be
+    strings, bytes or arrays of numbers.
     """
 
     def __init__(
@@ -104,10 +110,11 @@ class DecodedChunks:
         *,
         shard_rows: int | None = None,
         mapped: bool = False,
+        direct: bool = False,
     ) -> None:
         self._source: Decoder = weakref.proxy(source)
         self._shape, self._chunk, self._dtype = shape, chunk, dtype
-        self._shard_rows, self.mapped = shard_rows or shape[0], mapped
+        self._shard_rows, self.mapped, self._direct = shard_rows or shape[0], mapped, direct
         self._kept = Cache() if mapped else DecodedCache()  # A mapping holds a descriptor.
         self._axes, self._rest = tuple(range(len(shape))), whole_box(shape[1:])
         self._row_bytes = math.prod(shape[1:]) * dtype.itemsize
@@ -125,6 +132,8 @@ class DecodedChunks:
     def short_cut(self, key: object) -> object:
         """What NumPy gives for a key of integers and slices, or None for any other key."""
         band: _Band | None = self._kept.get("band")
+        if type(key) is np.int64:
+            key = int(key)
         if type(key) is int and band is not None:
             start, stop, values, files = band
             if start <= key < stop and _are_current(files):
@@ -132,12 +141,27 @@ class DecodedChunks:
                 if self._is_simple:
                     return found.copy() if isinstance(found, _VIEWS) else found
                 return self._copy(values[key - start, ...])[()]
+        is_direct = self._direct and not self._favours_band(key, band)
+        if is_direct and (found := self._source.read_directly(key)) is not None:
+            return found
         if self._is_simple and (found := self._in_one_chunk(key, band)) is not None:
             return found.copy() if isinstance(found, _VIEWS) else found
         if (parsed := basic_box(key, self._shape)) is None:
             return None
         block, shape = self._read_box(parsed[0]), parsed[1]
         return block.reshape(shape) if shape else block.reshape(())[()]
+
+    def _favours_band(self, key: object, band: _Band | None) -> bool:
+        """Whether a key continues a loop over rows, or a small array is due to be kept whole."""
+        if self._is_small:
+            if self._decoded >= self._chunk_count or (band and len(band.values) == self._shape[0]):
+                return True
+            self._decoded += 1
+        if type(key) is int:
+            if key == self._last_rows[1]:
+                return True
+            self._last_rows, self._ahead = (key, key + 1), 0
+        return False
 
     def _in_one_chunk(self, key: Any, band: _Band | None) -> Any:
         """A view for a key of integers alone, if it lies in the band or in one chunk."""
@@ -279,7 +303,8 @@ class DecodedChunks:
             self._ahead = 0
             return None
         if self._has_objects:
-            size += sum(getattr(item, "nbytes", 0) or len(item) for item in band.values.flat)
+            items = band.values.ravel().tolist()
+            size += sum(map(_NBYTES if isinstance(items[0], np.ndarray) else len, items))
         self._last_rows = start, stop
         return self._kept.keep("band", band, size) if size <= MOST_DECODED_BYTES else band
 

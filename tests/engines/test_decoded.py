@@ -114,7 +114,7 @@ def test_reads_in_any_order_equal_numpys_and_are_copies(tmp_path, monkeypatch, k
         scribble(found)
 
 
-@pytest.mark.parametrize("kind", ["plain", "gzip", "zstd"])
+@pytest.mark.parametrize("kind", ["plain", "gzip", "lzf", "zstd"])
 @pytest.mark.parametrize("dtype", [">f8", "S3", "V5", [("a", "u1"), ("b", ">i4")]])
 def test_elements_keep_their_type_and_are_copies(tmp_path, kind, dtype):
     data = np.frombuffer(bytes(range(1, 121)) * 30, dtype)
@@ -156,6 +156,45 @@ def test_masks_and_strides_of_a_mapped_array_equal_numpys(tmp_path):
         scribble(found)
     with pytest.raises(IndexError):
         array[mask[1:]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
+@pytest.mark.parametrize("options", [{}, {"chunks": (50,), "compression": "gzip"}])
+def test_strings_in_place_and_in_a_store_equal_h5pys(tmp_path, encoding, options):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("x", (900,), h5py.string_dtype(encoding), **options)
+        dataset[:800] = [b"a\xff" * (n % 7) for n in range(800)]  # The rest is never written.
+        expected = dataset[...]
+    store = ars.convert(tmp_path / "a.h5", tmp_path / "a")
+    settle()
+    mask = np.arange(900) % 9 == 0
+    more = [-1, mask, mask & False, np.s_[3:890:7], np.s_[1::300], np.s_[9:2], np.s_[::-5]]
+    for array in (ars.open(tmp_path / "a.h5")["x"], store["x"]):
+        for key in [*more, *random_keys(np.random.default_rng(0), (900,)), *more]:
+            if isinstance(key, int) and key >= 900:
+                continue
+            found = array[key]
+            assert type(found) is type(expected[key]), key
+            if isinstance(found, bytes):
+                assert found == expected[key], key
+            else:
+                assert found.tolist() == expected[key].tolist(), key
+                assert found.dtype.metadata == expected.dtype.metadata
+        for key in (900, -901, mask[1:], (0, 0)):
+            with pytest.raises(IndexError):
+                array[key]
+
+
+def test_one_string_of_a_store_is_checked_and_sees_writes(tmp_path):
+    array = ars.convert([f"row {n}" for n in range(3000)], tmp_path / "a")
+    settle()
+    assert (array[1500], array[7]) == ("row 1500", "row 7")
+    in_child(lambda: write_with_ours(tmp_path / "a", 7, "new"))
+    assert array[7] == "new"
+    shard = tmp_path / "a" / "c.0"
+    shard.write_bytes(shard.read_bytes().replace(b"row 1500", b"Row 1500"))
+    with pytest.raises(DamagedError, match="checksum"):
+        array[1500]
 
 
 @pytest.mark.parametrize("in_place", [False, True])

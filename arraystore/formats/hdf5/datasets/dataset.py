@@ -1,9 +1,11 @@
 """An HDF5 dataset, read by the engines where its bytes are plain to us, else by libhdf5."""
 
+import math
 import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import h5py
 import numpy as np
@@ -21,7 +23,6 @@ from arraystore.formats.hdf5 import filters, library, values
 from arraystore.formats.hdf5.datasets import external, lengths, virtual
 from arraystore.formats.hdf5.datasets.chunks import TableSource, look_up, table_for
 from arraystore.formats.hdf5.datasets.metadata import DatasetNode
-from arraystore.formats.hdf5.file import Handle
 from arraystore.indexing.keys import checked_index
 from arraystore.indexing.selection import (
     Box,
@@ -33,14 +34,19 @@ from arraystore.indexing.selection import (
     pieces,
     run_shape,
 )
+from arraystore.model import dtypes
 from arraystore.model.nodes import files_of
 from arraystore.model.shortcuts import can_keep
 from arraystore.storage.cache import Cache
 from arraystore.storage.file import File
 from arraystore.storage.location import Location
-from arraystore.units import KIB
+from arraystore.units import KIB, MIB
 
 _checking = threading.local()
+_SMALL_CHUNK = 64 * KIB
+_LIBRARY_CACHE = 8 * MIB  # of chunks, which libhdf5 may keep for each open dataset
+_BASIC = frozenset({int, slice})
+_LIBRARY_ERRORS = (OSError, RuntimeError, LookupError, ValueError, TypeError, OverflowError)
 
 
 class _Engine(Chunked):
@@ -150,7 +156,12 @@ class Hdf5Dataset(DatasetNode):
         mapped = not facts.filters and not facts.dtype.hasobject and facts.layout != h5d.COMPACT
         if (mapped and not (facts.chain and file.use_map)) or not can_keep(facts.shape, self.dtype):
             return None
-        return DecodedChunks(self, facts.shape, self._grid, self.dtype, mapped=mapped)
+        # Where libhdf5 has to decode small chunks anyway, its own cache of them is the quicker.
+        is_small = math.prod(self._grid) * self.dtype.itemsize <= _SMALL_CHUNK
+        direct = self._suits_h5py and not facts.chain and (is_small or self.dtype.hasobject)
+        return DecodedChunks(
+            self, facts.shape, self._grid, self.dtype, mapped=mapped, direct=direct
+        )
 
     @cached_property
     def _grid(self) -> Shape:
@@ -295,26 +306,48 @@ class Hdf5Dataset(DatasetNode):
         )
         return found[order.argsort()].reshape(selection.shape)
 
+    @cached_property
+    def _suits_h5py(self) -> bool:
+        """Whether h5py's own objects read it as we do: plain numbers, or strings without a fill."""
+        element = self.metadata.element
+        if element.hasobject:
+            return dtypes.holds(element) == "string" and self.metadata.declared_fill is None
+        return element.kind in "iuf" and not element.metadata
+
     def _quick_dataset(self) -> h5py.Dataset | None:
-        """h5py's own object for plain numbers, once it is open, and while the file is unchanged."""
+        """h5py's own object, once it is open, and while the file is unchanged."""
         file, reference = self._open.get("h5py", (None, None))
         return reference() if file is not None and file.is_current() else None
 
-    def _keep_quick_dataset(self, handle: Handle, dataset: h5d.DatasetID) -> None:
-        facts, files = self.metadata, self._decoded and self.files_of(())
-        if files and facts.element.kind in "iuf" and not facts.element.metadata:
-            quick = handle.datasets.get((self.name,)) or handle.datasets.keep(
-                (self.name,), h5py.Dataset(dataset, readonly=True)
-            )
-            self.file.check_unchanged()  # So the file that is watched is the one that was opened.
-            self._open.keep("h5py", (files[0], weakref.ref(quick)))
+    def _open_quick_dataset(self) -> h5py.Dataset | None:
+        if not (self._suits_h5py and self._decoded and (files := self.files_of(()))):
+            return None
+        self._check_readable()
+        with library.reading(self.label):
+            kept, key = self.file.handle().datasets, (self.name,)
+            if (quick := kept.get(key)) is None:
+                quick = kept.keep(key, h5py.Dataset(self.open(), readonly=True), _LIBRARY_CACHE)
+        self.file.check_unchanged()  # So the file that is watched is the one that was opened.
+        self._open.keep("h5py", (files[0], weakref.ref(quick)))
+        return quick
+
+    def read_directly(self, key: Any) -> Any:
+        kind = type(key)
+        if kind not in _BASIC and not (kind is tuple and _BASIC.issuperset(map(type, key))):
+            is_mask = kind is np.ndarray and key.dtype == bool and key.shape == self.shape
+            if not (is_mask and self.dtype.hasobject):
+                return None
+        quick = self._quick_dataset()
+        if quick is None and (quick := self._open_quick_dataset()) is None:
+            return None
+        try:
+            return quick[key]
+        except _LIBRARY_ERRORS:
+            return None  # The longer way reopens the file, or words the error.
 
     def _read_by_library(self, box: Box) -> np.ndarray:
-        if (quick := self._quick_dataset()) is not None:
-            try:
-                return quick[box]  # type: ignore[no-any-return]
-            except (OSError, RuntimeError, KeyError, ValueError, TypeError):
-                pass  # The longer way reopens the file, or words the error.
+        if (found := self.read_directly(box)) is not None:
+            return found  # type: ignore[no-any-return]
         shape = Selection.of_box(box).shape
         starts, steps = tuple(s.start for s in box), tuple(s.step for s in box)
         return self._read_selected(
@@ -330,9 +363,8 @@ class Hdf5Dataset(DatasetNode):
                 handle.last = None, None
             else:
                 dataset = handle.datasets.get(self.name) or handle.datasets.keep(
-                    self.name, self.open(), 1 << 23
+                    self.name, self.open(), _LIBRARY_CACHE
                 )
-                self._keep_quick_dataset(handle, dataset)
             space, block = dataset.get_space(), h5s.create_simple(shape)
             if self.file.live and not all(map(int.__ge__, space.shape, facts.extent)):
                 raise StaleError(f"{self.label} has shrunk since it was opened; open it again")

@@ -15,6 +15,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from arraystore.engines.chunks import item_at
 from arraystore.engines.codecs import Crc32c
 from arraystore.engines.ragged import FEWEST_CHUNKS, Items, items_of
 from arraystore.formats.zarr.arrays.layout import Layout
@@ -22,7 +23,7 @@ from arraystore.formats.zarr.arrays.shard_index import Shard
 from arraystore.formats.zarr.arrays.shards import Shards
 from arraystore.indexing.keys import checked_indices
 from arraystore.indexing.selection import Selection
-from arraystore.model import dtypes
+from arraystore.model import dtypes, elements
 from arraystore.model.runs import Runs
 from arraystore.storage.cache import MOST_BYTES, Cache
 from arraystore.storage.file import Buffer
@@ -73,22 +74,40 @@ class RaggedRows:
 
     def read(self, selection: Selection) -> np.ndarray | None:
         rows = selection.rows((self._length,))
+        if isinstance(rows, slice) and rows.step > self._height:
+            rows = np.arange(rows.start, rows.stop, rows.step)
         if isinstance(rows, np.ndarray):
             items = self._indexed(rows) or (self._located(rows) if self._height > 2 else None)
             return self._elements_of(items)
-        if rows is None or rows.step != 1 or not self._is_plain:
+        if rows is None or not self._is_plain:
             return None
-        out = np.empty(rows.stop - rows.start, self._dtype)
-        if len(out) < 2 * self._height + FEWEST_CHUNKS:
+        if rows.stop - rows.start < 2 * self._height + FEWEST_CHUNKS:
             return None
+        out, done = np.empty(selection.shape, self._dtype), 0
         try:
             for first, stored in self._groups(rows.start, rows.stop):
-                start, stop = max(first, rows.start), first + len(stored) * self._height
-                items = items_of(stored, self._coder).pick(slice(start - first, rows.stop - first))
-                out[start - rows.start : stop - rows.start] = self._elements(items)
+                wanted = slice(rows.start + done * rows.step - first, rows.stop - first, rows.step)
+                items = items_of(stored, self._coder).pick(wanted)
+                if count := len(items.sizes):
+                    out[done : done + count] = self._elements(items)
+                    done += count
         except ValueError:
             return None
         return out
+
+    def element(self, index: int) -> object:
+        """One row, without building the others in its chunk. The checksum vouches for those."""
+        if not (self._is_plain and self._height > 2 and 0 <= index < self._length):
+            return None
+        chunk, within = divmod(index, self._height)
+        stored = self._shards.fetch_one((chunk,))
+        if stored is None or not self._coder.chain.are_plain_and_sound([stored]):
+            return None
+        try:
+            item = item_at(memoryview(stored)[:-4], self._height, within)
+            return elements.unpack(elements.objects([item], (1,)), self._dtype)[0]
+        except ValueError:
+            return None
 
     def take_indexed(self, rows: np.ndarray) -> np.ndarray | None:
         """The rows, if their shards have tables. Unlike `read`, this does not count as a visit."""

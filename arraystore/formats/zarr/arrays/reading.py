@@ -57,7 +57,12 @@ class Version:
             coder = self.layout.coder
             if coder.chain.steps and not self.shards.remote and can_keep(self.shape, self.dtype):
                 self.decoded = DecodedChunks(
-                    self, self.shape, coder.shape, self.dtype, shard_rows=self.layout.shards[0]
+                    self,
+                    self.shape,
+                    coder.shape,
+                    self.dtype,
+                    shard_rows=self.layout.shards[0],
+                    direct=self.ragged is not None,
                 )
 
     def files_of(self, box: Box) -> list[File] | None:
@@ -78,6 +83,9 @@ class Version:
             return self.engine.decode_chunks(chunks)
         except MemoryError:
             raise self._too_large() from None
+
+    def read_directly(self, key: object) -> object:
+        return self.ragged.element(key) if self.ragged and type(key) is int else None
 
     def _too_large(self) -> UnsupportedError:
         return UnsupportedError(
