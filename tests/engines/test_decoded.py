@@ -186,7 +186,7 @@ def test_strings_in_place_and_in_a_store_equal_h5pys(tmp_path, encoding, options
 
 
 def test_one_string_of_a_store_is_checked_and_sees_writes(tmp_path):
-    array = ars.convert([f"row {n}" for n in range(3000)], tmp_path / "a")
+    array = ars.convert(np.array([f"row {n}" for n in range(3000)], object), tmp_path / "a")
     settle()
     assert (array[1500], array[7]) == ("row 1500", "row 7")
     in_child(lambda: write_with_ours(tmp_path / "a", 7, "new"))

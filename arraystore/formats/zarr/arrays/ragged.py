@@ -30,6 +30,7 @@ from arraystore.storage.file import Buffer
 from arraystore.units import GIB, KIB, MIB
 
 _CHUNKS_A_VISIT = 8  # Reading one row without a table costs about as much as indexing so many.
+_LARGE_BATCH = 1024  # rows
 _LARGE_ROW = 16 * KIB  # It costs little to find and check a row of this size every time.
 _MOST_SHARDS = 128  # More than this would not all stay open, and their tables go with them.
 _MOST_LOCATED = 1 << 19  # items in the chunks of one batch
@@ -203,7 +204,8 @@ class RaggedRows:
         """Rows that are found by reading and checking their chunks."""
         owners, within = np.divmod(rows, self._height)
         chunks = sorted(set(owners.tolist()))
-        if self._shards.remote or not FEWEST_CHUNKS <= len(chunks) <= _MOST_LOCATED // self._height:
+        is_few = max(len(chunks), len(rows) // 3) < FEWEST_CHUNKS
+        if self._shards.remote or is_few or len(chunks) > _MOST_LOCATED // self._height:
             return None
         if self._weight(chunks) > 16 * MIB:
             return None
@@ -256,8 +258,11 @@ class RaggedRows:
         table = self._tables.get(shard)
         if table is None and shard not in self._tables:
             count = min(self._shard_rows, self._length - ordinal * self._shard_rows)
-            self._visits[shard] = visits = visits + self._visits.get(shard, 0)
-            is_due = visits * _CHUNKS_A_VISIT * self._height >= count
+            earlier = self._visits.get(shard, 0)
+            self._visits[shard] = earlier + visits
+            # One small batch is no sign that others will follow.
+            counted = earlier + visits if earlier or visits >= _LARGE_BATCH else 0
+            is_due = counted * _CHUNKS_A_VISIT * self._height >= count
             if not (is_due and shard.settled and shard.file.settled):
                 return None
             self._tables[shard] = table = self._new_table(shard, count)
