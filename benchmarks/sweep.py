@@ -9,6 +9,7 @@ Before it is timed, each cell's result is compared with h5py's.
 """
 
 import argparse
+import collections
 import itertools
 import statistics
 import tempfile
@@ -43,6 +44,7 @@ PATTERNS = ("row", "loop", "slabs", "strides", "column", "mask", "points", "open
 # The most that each side may take, over h5py's time. `zarr` is zstd on the source's own chunks.
 LIMITS = {"in place": 1.25, "store": 1.0, "zarr": 1.0}
 MEMBERS = 100
+WORST_SHOWN = 5
 
 
 def datasets():
@@ -196,7 +198,7 @@ def table_line(name, found):
 
 
 def summary(table):
-    """For each side, how many cells are within its limit, and every one that is not."""
+    """For each side, how many cells are within its limit, where the others are, and the worst."""
     for side, limit in LIMITS.items():
         own = {
             f"{name} {pattern}": ratios[side]
@@ -206,13 +208,16 @@ def summary(table):
         }
         if not own:
             continue
-        misses = sorted((c for c in own if own[c] > limit), key=own.get, reverse=True)
+        misses = [cell for cell in own if own[cell] > limit]
         text = (
             f"{len(own) - len(misses)} of {len(own)} cells take at most {limit} times h5py's time; "
             f"the median is {statistics.median(own.values()):.2f}"
         )
-        listed = ", ".join(f"{cell} {own[cell]:.2f}" for cell in misses)
-        yield Fact(f"Sweep, {side}", f"{text}. Over: {listed}" if misses else text, not misses)
+        if counts := collections.Counter(cell.split()[-1] for cell in misses).most_common():
+            text += ". Over it: " + ", ".join(f"{count} of {pattern}" for pattern, count in counts)
+        worst = sorted(own, key=own.get, reverse=True)[:WORST_SHOWN]
+        text += ". Worst: " + ", ".join(f"{cell} {own[cell]:.2f}" for cell in worst)
+        yield Fact(f"Sweep, {side}", text, not misses)
 
 
 def summarised(folder):
