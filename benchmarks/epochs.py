@@ -17,10 +17,10 @@ from tensordict import TensorDict
 from torch.utils.data import DataLoader
 
 import arraystore as ars
-from arraystore.bench.timing import chill, files_under, race
+from arraystore.bench.timing import files_under, race
 from arraystore.storage.system import usable_cpus
 from benchmarks.harness import MIB, OURS, ROWS, Fact, Row, data_for, remove, sensor
-from benchmarks.loading import tensordict_epoch
+from benchmarks.loading import make_cold, tensordict_epoch
 
 IN_ORDER, COPY = "reading the file in order", "copying on all cores"
 
@@ -119,7 +119,7 @@ def beside_experts(folder, label):
         def prepare(_):
             gc.collect()  # a mapped page cannot be dropped
             for each in (ours, mapped, theirs):  # so that all contestants get memory of one kind
-                chill(str(each))
+                make_cold(each)
             if opener is None:
                 return lambda: read_in_order(path)
             epoch = opener()
@@ -192,7 +192,7 @@ def larger_than_memory(folder):
                 work()
             read[name].append((bytes_from_disk() - before) / nbytes)
 
-        return lambda _: chill(str(path)) and timed
+        return lambda _: make_cold(path) or timed
 
     contestants = {
         OURS: cold(OURS, lambda: drain(loader("blocks").__iter__, length)),

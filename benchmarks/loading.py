@@ -29,6 +29,11 @@ class Hdf5Rows(torch.utils.data.Dataset):
         return {name: field[row] for name, field in self.fields.items()}
 
 
+def make_cold(path):
+    if not chill(str(path)):
+        raise OSError(f"{path} stays in the page cache, so a cold epoch cannot be measured")
+
+
 def tensordict_epoch(path, size):
     """Batched indexing, as its documentation advises, without even a DataLoader's overhead."""
     data = TensorDict.load_memmap(path)
@@ -82,7 +87,7 @@ def epochs(folder, label, fields, size, target):
         name: lambda _, name=name: lambda: drain(name, opened[name]) for name in entrants
     }
     race(contestants, 1)  # starts workers, and fills page tables
-    timings = race(contestants, 7, 12)
+    timings = race(contestants, 7, 8)
     yield Row(
         f"T10 epoch, warm, {label}",
         nbytes,
@@ -100,14 +105,14 @@ def epochs(folder, label, fields, size, target):
     def cold(name):
         def prepare(repeat):
             gc.collect()  # a mapped page cannot be dropped
-            chill(str(paths[entrants[name][0]]))
+            make_cold(paths[entrants[name][0]])
             epoch = entrants[name][1]()
             return lambda: drain(name, epoch)
 
         return prepare
 
     yield Row(
-        f"T10 epoch, cold, {label}", nbytes, race({name: cold(name) for name in entrants}, 5, 30)
+        f"T10 epoch, cold, {label}", nbytes, race({name: cold(name) for name in entrants}, 5, 10)
     )
     for path in paths.values():
         remove(path)
@@ -115,8 +120,9 @@ def epochs(folder, label, fields, size, target):
 
 def loaders(folder):
     warnings.filterwarnings("ignore", message=".*fork.*")
-    for label, size, target in (("3 KB", 256, 20), ("150 KB", 64, 4)):
-        images = data_for(label)
+    # h5py is so slow on small rows that more of them would leave time for only one round.
+    for label, rows, size, target in (("3 KB", 40_000, 256, 20), ("150 KB", None, 64, 4)):
+        images = data_for(label)[:rows]
         yield from epochs(folder, label, {"x": images, "y": np.arange(len(images))}, size, target)
     pairs = sensor((84, 256, 256), "f4", 700 * MIB)
     fields = {"x": pairs[:, :41].copy(), "mask": (pairs[:, 41:] > 1.6).astype("f4")}
