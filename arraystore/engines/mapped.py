@@ -114,8 +114,9 @@ class Region:
             self.file.announce([start], [size])
 
     def preload(self, is_stopped: Callable[[], bool]) -> None:
-        """Bring all rows into the page cache, in order."""
-        self._sweep.preload(self.file, is_stopped)
+        """Bring all rows into the page cache, in order. This needs `use_map`."""
+        if self.end > self.offset:
+            self._sweep.preload(self.file, self._mapped_rows().reshape(-1), is_stopped)
 
     def view(self) -> np.ndarray | None:
         """The elements on the mapping itself, to copy from at once; None if there is no mapping."""
@@ -158,7 +159,8 @@ class Region:
         rows = checked_indices(rows, self.shape[0])
         out = np.empty(shape, self.dtype) if out is None else out
         flat = as_bytes(out).reshape(count, size)
-        step = count if self.file.remote else -(-max(_SHARE, count * size // 16) // size)
+        is_shared = threads.available() > 1 and not self.file.remote
+        step = -(-max(_SHARE, count * size // 16) // size) if is_shared else count
         mapped = self._mapped_rows() if self.use_map else None
 
         def copy(first: int) -> None:
@@ -190,6 +192,8 @@ class Region:
         return np.concatenate([mapped[a:b] for a, b in bounds], dtype=self.dtype)
 
     def _announce(self, rows: np.ndarray) -> None:
+        if not self._sweep.allows_exact(len(rows), self.row_bytes):
+            return
         rows = np.unique(rows)
         # Rows less than a page apart are announced as one range.
         gaps = np.flatnonzero((np.diff(rows) - 1) * self.row_bytes > mmap.PAGESIZE)

@@ -1,6 +1,8 @@
 """Read a whole array ahead, once scattered reads from a cold disk have cost about as much."""
 
 import functools
+import math
+import mmap
 from collections.abc import Callable
 
 import numpy as np
@@ -26,22 +28,36 @@ class Sweep:
     def __init__(self, start: int, stop: int) -> None:
         self._start, self._stop = start, stop
         self._next = start - (stop - start) // 2
+        self._allowance = math.inf  # what scattered reads may still cost during a preload, in bytes
 
-    def preload(self, file: File, is_stopped: Callable[[], bool]) -> None:
+    def preload(self, file: File, mapped: np.ndarray, is_stopped: Callable[[], bool]) -> None:
         """Read whatever is cold now, for a caller that knows that it will need the whole range.
 
-        Plain reads in order let the kernel fetch large pieces, at less cost than announced pages.
+        Touching each page of the `mapped` bytes in order lets the kernel fetch large pieces, and
+        copies nothing. That takes much less CPU than reads do, and less than announced pages.
         """
-        scratch = np.empty(MIB // 2, np.uint8)
         before, self._next = self._next, self._stop  # which keeps `advance` out of the way
-        for start in range(self._start, self._stop, _STRETCH):
-            stop = min(start + _STRETCH, self._stop)
-            if is_stopped():
-                self._next = before
-                return
-            if file.is_cold(stop - 1):
-                for at in range(start, stop, len(scratch)):
-                    file.read_into(at, scratch[: stop - at])
+        self._allowance = len(mapped) // 4
+        try:
+            for start in range(0, len(mapped), _STRETCH):
+                stretch = mapped[start : start + _STRETCH]
+                stop = self._start + start + len(stretch)
+                if is_stopped() or file.current_size() < stop:
+                    self._next = before
+                    return
+                if file.is_cold(stop - 1):
+                    stretch[:: mmap.PAGESIZE].max()
+        finally:
+            self._allowance = math.inf
+
+    def allows_exact(self, reads: int, size: int) -> bool:
+        """Whether to ask the disk for just these scattered reads, each of this size.
+
+        That brings the first batches soon, but holds up a preload. So once such reads have cost a
+        quarter of what the preload will, they are left to the kernel, which also reads around each.
+        """
+        self._allowance -= reads * max(size, _SEEK_BYTES)
+        return self._allowance > 0
 
     def advance(self, file: File, reads: int) -> None:
         global _swept

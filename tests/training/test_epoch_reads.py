@@ -1,6 +1,7 @@
 """What an epoch asks of memory and of the disk: reused blocks, announced runs and preloading."""
 
 import itertools
+import os
 import tracemalloc
 from unittest import mock
 
@@ -10,6 +11,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import arraystore as ars
+from arraystore.engines.mapped import Region
+from arraystore.engines.readahead import Sweep
+from arraystore.storage.backends import local
 from arraystore.storage.local.files import LocalFile
 from arraystore.training.recycling import Recycler
 
@@ -132,22 +136,45 @@ def test_blocks_larger_than_memory_bypass_the_cache_and_show_unsynced_writes(
     assert uncached.called
 
 
-def test_a_global_shuffle_preloads_only_what_it_needs_and_memory_holds(
-    stored, cold_reads, monkeypatch
-):
+def test_a_global_shuffle_preloads_only_what_it_needs_and_memory_holds(stored, monkeypatch):
+    preload = mock.create_autospec(Sweep.preload, side_effect=Sweep.preload)
+    monkeypatch.setattr(Sweep, "preload", preload)
+
     def preloaded(data):
-        cold_reads.clear()
+        preload.reset_mock()
         batches = iter(ars.Loader(data, 64, shuffle=True))
         next(batches)
         # The reading thread takes its tasks in order, so this waits for any preloading.
         batches.gi_frame.f_locals["prefetcher"]._reader.start(lambda: None).result()
         batches.close()
-        return sum(size for kind, _, size in cold_reads if kind == "read")
+        return sum(call.args[2].nbytes for call in preload.call_args_list)
 
     assert preloaded(stored) == ROWS.nbytes
     assert preloaded(ars.Dataset(stored).subset(slice(1000))) == 0
     monkeypatch.setattr("arraystore.storage.system.usable_memory", lambda: ROWS.nbytes)
     assert preloaded(stored) == 0
+
+
+def test_scattered_reads_give_way_to_a_preload_after_the_first_batches(stored, cold_reads):
+    region, announced = stored._node.region(), []
+
+    def gather():
+        cold_reads.clear()
+        assert_array_equal(region.take(np.arange(0, 6000, 100)), ROWS[::100])
+        announced.append(bool(cold_reads))
+
+    region.preload(gather)  # which is called before each of three stretches
+    gather()
+    assert announced == [True, False, False, True]
+
+
+def test_a_preload_ends_where_its_file_was_cut_short(tmp_path, cold_reads):
+    np.save(tmp_path / "a.npy", ROWS)
+    file = local(str(tmp_path / "a.npy")).open()
+    region = Region(file, file.size - ROWS.nbytes, ROWS.shape, ROWS.dtype)
+    cut = mock.Mock(side_effect=lambda: os.truncate(tmp_path / "a.npy", 10 * 2**20))
+    region.preload(cut)  # To touch a page past the end would kill the process.
+    assert cut.call_count == 2
 
 
 def test_blocks_are_suggested_for_encoded_rows_that_memory_cannot_hold(tmp_path, monkeypatch):
