@@ -58,12 +58,12 @@ def in_memory(value: Any) -> np.ndarray:
             )
     if isinstance(value, list | tuple) and value:
         if isinstance(value[0], str | bytes):
-            return elements.objects(list(value), (len(value),))
+            return elements.listed(value)
         _refuse_masked_items(value)
         try:
             return lists.as_array(value)
         except ValueError:
-            return elements.objects(list(value), (len(value),))
+            return elements.listed(value)
     values = np.asarray(value, object) if type(value) in (str, bytes) else lists.as_array(value)
     return values.astype(object) if values.dtype.kind == "T" else values
 

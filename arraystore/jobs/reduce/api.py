@@ -1,17 +1,15 @@
 """Combine what a function gives for each block of an array that is larger than memory."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from arraystore.errors import WrongTypeError, warn
-from arraystore.indexing.selection import Box
 from arraystore.jobs.reduce.folding import in_order
 from arraystore.jobs.runtime.budget import Budget, default_memory
-from arraystore.jobs.runtime.tasks import Task, TaskResult
-from arraystore.jobs.transform.splitting import block_cost, read_blocks
+from arraystore.jobs.runtime.tasks import TaskResult
+from arraystore.jobs.transform.tasks import Inputs, SourceBlocks, naming_block, read_blocks
 from arraystore.jobs.transform.tiling import MUCH_WORK, Tiling, checked_axes
-from arraystore.model.nodes import ArrayNode
 from arraystore.sources.source import Source, fields_of
 from arraystore.storage.backends import StorageOptions, takes_storage_options
 
@@ -47,44 +45,28 @@ def reduce(
     tree = opened.survey()
     if opened.stream is not None:
         raise WrongTypeError("reduce needs arrays that it can slice; convert this source first")
-    sources = {name or None: node for name, node in fields_of(tree).items()}
+    sources = fields_of(tree)
     arrays, axes = list(sources.values()), checked_axes(tree, split_axis)
     block_memory = default_memory() if memory is None else budget.memory
     tiling = Tiling.plan(arrays, axes, (0,) * len(axes), None, block, block_memory)
-    cell = tiling.cell_bytes(arrays)
-    cost = block_cost(cell * tiling.largest, budget.memory)
-    budget.require(cost, "one block")
+    blocks = SourceBlocks(sources, tiling, budget, "one block")
     if block is None and (times := max(map(tiling.decodings, arrays))) > MUCH_WORK:
         warn(
             f"blocks that fit the memory budget cut across the source's chunks, so each chunk is "
             f"decoded {times:.0f} times; raise memory, or give more axes in split_axis"
         )
 
-    def tasks() -> Iterator[Task]:
-        local = any(node.local for node in arrays)
-        for n in range(tiling.count):
-            inputs = {name: a.narrowed(tiling.box(n, a.shape)) for name, a in sources.items()}
-            yield Task("", _call, (func, tiling, n, inputs), cell * tiling.cells(n), cost, local)
-
     so_far: list[T] = []
 
     def accept(result: T) -> None:
         so_far.append(combine(so_far.pop(), result) if so_far else result)
 
-    total = cell * math.prod(grid.length for grid in tiling.grids)
-    in_order(tasks(), tiling.count, total, accept, budget, progress)
+    tasks = blocks.tasks(partial(_call, func, tiling), range(tiling.count), "block")
+    in_order(tasks, tiling.count, blocks.nbytes, accept, budget, progress)
     return so_far[0]
 
 
-def _call(
-    func: Callable[[Any], Any],
-    tiling: Tiling,
-    number: int,
-    inputs: Mapping[str | None, tuple[ArrayNode, Box]],
-) -> TaskResult:
+def _call(func: Callable[[Any], object], tiling: Tiling, number: int, inputs: Inputs) -> TaskResult:
     given = read_blocks(inputs)
-    try:
+    with naming_block(tiling, number):
         return TaskResult(payload=func(given))
-    except Exception as error:
-        error.add_note(f"in {tiling.describe(number)}")
-        raise

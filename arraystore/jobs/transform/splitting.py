@@ -1,24 +1,19 @@
-"""How `transform` cuts its source into blocks, and what a worker does with one."""
+"""Cut aligned arrays into blocks along one axis. This is arithmetic on shapes, with no I/O."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, NotRequired, TypedDict
+from typing import Any
 
 from arraystore.errors import UsageError
 from arraystore.indexing import blocks
-from arraystore.indexing.selection import Box, Selection, Shape, whole_box
+from arraystore.indexing.selection import Box, Shape, whole_box
 from arraystore.jobs.planning.plan import dask_array
-from arraystore.jobs.runtime.tasks import TaskResult
-from arraystore.jobs.sinks import scratch
-from arraystore.jobs.sinks.base import Target
-from arraystore.model import dtypes, elements, sizes
+from arraystore.model import sizes
 from arraystore.model.nodes import ArrayNode
-from arraystore.sources.streams import Batch, as_batch
-from arraystore.storage.location import Location
+from arraystore.sources.streams import Batch
 from arraystore.units import KIB, MIB, checked_int
-from arraystore.virtual.memory import MemoryArray
 from arraystore.virtual.transposing import storage_order
 
 # The block, the function's own temporaries, its result, and the encoded result.
@@ -68,10 +63,9 @@ class Grid:
         if block is not None:
             block = -(-checked_int(block, "block") // step) * step
             return cls(axis, length, block, max(1, -(-length // block)), overlap, ratio)
-        size = max(1, slice_bytes(arrays, axis))
+        size = max(1, cell_bytes(arrays, (axis,)))
         most = max(1, min(128 * MIB, memory // (2 * COPIES_IN_FUNC)) // size - 2 * overlap)
-        usual = min(4 * blocks.usual_size(size * length), max(256 * KIB, size * length // 32))
-        wanted = max(usual // size, 8 * overlap, 1)
+        wanted = max(usual_block(size * length) // size, 8 * overlap, 1)
         chunk = (
             min(length, max((array.chunks[axis] for array in arrays if array.chunks), default=1))
             or 1
@@ -81,10 +75,7 @@ class Grid:
         if (common := math.lcm(step, chunk)) <= min(most, max(4 * wanted, length // 4)):
             step = common
         block = step << max(0, (min(wanted, most) // step).bit_length() - 1)
-        # A short remainder joins the last block, as filters fail on very short input.
-        return cls(
-            axis, length, block, max(1, (length + block - 1 - block // 4) // block), overlap, ratio
-        )
+        return cls(axis, length, block, block_count(length, block), overlap, ratio)
 
     def own(self, number: int) -> range:
         stop = self.length if number == self.count - 1 else (number + 1) * self.block
@@ -93,9 +84,6 @@ class Grid:
     def padded(self, number: int) -> range:
         own = self.own(number)
         return range(max(0, own.start - self.overlap), min(self.length, own.stop + self.overlap))
-
-    def box(self, number: int, shape: Shape) -> Box:
-        return along(self.axis, self.padded(number), shape)
 
     @property
     def rows_out(self) -> int:
@@ -135,113 +123,33 @@ class Grid:
         start = int((own.start - padded.start) * self.ratio)
         stop = found if number == self.count - 1 else start + self.rows_out
         return {
-            path: values[along(self.axis, range(start, stop), values.shape)]
+            path: values[spanning({self.axis: range(start, stop)}, values.shape)]
             for path, values in result.items()
         }
 
 
-def along(axis: int, span: range, shape: Shape) -> Box:
-    return (
-        *whole_box(shape[:axis]),
-        slice(span.start, span.stop, 1),
-        *whole_box(shape[axis + 1 :]),
-    )
+def spanning(spans: Mapping[int, range], shape: Shape) -> Box:
+    """The box that has these spans along some axes, and is whole along the rest."""
+    box = list(whole_box(shape))
+    for axis, span in spans.items():
+        box[axis] = slice(span.start, span.stop, 1)
+    return tuple(box)
 
 
-def slice_bytes(arrays: list[ArrayNode], axis: int) -> int:
-    """The memory that one step along the axis takes, in all arrays together."""
+def cell_bytes(arrays: Iterable[ArrayNode], axes: Shape) -> int:
+    """The memory of a cell, which is one step along each of `axes`, in all arrays together."""
     return sum(
-        math.prod(a.shape[:axis] + a.shape[axis + 1 :])
-        * sizes.item_memory(a.dtype, sizes.item_bytes(a))
-        for a in arrays
+        math.prod(n for axis, n in enumerate(array.shape) if axis not in axes)
+        * sizes.item_memory(array.dtype, sizes.item_bytes(array))
+        for array in arrays
     )
 
 
-def block_cost(size: int, memory: int) -> int:
-    """The memory to allow for a function of a block. A block that is short of room runs alone."""
-    return min(COPIES_IN_FUNC * size, max(memory, 2 * size))
+def usual_block(total: int) -> int:
+    """The bytes of a block that suits a source of `total` bytes, if memory allows."""
+    return min(4 * blocks.usual_size(total), max(256 * KIB, total // 32))
 
 
-def read_blocks(inputs: Mapping[str | None, tuple[ArrayNode, Box]]) -> Any:
-    """What the function is given: the block of a lone array, whose name is None, or a dict."""
-    # A NumPy source's `read_box` gives a view, and the function is free to change its block.
-    given = {
-        name: node.read(Selection.of_box(box))
-        if isinstance(node, MemoryArray)
-        else node.read_box(box)
-        for name, (node, box) in inputs.items()
-    }
-    return given.get(None, given)
-
-
-def part_directory(directory: Location, number: int, field: int) -> Location:
-    """Where one field of a block's result is saved."""
-    return directory / f"parts/{number // 1000}/{number}.{field}"
-
-
-Field = list[Any]  # One result's type as JSON, and the lengths of its other axes.
-Fields = dict[str, Field]
-
-
-class BlockNote(TypedDict):
-    """What the journal keeps of a block's results."""
-
-    length: int
-    fields: Fields
-    placed: NotRequired[bool]  # whether they are in the output already
-    item_bytes: NotRequired[dict[str, float]]
-
-
-@dataclass
-class BlockTask:
-    """Calls the function on a block, and writes the result.
-
-    A result that is as `expected` goes straight to its place in the output. Any other is saved in
-    the scratch directory, to be joined with the rest once all lengths are known.
-    """
-
-    func: Callable[[Any], Any]
-    grid: Grid
-    directory: Location
-    expected: Mapping[str, tuple[Target, Field]] | None = None
-
-    def __call__(
-        self, number: int, inputs: Mapping[str | None, tuple[ArrayNode, Box]]
-    ) -> TaskResult:
-        grid, padded = self.grid, self.grid.padded(number)
-        given = read_blocks(inputs)
-        try:
-            result = self.func(given)
-            del given
-            result = grid.trimmed(number, as_batch(result, grid.axis))
-            types = {path: dtypes.inferred(values) for path, values in result.items()}
-        except Exception as error:
-            error.add_note(f"in the block {padded.start}:{padded.stop} along axis {grid.axis}")
-            raise
-        length = next(iter(result.values())).shape[grid.axis]
-        fields = {
-            path: [
-                dtypes.to_json(types[path]),
-                [n for a, n in enumerate(values.shape) if a != grid.axis],
-            ]
-            for path, values in result.items()
-        }
-        note: BlockNote = {"length": length, "fields": fields}
-        fits = length == grid.rows_out or number == grid.count - 1
-        expected = self.expected or {}
-        if expected and fits and fields == {path: spec for path, (_, spec) in expected.items()}:
-            span = range(number * grid.rows_out, number * grid.rows_out + length)
-            done = [
-                expected[p][0].put(along(0, span, v.shape), v) for p, v in result.items() if v.size
-            ]
-            paths = [path for each in done for path in each.paths]
-            return TaskResult(paths, note=note | {"placed": True})
-        saved = []
-        for field, path in enumerate(sorted(result) if length else ()):
-            saved += scratch.save(
-                part_directory(self.directory, number, field), result[path], types[path]
-            )
-        note["item_bytes"] = {
-            path: elements.mean_size(v[:64], types[path]) for path, v in result.items()
-        }
-        return TaskResult(scratch=saved, note=note)
+def block_count(length: int, block: int) -> int:
+    """A short remainder joins the last block, as filters fail on very short input."""
+    return max(1, (length + block - 1 - block // 4) // block)

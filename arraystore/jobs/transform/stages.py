@@ -1,13 +1,12 @@
 """The stages of a transform: stage the sources, run the blocks, and put their results together."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from arraystore.errors import UsageError
 from arraystore.formats import detect
-from arraystore.indexing.maps import IndexMap
-from arraystore.indexing.selection import Selection, Shape, whole_box
+from arraystore.indexing.selection import Shape, whole_box
 from arraystore.jobs.copy import from_dask, transfer
 from arraystore.jobs.planning.plan import Plan, dask_array
 from arraystore.jobs.planning.tiles import Tiles
@@ -16,17 +15,16 @@ from arraystore.jobs.runtime.runner import Runner
 from arraystore.jobs.runtime.tasks import Task, TaskResult
 from arraystore.jobs.sinks import scratch
 from arraystore.jobs.transform.output import Output
-from arraystore.jobs.transform.splitting import (
+from arraystore.jobs.transform.splitting import Grid, spanning
+from arraystore.jobs.transform.tasks import (
     BlockNote,
     BlockTask,
     Field,
     Fields,
-    Grid,
-    along,
-    block_cost,
+    SourceBlocks,
     part_directory,
-    slice_bytes,
 )
+from arraystore.jobs.transform.tiling import Tiling
 from arraystore.model import dtypes
 from arraystore.model.nodes import ArrayNode
 from arraystore.storage.backends import NOWHERE
@@ -59,7 +57,7 @@ def stage_sources(
 
 
 class Transform:
-    """One transform."""
+    """A transform along one axis, whose function may give results of any length."""
 
     def __init__(
         self,
@@ -70,13 +68,11 @@ class Transform:
         output: Output,
     ) -> None:
         self.func, self.grid, self.budget, self.output = func, grid, budget, output
-        self.sources = {name or None: node for name, node in sources.items()}
-        self.step_bytes = slice_bytes(list(self.sources.values()), grid.axis)
-        longest = max(len(grid.padded(number)) for number in {0, grid.count // 2, grid.count - 1})
-        self.cost = block_cost(longest * self.step_bytes, budget.memory)
-        budget.require(self.cost, f"a block of {longest} along axis {grid.axis}")
+        tiling = Tiling((grid,))
+        what = f"a block of {tiling.largest} along axis {grid.axis}"
+        self.blocks = SourceBlocks(sources, tiling, budget, what)
         self.tiles: dict[str | None, Tiles] = {}
-        for name, node in self.sources.items():
+        for name, node in self.blocks.sources.items():
             if grid.crosses(node):
                 needed = tuple(
                     grid.block if a == grid.axis else max(1, n) for a, n in enumerate(node.shape)
@@ -87,8 +83,10 @@ class Transform:
         self._variants = ""  # of the targets that workers write to
 
     def build(self, runner: Runner, work: Location) -> tuple[Location, list[Location]]:
-        self.task = BlockTask(self.func, self.grid, work / "scratch")
-        self.sources = stage_sources(self.sources, self.tiles, runner, self.task.directory)
+        self.task = BlockTask(self.func, self.blocks.tiling, work / "scratch")
+        self.blocks.sources = stage_sources(
+            self.blocks.sources, self.tiles, runner, self.task.directory
+        )
         # The first few results suggest what the output will be like. That is only a guess: each
         # later result is compared with it, and if one differs, all are joined into a new output.
         first = min(self.grid.count, self.budget.workers, 8)
@@ -115,18 +113,6 @@ class Transform:
         return out, transfer.run_copy(plan, runner, out, work / "scratch", None)
 
     def _run_blocks(self, runner: Runner, numbers: range, title: str) -> None:
-        def tasks() -> Iterator[Task]:
-            local = any(node.local for node in self.sources.values())
-            for n in numbers:
-                inputs = {
-                    name: node.narrowed(self.grid.box(n, node.shape))
-                    for name, node in self.sources.items()
-                }
-                size = len(self.grid.own(n)) * self.step_bytes
-                yield Task(
-                    f"block {n}{self._variants}", self.task, (n, inputs), size, self.cost, local
-                )
-
         def accept(task: Task, done: TaskResult) -> None:
             number, before = int(task.key.split()[1]), next(iter(self.notes.values()), done.note)
             # Millions of notes can share one description.
@@ -134,7 +120,8 @@ class Transform:
 
         if numbers:
             rows = self.grid.own(numbers[-1]).stop - self.grid.own(numbers[0]).start
-            runner.run(title, tasks(), rows * self.step_bytes, accept)
+            tasks = self.blocks.tasks(self.task, numbers, "block", self._variants)
+            runner.run(title, tasks, rows * self.blocks.cell_bytes, accept)
 
     def _plan(self, nodes: Mapping[str, ArrayNode], block_rows: int | None = None) -> Plan:
         return Plan(*self.output.prepare(nodes), self.budget, block_rows)
@@ -179,7 +166,7 @@ class Transform:
             for f, a in zip(self._direct_fields, plan.arrays, strict=True)
         }
         result_bytes = grid.rows_out * sum(node.nbytes for node in nodes.values()) // length
-        self.cost = min(self.budget.memory, max(self.cost, 3 * result_bytes))
+        self.blocks.cost = min(self.budget.memory, max(self.blocks.cost, 3 * result_bytes))
         return plan
 
     def _is_in_step(self, number: int, fields: Fields) -> bool:
@@ -198,11 +185,11 @@ class Transform:
             copies = []
             for place, path in enumerate(self._direct_fields):
                 part, target = self._saved(number, path), plan.arrays[place].target
-                box = along(0, range(number * rows, number * rows + part.shape[0]), part.shape)
+                box = spanning({0: range(number * rows, number * rows + part.shape[0])}, part.shape)
                 if 0 not in part.shape:
                     copies.append(transfer.Copy(place, part, whole_box(part.shape), target, box))
             key = f"place {number}{self._variants}"
-            return Task(key, transfer.copy_blocks, (copies,), 0, self.cost)
+            return Task(key, transfer.copy_blocks, (copies,), 0, self.blocks.cost)
 
         if complete:
             waiting = [
@@ -244,8 +231,8 @@ class Transform:
         for number, note in sorted(self.notes.items()):
             if placed is not None and note.get("placed") and note["length"]:
                 start = number * self.grid.rows_out
-                box = along(0, range(start, start + note["length"]), placed.shape)
-                pieces.append(View(placed, IndexMap.of_selection(Selection.of_box(box))))
+                box = spanning({0: range(start, start + note["length"])}, placed.shape)
+                pieces.append(View.of_box(placed, box))
             elif note["length"]:
                 pieces.append(self._saved(number, path))
         if dtypes.holds(dtype) == "ragged":

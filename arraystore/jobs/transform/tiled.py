@@ -4,13 +4,11 @@ A tile's rows are short, so writing it straight to its place would take a system
 would rewrite every shard that it touches. Saved tiles are written and read in long runs.
 """
 
-import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from arraystore.errors import UsageError
-from arraystore.indexing.selection import Box, Shape
+from arraystore.indexing.selection import Shape
 from arraystore.jobs.copy import transfer
 from arraystore.jobs.planning.plan import Plan, dask_array
 from arraystore.jobs.planning.tiles import Tiles
@@ -19,46 +17,13 @@ from arraystore.jobs.runtime.runner import Runner
 from arraystore.jobs.runtime.tasks import Task, TaskResult
 from arraystore.jobs.sinks import scratch
 from arraystore.jobs.transform.output import Output
-from arraystore.jobs.transform.splitting import Fields, block_cost, part_directory, read_blocks
 from arraystore.jobs.transform.stages import shown_fields, stage_sources
+from arraystore.jobs.transform.tasks import Fields, SourceBlocks, TileTask, part_directory
 from arraystore.jobs.transform.tiling import MUCH_WORK, Tiling
 from arraystore.model import dtypes, parts
 from arraystore.model.nodes import ArrayNode
-from arraystore.sources.streams import as_batch
 from arraystore.storage.location import Location
 from arraystore.virtual.joined import Joined
-
-
-@dataclass
-class TileTask:
-    """Calls the function on a tile, and saves the result without its halo."""
-
-    func: Callable[[Any], Any]
-    tiling: Tiling
-    directory: Location
-
-    def __call__(
-        self, number: int, inputs: Mapping[str | None, tuple[ArrayNode, Box]]
-    ) -> TaskResult:
-        given, axes = read_blocks(inputs), self.tiling.axes
-        try:
-            result = self.func(given)
-            del given
-            for grid, at in self.tiling.places(number):
-                result = grid.trimmed(at, as_batch(result, grid.axis))
-            types = {path: dtypes.inferred(values) for path, values in result.items()}
-        except Exception as error:
-            error.add_note(f"in {self.tiling.describe(number)}")
-            raise
-        saved, fields = [], {}
-        for field, (path, values) in enumerate(sorted(result.items())):
-            saved += scratch.save(
-                part_directory(self.directory, number, field), values, types[path]
-            )
-            others = [n for axis, n in enumerate(values.shape) if axis not in axes]
-            fields[path] = [dtypes.to_json(types[path]), others]
-        lengths = [values.shape[axis] for axis in axes]
-        return TaskResult(scratch=saved, note={"lengths": lengths, "fields": fields})
 
 
 class TiledTransform:
@@ -73,12 +38,10 @@ class TiledTransform:
         output: Output,
     ) -> None:
         self.func, self.tiling, self.budget, self.output = func, tiling, budget, output
-        self.sources = {name or None: node for name, node in sources.items()}
-        self.cell_bytes = tiling.cell_bytes(list(sources.values()))
-        self.cost = block_cost(self.cell_bytes * tiling.largest, budget.memory)
-        budget.require(self.cost, "one tile with its overlap")
+        self.sources = sources
+        self.blocks = SourceBlocks(sources, tiling, budget, "one tile with its overlap")
         self.tiles: dict[str | None, Tiles] = {}
-        for name, node in self.sources.items():
+        for name, node in self.blocks.sources.items():
             can_stage = not node.dtype.hasobject and dask_array(node) is None
             if can_stage and tiling.decodings(node) > MUCH_WORK:
                 self.tiles[name] = Tiles(node, self._staged_cell(node.shape), budget.largest_block)
@@ -95,18 +58,11 @@ class TiledTransform:
         return tuple(cell)
 
     def build(self, runner: Runner, work: Location) -> tuple[Location, list[Location]]:
-        tiling, directory = self.tiling, work / "scratch"
-        sources = stage_sources(self.sources, self.tiles, runner, directory)
-        call, local = TileTask(self.func, tiling, directory), any(a.local for a in sources.values())
-
-        def tasks() -> Iterator[Task]:
-            for n in range(tiling.count):
-                inputs = {name: a.narrowed(tiling.box(n, a.shape)) for name, a in sources.items()}
-                size = tiling.cells(n) * self.cell_bytes
-                yield Task(f"tile {n}", call, (n, inputs), size, self.cost, local)
-
-        total = self.cell_bytes * math.prod(grid.length for grid in tiling.grids)
-        runner.run("transforming", tasks(), total, self._accept)
+        blocks, directory = self.blocks, work / "scratch"
+        blocks.sources = stage_sources(blocks.sources, self.tiles, runner, directory)
+        call = TileTask(self.func, self.tiling, directory)
+        tasks = blocks.tasks(call, range(self.tiling.count), "tile")
+        runner.run("transforming", tasks, blocks.nbytes, self._accept)
         assert self._first is not None
         fields = self._first[1]["fields"]
         nodes = {path: self._joined(directory, path, fields) for path in fields}

@@ -1,21 +1,26 @@
 """Cut aligned arrays into tiles over several axes. This is arithmetic on shapes, with no I/O."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from arraystore.errors import UsageError, warn
-from arraystore.indexing import blocks
-from arraystore.indexing.selection import Box, Shape, whole_box
-from arraystore.jobs.transform.splitting import COPIES_IN_FUNC, Grid
-from arraystore.model import sizes
+from arraystore.indexing.selection import Box, Shape
+from arraystore.jobs.transform.splitting import (
+    COPIES_IN_FUNC,
+    Grid,
+    block_count,
+    cell_bytes,
+    spanning,
+    usual_block,
+)
 from arraystore.model.nodes import ArrayNode
 from arraystore.sources.tree import Tree
-from arraystore.units import KIB, MIB, checked_int
+from arraystore.units import MIB, checked_int
 
 _FAIR_WORK = 1.35  # what halos may multiply the work by, for the sake of smaller tiles
 MUCH_WORK = 2  # past which the user is told
@@ -75,9 +80,8 @@ class Tiling:
         lengths = lengths if block is None else list(per_axis(block, axes, "block", 1))
         chosen = sorted(zip(axes, overlaps, lengths, strict=True))
         tiling = cls(tuple(Grid.plan([*arrays], a, o, ratio, n, memory) for a, o, n in chosen))
-        cell = tiling.cell_bytes(arrays)
-        total = cell * math.prod(lengths)
-        usual = min(4 * blocks.usual_size(total), max(256 * KIB, total // 32))
+        cell = cell_bytes(arrays, axes)
+        usual = usual_block(cell * math.prod(lengths))
         while block is None and (halves := tiling._halves(arrays)):
             size, (cuts_chunks, *_, half) = cell * tiling.largest, min(halves)
             is_costly = cuts_chunks or half.work > MUCH_WORK
@@ -102,9 +106,7 @@ class Tiling:
             aligned = math.lcm(step, chunk)
             unit = aligned if aligned < grid.block else step
             block = -(-grid.block // (2 * unit)) * unit
-            # As along one axis, a short remainder joins the last tile.
-            count = max(1, (grid.length + block - 1 - block // 4) // block)
-            cut = Grid(grid.axis, grid.length, block, count, grid.overlap, grid.ratio)
+            cut = replace(grid, block=block, count=block_count(grid.length, block))
             half = Tiling((*self.grids[:place], cut, *self.grids[place + 1 :]))
             # Cutting the last axis also shortens every read and write.
             added = (half.work - self.work) * (2 if grid.axis == len(arrays[0].shape) - 1 else 1)
@@ -125,13 +127,6 @@ class Tiling:
         return math.prod(
             max(len(grid.padded(number)) for number in (0, grid.count // 2, grid.count - 1))
             for grid in self.grids
-        )
-
-    def cell_bytes(self, arrays: Sequence[ArrayNode]) -> int:
-        return sum(
-            math.prod(n for axis, n in enumerate(array.shape) if axis not in self.axes)
-            * sizes.item_memory(array.dtype, sizes.item_bytes(array))
-            for array in arrays
         )
 
     @property
@@ -172,14 +167,6 @@ class Tiling:
             f"with their overlap, blocks of {lengths} make func compute {self.work:.1f} times as "
             f"much as the source holds; {advice}"
         )
-
-
-def spanning(spans: Mapping[int, range], shape: Shape) -> Box:
-    """The box that has these spans along some axes, and is whole along the rest."""
-    box = list(whole_box(shape))
-    for axis, span in spans.items():
-        box[axis] = slice(span.start, span.stop, 1)
-    return tuple(box)
 
 
 def _covered(grid: Grid, unit: int) -> float:
