@@ -309,6 +309,14 @@ class RemoteLocation(Location):
                 f"cannot write {str(self)!r}: a destination in a bucket must have no versionId, "
                 "doubled slash, backslash or control character"
             )
+        extra = self.service.options.get("s3_additional_kwargs") or {}
+        if "SSECustomerKey" in extra or extra.get("StorageClass") in ("GLACIER", "DEEP_ARCHIVE"):
+            # SeaweedFS reports success for a copy that it has garbled with a customer's key.
+            raise UnsupportedError(
+                f"cannot write {self} with a customer's encryption key or an archival storage "
+                "class, since the server must copy the work into place; write to a local disk, "
+                "and upload the result"
+            )
         above = self
         while (above := above.parent)._takes_jobs():
             # Some servers would hide that file. An empty one may only mark a folder.

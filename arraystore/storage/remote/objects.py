@@ -190,7 +190,7 @@ class Objects(S3):
             part, which = parts[number - 1], {"UploadId": upload, "PartNumber": number}
             if isinstance(part, Range):
                 span = f"bytes={part.start}-{part.start + part.size - 1}"
-                source = {**self._source(part.path), "CopySourceRange": span}
+                source = {"CopySource": _address(part.path), "CopySourceRange": span}
                 reply = self._send("upload_part_copy", path, **which, **source)["CopyPartResult"]
             else:
                 reply = self._send("upload_part", path, **which, Body=part())
@@ -210,13 +210,8 @@ class Objects(S3):
             raise
         return str(reply["ETag"])
 
-    def _source(self, path: str) -> dict[str, object]:
-        """The source of a copy. A customer's key must be given again to decrypt that."""
-        keys = {f"CopySource{k}": v for k, v in self._extra.items() if k.startswith("SSECustomer")}
-        return {"CopySource": _address(path), **keys}
-
     def copy(self, source: str, path: str) -> None:
-        self._send("copy_object", path, **self._source(source))
+        self._send("copy_object", path, CopySource=_address(source))
 
     def delete(self, path: str, expected: str | None = None) -> None:
         try:

@@ -197,15 +197,17 @@ def test_an_empty_page_of_a_listing_says_nothing(bucket, relay):
             assert locate(bucket.url("a")).exists() == bool(last)
 
 
-def test_the_user_s_settings_reach_every_write(bucket, relay):
-    extra = {"SSECustomerAlgorithm": "AES256", "SSECustomerKey": "k" * 32, "Metadata": {"by": "me"}}
-    copies, options = [], relay.options | {"s3_additional_kwargs": extra}
-    relay.fault = lambda r: copies.append(r.headers) if "x-amz-copy-source" in r.headers else None
-    ars.convert(DATA, bucket.url("a.zarr"), format="zarr", storage_options=options)
-    assert copies
-    assert all("x-amz-copy-source-server-side-encryption-customer-key" in h for h in copies)
-    found = bucket.fs.call_s3("head_object", Bucket=bucket.name, Key="a.zarr/zarr.json", **extra)
-    assert {k.lower(): v for k, v in found["Metadata"].items()}["by"] == "me"
+def test_the_user_s_settings_are_kept_or_else_refused(bucket):
+    def write(**extra):
+        options = bucket.options | {"s3_additional_kwargs": extra}
+        return ars.convert(DATA, bucket.url("a.npy"), storage_options=options)
+
+    for extra in ({"SSECustomerKey": "k" * 32}, {"StorageClass": "DEEP_ARCHIVE"}):
+        with pytest.raises(ValueError, match="write to a local disk"):
+            write(**extra)
+    same(write(Metadata={"by": "me"}))
+    found = bucket.fs.call_s3("head_object", Bucket=bucket.name, Key="a.npy")["Metadata"]
+    assert {name.lower(): value for name, value in found.items()}["by"] == "me"
 
 
 def test_a_server_without_conditional_writes_is_refused(bucket, relay):
