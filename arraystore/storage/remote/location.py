@@ -390,6 +390,8 @@ class StagedLocation(RemoteLocation):
 
     def make_readable(self) -> None:
         objects = Objects(self.service)
-        for number, (name, ranges) in enumerate(self.files(objects).items()):
-            if ranges[0].path != (path := f"{self}{name}"):
-                objects.write(path, pieces.parts_of(ranges, self.parent, objects, f"run-{number}"))
+        found = {f"{self}{name}": ranges for name, ranges in self.files(objects).items()}
+        apart = {path: ranges for path, ranges in found.items() if ranges[0].path != path}
+        pieces.check_joining(apart.values(), self.parent, objects)
+        for number, (path, ranges) in enumerate(apart.items()):
+            objects.write(path, pieces.parts_of(ranges, self.parent, objects, f"run-{number}"))

@@ -5,14 +5,15 @@ end. Only pieces that are too small to be parts of an upload, and holes, pass th
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NoReturn
 
-from arraystore.errors import StaleError
+from arraystore.errors import StaleError, UnsupportedError
 from arraystore.storage.file import Buffer, File
 from arraystore.storage.location import Location
 from arraystore.storage.remote.objects import Objects, Part, Range
-from arraystore.units import GIB, MIB
+from arraystore.units import GIB, KIB, MIB
 
 SUFFIX = ".arraystore-pieces"
 # S3's limits: every part but the last has 5 MiB to 5 GiB, and an upload has up to 10,000 of them.
@@ -133,6 +134,23 @@ def parts_of(ranges: Sequence[Range], work: Location, objects: Objects, name: st
         objects.write(path := work / f"{name}-{start}", parts[start : start + MOST_PARTS])
         joined.append(Range(path, 0, sum(sizes[start : start + MOST_PARTS])))
     return parts_of(joined, work, objects, f"{name}-again")
+
+
+def check_joining(files: Iterable[Sequence[Range]], work: Location, objects: Objects) -> None:
+    """Try the server's copying of a part, if it is needed to make these files.
+
+    This proves nothing of the other parts. It finds a server that garbles them all and reports
+    success, as SeaweedFS 4.18 does if they are encrypted.
+    """
+    large = (each for ranges in files for each in ranges if each.size > SMALLEST_PART)
+    if source := next((each for each in large if each.path != _ZEROS), None):
+        sample, trial = source._replace(size=KIB), work / f"trial-{os.urandom(4).hex()}"
+        objects.write(trial, [sample])
+        if _fetch(work, [sample]) != _fetch(work, [Range(trial, 0, KIB)]):
+            raise UnsupportedError(
+                f"the server of {work.parent} garbles the parts that it copies, perhaps because "
+                "they are encrypted; write to a local disk, and upload the result"
+            )
 
 
 def cut(size: int, read: Callable[[int, int], bytes]) -> list[Part]:

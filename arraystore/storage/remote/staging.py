@@ -130,15 +130,20 @@ class RemoteStaging(Staging):
         if "" not in new and "/zarr.json" not in new:
             raise StaleError(f"the work in {self._top} was removed; run the job again")
 
+        def is_copied_whole(name: str) -> bool:
+            path, _, size = new[name][0]
+            is_whole = path == f"{built}{name}" and size <= pieces.LARGEST_COPY
+            return is_whole and name not in ("", "/zarr.json")
+
         def place(name: str) -> None:
             ranges, path = new[name], f"{self.dest}{name}"
-            is_whole = ranges[0].path == f"{built}{name}" and ranges[0].size <= pieces.LARGEST_COPY
-            if is_whole and name not in ("", "/zarr.json"):
+            if is_copied_whole(name):
                 objects.copy(ranges[0].path, path)
             else:
                 parts = pieces.parts_of(ranges, self.work, objects, f"run-{os.urandom(4).hex()}")
                 objects.write(path, parts, old.get(name, ABSENT), noted)
 
+        pieces.check_joining((new[n] for n in new if not is_copied_whole(n)), self.work, objects)
         if {*old, *new} != {""}:
             self._is_marked = True
             objects.put(self._top / "publishing", b"")

@@ -9,12 +9,13 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
-from arraystore.errors import NoSuchFileError, ReadOnlyError, StorageError
+from arraystore.errors import NoSuchFileError, ReadOnlyError, StorageError, WrongTypeError
 from arraystore.storage.remote.ranged import RangedService, Reply, send
 from arraystore.storage.remote.service import retried
 from arraystore.units import MIB
 
 _MOST_REDIRECTS = 10
+_OUR_HEADERS = "range", "accept-encoding", "if-match"
 _LARGEST_INDEX = 16 * MIB
 _PAGE = re.compile(rb"\s*<(!doctype html|html|head|pre)", re.IGNORECASE)
 _LINK = re.compile(r"""<a\s[^>]*?href=["']([^"'?#]+)["']""", re.IGNORECASE)
@@ -37,8 +38,12 @@ class Web(RangedService):
         return self.options.get(name, (self.options.get("client_kwargs") or {}).get(name))
 
     def _own_headers(self) -> dict[str, str]:
-        headers = dict(self._setting("headers") or {})
-        auth = self._setting("auth")  # a name and a password, as aiohttp's `BasicAuth` is
+        given, auth = self._setting("headers") or {}, self._setting("auth") or ()
+        if isinstance(given, str) or not isinstance(auth, tuple | list):  # as `BasicAuth` is
+            raise WrongTypeError(
+                "in storage_options, headers must be a dict, and auth a name and a password"
+            )
+        headers = {k: v for k, v in dict(given).items() if k.lower() not in _OUR_HEADERS}
         if login := ":".join(auth[:2]) if auth else unquote(self.url.login):
             login += "" if ":" in login else ":"
             headers["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
@@ -51,11 +56,15 @@ class Web(RangedService):
             own = self._own_headers() if _is_same_site(named, address) else {}
             reply = send(address, {**own, **headers}, most, self._setting("ssl"), path)
             if reply.status not in (301, 302, 303, 307, 308) or "Location" not in reply.headers:
-                break
+                return reply
             # A header is decoded as Latin-1, so this restores the bytes of a name in UTF-8.
             target = quote(reply.headers["Location"], string.punctuation, "latin-1")
-            address = urljoin(address, target)
-        return reply
+            try:
+                address = urljoin(address, target)
+            except ValueError:
+                break
+        message = "its server redirects in a circle, or to what is no URL; it may want a login"
+        raise StorageError(errno.ELOOP, message, str(path))
 
     def request(self, path: str, headers: dict[str, str], most: int) -> Reply:
         reply = self._follow(self.url.address(path), path, headers, most)

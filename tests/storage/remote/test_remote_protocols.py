@@ -1,6 +1,7 @@
 """What HTTP, S3, s3fs and botocore lay down, in the corners where a plain server never goes."""
 
 import io
+import os
 import urllib.parse
 
 import numpy as np
@@ -77,6 +78,22 @@ def test_a_redirect_may_name_its_target_in_utf_8(website, tmp_path):
     target = {"Location": "/é%20x.npy".encode().decode("latin-1")}
     website.fault = lambda request: (302, target) if request.path == "/a.npy" else None
     same(ars.open(website.url("a.npy")))
+
+
+def test_a_redirect_that_leads_nowhere_is_named(website, url):
+    for target in (url, "http://[x"):
+        website.fault = lambda request, target=target: (302, {"Location": target})
+        with pytest.raises(OSError, match=r"redirects in a circle.*a\.npy"):
+            ars.open(url)
+
+
+def test_a_browser_s_headers_do_not_displace_ours(website, url):
+    headers = {"range": "bytes=0-", "accept-encoding": "gzip"}
+    same(ars.open(url, storage_options={"headers": headers}))
+    assert not set(headers) & set(website.requests[-1][1])
+    for options in ({"auth": "me:sesame"}, {"headers": "Key: sesame"}):
+        with pytest.raises(TypeError, match="headers must be a dict, and auth"):
+            ars.open(url, storage_options=options)
 
 
 def test_headers_follow_a_redirect_up_to_https_but_not_down():
@@ -208,6 +225,21 @@ def test_the_user_s_settings_are_kept_or_else_refused(bucket):
     same(write(Metadata={"by": "me"}))
     found = bucket.fs.call_s3("head_object", Bucket=bucket.name, Key="a.npy")["Metadata"]
     assert {name.lower(): value for name, value in found.items()}["by"] == "me"
+
+
+def test_a_server_that_garbles_copied_parts_publishes_nothing(bucket, relay):
+    def garble(request):
+        if "x-amz-copy-source-range" in request.headers:
+            bucket.fs.pipe(f"{bucket.name}/noise", b"?" * (6 << 20))
+            request.headers.replace_header("x-amz-copy-source", f"{bucket.name}/noise")
+
+    if "ARRAYSTORE_S3_ENDPOINT" in os.environ:
+        pytest.skip("only moto takes a request that was changed after it was signed")
+    old = ars.convert(DATA, url := bucket.url("a.npy"), storage_options=bucket.options)
+    relay.fault, options = garble, {"overwrite": True, "storage_options": relay.options}
+    with pytest.raises(ValueError, match="garbles"):
+        ars.convert(np.zeros((1, 6 << 20), "u1") + 1, url, **options)
+    same(old)
 
 
 def test_a_server_without_conditional_writes_is_refused(bucket, relay):

@@ -82,6 +82,7 @@ def test_no_reader_meets_a_mixture_after_any_step_of_an_overwrite(bucket, relay)
     assert all(key.startswith("a.zarr/") for key in keys(bucket))
 
 
+@pytest.mark.filterwarnings("ignore:.*left for you to delete")
 def test_a_job_that_is_cut_off_at_any_request_leaves_old_or_new_or_nothing(bucket, relay, tmp_path):
     """moto is slow, so it gets a few of the requests, and SeaweedFS gets them all."""
     url, seen = bucket.url("a.zarr"), set()
