@@ -1,16 +1,19 @@
 """The examples, and the code in the docs, run."""
 
+import inspect
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import click
 import h5py
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import arraystore as ars
+from arraystore.cli.main import commands
 from examples import decimate, write_batches
 
 ROOT = Path(__file__).parent.parent
@@ -63,5 +66,26 @@ def test_the_code_in_the_docs_runs(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_in_the_docs_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (name or page.name)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+
+
+def test_the_reference_has_every_public_name_argument_and_flag():
+    names = set(ars.__all__)
+    for thing in (getattr(ars, name) for name in ars.__all__ if name != "ArrayStoreError"):
+        members = vars(thing) if inspect.isclass(thing) else {}
+        public = {name: member for name, member in members.items() if not name.startswith("_")}
+        names |= public.keys()
+        for function in [thing, *filter(inspect.isfunction, public.values())]:
+            names |= inspect.signature(function).parameters.keys()
+    context = click.Context(commands)
+    for command in commands.list_commands(context):
+        for option in commands.get_command(context, command).params:
+            names |= {flag for flag in option.opts + option.secondary_opts if flag[0] == "-"}
+    # Users never make an Array or a Group from a node, and the statistics have a page of their own.
+    names -= {"self", "node", "options", "axis", "out", "keepdims", "ddof"}
+    assert names - set(re.findall(r"[\w-]+", (ROOT / "docs/reference.md").read_text())) == set()

@@ -34,8 +34,10 @@ def as_batch(value: object, axis: int = 0) -> Batch:
             )
         values = in_memory(field)
         if values.ndim <= axis:
+            hint = "; put a lone value in a list, or use `reduce` to get one result from all blocks"
             raise UsageError(
                 f"{_called(name)} has shape {values.shape}, with no axis {axis} to join along"
+                + ("" if values.ndim else hint)
             )
         batch[_path(name)] = values.astype(object) if values.dtype.kind == "U" else values
     if not batch or len(batch) != len(fields):

@@ -165,7 +165,8 @@ def _is_needed(job: Job, source: Source, sink: Sink, inputs: Inputs) -> bool:
     if _is_made(job, source, sink, inputs):
         return False
     outdated = _mark(source, sink, inputs) and destination.made_from(job.dest)
-    note = ", made from another source or with other options" if outdated else ""
+    other = ", made from another source or with other options, or the source has changed since"
+    note = other if outdated else ""
     if destination.made_from(job.dest) == destination.UPDATED:
         note = ", and an update has replaced members since it was converted"
     if isinstance(sink, StoreSink) and source.part_names and job.dest.is_dir() and not sink.remote:

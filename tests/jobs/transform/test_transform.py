@@ -216,7 +216,7 @@ def test_processes_need_no_main_guard(tmp_path):
     ("func", "source", "words"),
     [
         (lambda b: b.astype("f4") if b[0] else b, np.arange(9), "only lengths may differ"),
-        (lambda b: b.sum(), np.arange(9), "no axis 0"),
+        (lambda b: b.sum(), np.arange(9), "no axis 0.*use `reduce`"),
         (lambda b: None, np.arange(9), "expected an array"),
         (lambda b: {"a": b, "b": b[:1]}, np.arange(9), "equally long"),
         (abs, {"a": np.arange(9), "b": np.arange(8)}, "equally long"),
