@@ -320,9 +320,10 @@ class Array:
         if values.shape == (0,):
             return
         if values.ndim != len(shape) or values.shape[1:] != shape[1:]:
+            wanted = str(("n", *shape[1:])).replace("'", "")
             raise UsageError(
                 f"cannot append values of shape {values.shape} to an array of shape {shape}: pass "
-                f"a batch of rows, such as [row], of shape {('n', *shape[1:])}"
+                f"a batch of rows, such as [row], of shape {wanted}"
             )
         given = values if is_ragged or self.dtype.hasobject else rows
         if self.dtype.kind != "V" or isinstance(given, np.ndarray):

@@ -51,6 +51,10 @@ def resizable(node: ArrayNode) -> Resizable:
 def memmap(node: ArrayNode) -> np.ndarray:
     if isinstance(node, Mappable) and (mapped := node.memmap()) is not None:
         return mapped
+    if node.dtype.hasobject:
+        raise UnsupportedError(
+            f"{node.label} cannot be mapped, since its elements vary in length; slice it instead"
+        )
     raise UnsupportedError(
         f"{node.label} cannot be mapped, since its elements do not lie plainly in one file; "
         "slice it instead, or convert it with format='memmap'"

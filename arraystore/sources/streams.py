@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import os
 from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
@@ -61,10 +62,15 @@ def _called(path: str) -> str:
     return "the array" if path == "/" else repr(path.lstrip("/"))
 
 
-def _noting_labels(batches: Iterable[object]) -> Iterator[object]:
-    """Warn once if xarray's objects come as batches, of which only the values are kept."""
+def _screened(batches: Iterable[object]) -> Iterator[object]:
+    """Refuse paths, and warn once of xarray's objects, of which only the values are kept."""
     is_said = False
     for batch in batches:
+        if isinstance(batch, str | os.PathLike):
+            raise WrongTypeError(
+                "an iterator must give batches of rows, and this one gives a path or text; to join "
+                "files, pass their pattern, or a list of them in the order that you want"
+            )
         if not is_said and (is_said := is_xarray(batch)):
             warn(
                 "a stream keeps only the values of xarray's objects, without dimension names, "
@@ -85,7 +91,7 @@ class Stream:
         batches: Iterable[object],
         attributes: Mapping[str, Mapping[str, Attribute]] | None = None,
     ) -> None:
-        self._rest = map(as_batch, _noting_labels(batches))
+        self._rest = map(as_batch, _screened(batches))
         first, self._skipped = None, 0
         for first in self._rest:
             if len(next(iter(first.values()))):

@@ -198,8 +198,9 @@ def _holding_all(key: Key, types: list[np.dtype]) -> np.dtype:
     found = casts.common_type(types)
     has_wide_integers = any(own.kind in "iu" and own.itemsize == 8 for own in types)
     if found is None or found.kind not in "biufcSU" or (has_wide_integers and found.kind in "fc"):
+        where = "" if key is None else f" in the field {key!r}"
         raise UsageError(
-            f"concat finds the types {', '.join(sorted(set(map(str, types))))} in the field "
-            f"{key!r}, and no one type holds all their values; convert them in a transform"
+            f"concat finds the types {', '.join(sorted(set(map(str, types))))}{where}, and no one "
+            "type holds all their values; convert them in a transform"
         )
     return found

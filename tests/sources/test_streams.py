@@ -108,3 +108,10 @@ def test_single_rows_are_gathered_into_whole_blocks():
     stream = Stream(np.array([n]) for n in range(250))
     blocks = [(start, values.tolist()) for _, start, values in stream.blocks({"/": 100})]
     assert blocks == [(n, list(range(n, min(n + 100, 250)))) for n in (0, 100, 200)]
+
+
+@pytest.mark.parametrize("spelled", [str, lambda path: path])
+def test_an_iterator_of_paths_is_not_taken_for_batches(tmp_path, spelled):
+    ars.export(np.arange(3), tmp_path / "a.h5")
+    with pytest.raises(TypeError, match="to join files, pass their pattern"):
+        ars.convert(map(spelled, tmp_path.glob("*.h5")), tmp_path / "all.zarr")
