@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from arraystore.bench.compare import H5PY, H5PY_BATCHED, IN_PLACE, NUMPY, Comparison, Result
+from arraystore.bench.plot import rounded
 
 _FAST_ENOUGH = 200e6  # bytes a second
 _WORTH_A_COPY = 1.25
@@ -30,12 +31,14 @@ def advise(comparison: Comparison) -> Advice:
     plain, *compressed = (result for result in comparison.results if result.options)
     through_h5py = [others[name] for name in (H5PY, H5PY_BATCHED) if name in others]
     present = max(through_h5py, key=_speed, default=others[IN_PLACE])
+    # Rows of a few bytes come slowly from any format.
+    enough = max(present.shuffled, min(_FAST_ENOUGH, plain.shuffled / 2))
     worthwhile = [
         result
         for result in compressed
         if _share(result, plain) <= 0.5
         and "chunks" not in (result.options or {})
-        and result.shuffled >= max(present.shuffled, _FAST_ENOUGH)
+        and result.shuffled >= enough
     ]
     store = best = max(worthwhile, key=_speed, default=plain)
     as_it_is = max(others[IN_PLACE], present, key=_speed)
@@ -45,8 +48,12 @@ def advise(comparison: Comparison) -> Advice:
         best, why = as_it_is, f"memmap reads shuffled batches at only {gain:.2f} times its speed"
     else:
         why = "no codec halves the size and stays fast"
+        if (stored := as_it_is.stored_bytes) and (
+            growth := (plain.stored_bytes or 0) / stored
+        ) >= 2:
+            why += f", but it takes {rounded(growth)} times the disk that the file does"
     ratios = [
-        f"{best.shuffled / others[name].shuffled:.2f} times {words}"
+        f"{rounded(best.shuffled / others[name].shuffled)} times {words}"
         for name, words in _BESIDE.items()
         if name in others and name != best.name
     ]

@@ -22,6 +22,7 @@ from arraystore.jobs.copy.api import convert
 from arraystore.model import dtypes, sizes
 from arraystore.model.nodes import ArrayNode
 from arraystore.storage import cache as open_files
+from arraystore.storage import system
 from arraystore.storage.backends import locate
 from arraystore.units import MIB, show_size
 from arraystore.virtual.joined import Joined
@@ -241,4 +242,9 @@ def _notes(node: ArrayNode, rows: int, row_bytes: int) -> list[str]:
         )
     if rows < node.shape[0] and node.stored() is not None:
         notes.append("Parts of the array were never written, so the sample may be unlike the rest.")
+    if (size := node.shape[0] * row_bytes) > system.usable_memory():
+        notes.append(
+            f"The whole array, {show_size(size)}, is larger than this machine's memory. So go by the "
+            "cold figures, and train with shuffle='blocks', which reads as a scan does."
+        )
     return notes

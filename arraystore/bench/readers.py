@@ -2,7 +2,6 @@
 
 import time
 import zlib
-from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import NamedTuple, Protocol
 
@@ -53,23 +52,21 @@ class Sample(NamedTuple):
         return self.shape[0]
 
 
-def _shuffled(array: Readable, sample: Sample, seed: int) -> Iterator[np.ndarray]:
+def _shuffled(array: Readable, sample: Sample, seed: int) -> list[Key]:
     order = np.random.default_rng(seed).choice(sample.rows, min(sample.rows, 1 << 16), False)
     size = max(1, min(256, 8 * MIB // sample.row_bytes, sample.rows // 8))
-    for start in range(0, len(order), size):
-        yield array[order[start : start + size]]
+    return [order[start : start + size] for start in range(0, len(order), size)]
 
 
-def _scan(array: Readable, sample: Sample, seed: int) -> Iterator[np.ndarray]:
+def _scan(array: Readable, sample: Sample, seed: int) -> list[Key]:
     height = (array.chunks or (1,))[0]
     step = max(1, 8 * MIB // sample.row_bytes // height) * height
-    for start in range(0, sample.rows, step):
-        yield array[start : min(start + step, sample.rows)]
+    return [slice(start, min(start + step, sample.rows)) for start in range(0, sample.rows, step)]
 
 
-def _columns(array: Readable, sample: Sample, seed: int) -> Iterator[np.ndarray]:
-    for column in np.random.default_rng(seed).permutation(min(sample.shape[1], 1024))[:8].tolist():
-        yield array[0 : sample.rows, column]
+def _columns(array: Readable, sample: Sample, seed: int) -> list[Key]:
+    columns = np.random.default_rng(seed).permutation(min(sample.shape[1], 1024))[:8]
+    return [(slice(0, sample.rows), column) for column in columns.tolist()]
 
 
 _PATTERNS = {"shuffled": _shuffled, "scan": _scan, "columns": _columns}
@@ -94,14 +91,15 @@ def read(
 def _rate(
     array: Readable, sample: Sample, pattern: str, seconds: float, warm: bool, seed: int
 ) -> float:
-    count, blocks = 0, _PATTERNS[pattern]
+    count, elapsed, keys_for = 0, 0.0, _PATTERNS[pattern]
     if warm:
-        next(blocks(array, sample, seed))
-    start = time.perf_counter()
+        array[keys_for(array, sample, seed)[0]]
     while True:
         seed += 1000
-        for block in blocks(array, sample, seed):
-            count += block.size
+        keys = keys_for(array, sample, seed)  # untimed, since it can cost more than small rows do
+        start = time.perf_counter() - elapsed
+        for key in keys:
+            count += array[key].size
             if (elapsed := time.perf_counter() - start) > seconds:
                 return count / elapsed
         if not warm:
@@ -112,9 +110,8 @@ def checksum(setup: Setup, sample: Sample, dtype: np.dtype) -> int:
     """A digest of a scan and of the first read of each other pattern."""
     array, total = setup.open(), 0
     for name in patterns(sample.shape):
-        blocks = _PATTERNS[name](array, sample, 0)
-        for block in blocks if name == "scan" else [next(blocks)]:
-            total = zlib.crc32(_canonical(block, dtype), total)
+        for key in _PATTERNS[name](array, sample, 0)[: None if name == "scan" else 1]:
+            total = zlib.crc32(_canonical(array[key], dtype), total)
     return total
 
 

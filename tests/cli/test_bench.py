@@ -56,8 +56,8 @@ def test_a_run_leaves_no_mapping_that_would_keep_the_next_one_warm(tmp_path):
 NAMES = ("h5py", "h5py, batched", "arraystore, in place", "np.memmap, batched", "memmap", "zarr")
 
 
-def advice_for(rates, zarr_size):
-    options, sizes = (*[None] * 4, {"a": 1}, {"b": 2}), (*[100] * 5, zarr_size)
+def advice_for(rates, zarr_size, file_size=100):
+    options, sizes = (*[None] * 4, {"a": 1}, {"b": 2}), (*[file_size] * 3, 100, 100, zarr_size)
     results = [
         compare.Result(name, chosen, size, 1, [compare.Rate("shuffled", "warm", 1, rate * 1e6, 0)])
         for name, chosen, size, rate in zip(NAMES, options, sizes, rates, strict=True)
@@ -71,6 +71,8 @@ def advice_for(rates, zarr_size):
         ((100, 200, 300, 800, 900, 500), 90, "memmap"),
         ((100, 200, 300, 800, 900, 500), 40, "zarr"),
         ((100, 100, 300, 800, 900, 150), 40, "memmap"),
+        ((1, 2, 3, 9, 8, 5), 40, "zarr"),
+        ((1, 2, 3, 9, 8, 3), 40, "memmap"),
         ((100, 600, 300, 800, 900, 500), 40, "memmap"),
         ((100, 200, 850, 800, 900, 500), 90, "arraystore, in place"),
         ((100, 850, 300, 800, 900, 500), 90, "h5py, batched"),
@@ -82,4 +84,17 @@ def test_a_copy_is_advised_only_if_it_gains_on_the_best_reader(rates, zarr_size,
 
 def test_the_advice_names_the_peers_that_are_quicker():
     reason = advice_for((100, 250, 300, 1000, 900, 500), 40).reason
-    assert "2.00 times h5py in sorted batches" in reason and "0.50 times np.memmap" in reason
+    assert "is 5 times h5py a row at a time, 2 times" in reason and "0.5 times np.memmap" in reason
+
+
+def test_the_advice_says_when_a_copy_is_much_larger_than_the_file():
+    rates = (100, 200, 300, 800, 900, 500)
+    assert "25 times the disk" in advice_for(rates, 90, file_size=4).reason
+    assert "disk" not in advice_for(rates, 90, file_size=80).reason
+
+
+def test_blocks_are_suggested_for_an_array_that_is_larger_than_memory(tmp_path, monkeypatch):
+    node = ars.convert(X, tmp_path / "a")._node
+    assert "blocks" not in str(compare._notes(node, 9, 32))
+    monkeypatch.setattr("arraystore.storage.system.usable_memory", lambda: X.nbytes - 1)
+    assert "shuffle='blocks'" in compare._notes(node, 9, 32)[-1]
