@@ -102,6 +102,32 @@ def test_ranks_announce_each_run_of_a_shuffle_of_blocks_once(stored, cold_reads)
     assert announced == ROWS.nbytes
 
 
+class Doubled(ars.Dataset):
+    def __getitem__(self, index):
+        return 2 * super().__getitem__(index)
+
+
+def test_the_runs_of_a_subclass_are_announced_too(stored, cold_reads):
+    batches = ars.Loader(Doubled(stored).subset(slice(900)), 50, shuffle="blocks", buffer="16MiB")
+    assert_array_equal(np.sort(np.concatenate(list(batches)), 0), 2 * ROWS[:900])
+    assert max(size for kind, _, size in cold_reads if kind == "announce") == 7 * 4096
+
+
+@pytest.mark.parametrize("last_type", ["<i4", ">i4"])
+def test_blocks_of_joined_files_are_announced_and_keep_their_values(
+    last_type, tmp_path, cold_reads
+):
+    *parts, last = np.split(ROWS[:1500], [333, 333, 334, 1000])
+    for number, part in enumerate([*parts, last.astype(last_type)]):
+        with h5py.File(tmp_path / f"{number}.h5", "w") as file:
+            file["x"] = part
+    joined = ars.concat([ars.open(tmp_path / f"{number}.h5")["x"] for number in range(5)])
+    found = np.concatenate(list(ars.Loader(joined, 50, shuffle="blocks", buffer="16MiB")))
+    assert_array_equal(np.sort(found, 0), ROWS[:1500])
+    announced = sum(size for kind, _, size in cold_reads if kind == "announce")
+    assert announced == ROWS[: 1500 if last_type == "<i4" else 1000].nbytes
+
+
 def test_a_shuffle_of_blocks_resumes_on_other_ranks_with_the_rest(stored):
     train = ars.Dataset(stored).split(0.9, 0.1)[0]
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ from arraystore.training.reading import Allocator, Field
 from arraystore.training.recycling import Recycler
 from arraystore.training.sampling.plan import Piece, Traits
 from arraystore.units import KIB, MIB
+from arraystore.virtual.joined import Joined
 from arraystore.virtual.sparse import SparseRows, is_scipy
 
 _CHEAP_CHUNK = 16 * KIB  # decoding this much for one row costs about what fetching the row does
@@ -188,16 +189,29 @@ class Buffering:
         found = fetching.side_by_side(read, fields, most) if most > 1 else map(read, fields)
         return {field: rows for pool in found for field, rows in pool.items()}
 
+    def _wanted(self, plan: list[Piece], fields: Container[Field]) -> dict[Field, np.ndarray]:
+        return {
+            field: _distinct(piece.read(number).rows.ravel())
+            for piece in plan
+            for number in range(len(self._sources[piece.source].nodes))
+            if (field := (piece.source, number)) in fields
+        }
+
+    def announce_pool(self, plan: list[Piece], is_stopped: Callable[[], bool]) -> Pool:
+        """For a subclass that reads its own samples, the page cache is the pool."""
+        for field, rows in self._wanted(plan, self.pooled.keys() - self.remote).items():
+            node = self._node(field)
+            rows = rows[rows < node.shape[0]]
+            for run in _runs(rows, _cuts(node, rows, self._edges(field))):
+                if not is_stopped():
+                    _announce(node, run)
+        return {}
+
     def read_pool(
         self, plan: list[Piece], memory: Recycler, is_stopped: Callable[[], bool]
     ) -> Pool:
         row_bytes = self.pooled | self.fetched
-        wanted = {
-            field: _distinct(piece.read(number).rows.ravel())
-            for piece in plan
-            for number in range(len(self._sources[piece.source].nodes))
-            if (field := (piece.source, number)) in row_bytes
-        }
+        wanted = self._wanted(plan, row_bytes)
         total = sum(row_bytes[field] * len(rows) for field, rows in wanted.items())
 
         def read(field: Field) -> Pool:
@@ -249,21 +263,20 @@ def _read_runs(
     direct: bool,
 ) -> np.ndarray:
     """Read ascending rows. Where they are dense, each run is one slice and not many points."""
-    cuts = _distinct(np.concatenate([[0], rows.searchsorted(edges), [len(rows)]])).tolist()
-    shape = node.shape
+    cuts, shape = _cuts(node, rows, edges), node.shape
     size = len(rows) * math.prod(shape[1:]) * node.dtype.itemsize
     if node.dtype.hasobject or size < _CHEAP_CHUNK * len(cuts) or rows[-1] >= shape[0]:
         return node.take(rows)
     out, region = empty((len(rows), *shape[1:]), node.dtype), node.region()
     spans = [slice(*span) for span in itertools.pairwise(cuts)]
-    runs = [slice(int(rows[span.start]), int(rows[span.stop - 1]) + 1, 1) for span in spans]
+    runs = _runs(rows, cuts)
 
     def read(number: int) -> None:
         run, into = runs[number], out[spans[number]]
         is_whole = run.stop - run.start == len(into)
         with threads.helped_by(None), decoded.bypassed():  # the pool is the cache
-            if region and is_whole:
-                region.run(run, into)
+            if is_whole and (place := _located(node, run)):
+                place[0].run(place[1], into)
                 return
             values = node.read_box((run, *whole_box(shape[1:])))
         into[...] = values if is_whole else values[rows[spans[number]] - run.start]
@@ -290,24 +303,50 @@ def _read_runs(
         finally:
             readers.close()
         return out
-    numbers = _announced(region, runs) if region else range(len(runs))
-    threads.spread(read, itertools.takewhile(lambda _: not is_stopped(), numbers))
+    threads.spread(read, itertools.takewhile(lambda _: not is_stopped(), _announced(node, runs)))
     return out
 
 
-def _announced(region: Region, runs: list[slice]) -> Iterator[int]:
+def _cuts(node: ArrayNode, rows: np.ndarray, edges: np.ndarray) -> list[int]:
+    """Where each run begins among ascending rows, and then their count."""
+    if isinstance(node, Joined) and not node.axis and node.chunks is None:
+        edges = np.concatenate([edges, node.edges])  # so that each lies in one file
+    return _distinct(np.concatenate([[0], rows.searchsorted(edges), [len(rows)]])).tolist()
+
+
+def _runs(rows: np.ndarray, cuts: list[int]) -> list[slice]:
+    return [slice(int(rows[a]), int(rows[b - 1]) + 1, 1) for a, b in itertools.pairwise(cuts)]
+
+
+def _located(node: ArrayNode, run: slice) -> tuple[Region, slice] | None:
+    """The region that has all of a run in the array's own type, and the rows that it has there."""
+    if isinstance(node, Joined) and not node.axis:
+        number = int(node.edges.searchsorted(run.start, "right")) - 1
+        part, (low, high) = node.parts[number], node.edges[number : number + 2].tolist()
+        is_within = run.stop <= high and part.dtype == node.dtype
+        return _located(part, slice(run.start - low, run.stop - low, 1)) if is_within else None
+    region = node.region()
+    return (region, run) if region and run.stop <= region.shape[0] else None
+
+
+def _announced(node: ArrayNode, runs: list[slice]) -> Iterator[int]:
     """The number of each run, with the disk already at work on those that follow it.
 
     The kernel then also reads exactly these. Left to guess, it would read on past the end of each.
     """
-    asked = ahead = 0
+    asked, ahead, row_bytes = 0, 0, _row_bytes(node)
     for number, run in enumerate(runs):
         while asked < len(runs) and ahead < _ANNOUNCED:
-            region.announce_run(runs[asked])
-            ahead += (runs[asked].stop - runs[asked].start) * region.row_bytes
+            _announce(node, runs[asked])
+            ahead += (runs[asked].stop - runs[asked].start) * row_bytes
             asked += 1
         yield number
-        ahead -= (run.stop - run.start) * region.row_bytes
+        ahead -= (run.stop - run.start) * row_bytes
+
+
+def _announce(node: ArrayNode, run: slice) -> None:
+    if place := _located(node, run):
+        place[0].announce_run(place[1])
 
 
 def pick(

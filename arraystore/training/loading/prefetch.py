@@ -138,10 +138,13 @@ class Prefetcher:
             slots = (order.members if buffering.pooled else order.slots)(start, stop)
             samples = schedule.samples(slots, builder.draw)
             plan = builder.dataset._sampler.plan(samples, builder.draw)
+            if builder.is_customised:
+                return buffering.announce_pool(plan, self._is_stopped)
             return buffering.read_pool(plan, self._pool_memory, self._is_stopped)
 
-        is_needed = (buffering.pooled or buffering.fetched) and not builder.is_customised
-        return [self._reader.start(read)] if is_needed else []
+        if builder.is_customised and not (buffering.pooled and schedule.shuffle == "blocks"):
+            return []
+        return [self._reader.start(read)] if buffering.pooled or buffering.fetched else []
 
     def _build_group(self, group: list[PlannedBatch]) -> list[Any]:
         found, step = list[Any](), self.limits.batches_in_a_read
