@@ -7,8 +7,8 @@ Another directory is accepted only if it holds a later generation of the node, a
 """
 
 import base64
-import copy
 import hashlib
+import json
 import re
 import zlib
 from collections.abc import Iterator, Sequence
@@ -215,7 +215,7 @@ class Document:
         """Give a copy of the metadata to change, and save it if the block ends well."""
         with self.locked() as before:
             with interpreting(self.path):
-                document = copy.deepcopy(before)
+                document = json.loads(json.dumps(before))  # a quicker deep copy
             yield document
             if document != before:
                 with consolidated.changing(self.directory.parent):

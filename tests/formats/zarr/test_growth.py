@@ -3,10 +3,12 @@
 import h5py
 import numpy as np
 import pytest
+import zarr
 from numpy.testing import assert_array_equal
 
 import arraystore as ars
 from arraystore.storage.local.files import LocalFile
+from fault_injection import WRITES, Disk, restore, watching
 
 
 @pytest.fixture
@@ -87,6 +89,29 @@ def test_appending_row_by_row_writes_bytes_in_proportion(store, layout, monkeypa
             array.append(row)
     assert written[2] < 1.5 * written[1]
     assert_array_equal(array[...], rows[:, 0])
+
+
+def test_one_row_costs_one_copy_of_a_large_index_and_survives_a_power_cut(store, tmp_path):
+    rows = np.random.default_rng(0).integers(0, 256, (4, 3072), "u1")
+    array = store.create_array("a", (0, 3072), "u1", format="zarr")
+    array.append(rows[:2])
+    disk, images, sizes = Disk(tmp_path / "s.zarr"), [], []
+
+    def after(call):
+        sizes.append(len(call.data) if call.name in WRITES else 0)
+        if (early := disk.follow(call)) is not None:
+            images.append(disk.image(early))
+
+    with watching(tmp_path / "s.zarr", after=after):
+        array.append(rows[2:3])
+    disk.close()
+    assert 16 * 8192 < sum(sizes) < 16 * 8192 + 2 * 3072 and len(images) > 3
+    assert_array_equal(zarr.open_array(tmp_path / "s.zarr/a", mode="r")[...], rows[:3])
+    for number, image in enumerate(images):
+        restore(image, path := tmp_path / str(number))
+        found = ars.open(path, "r+")["a"]
+        found.append(rows[len(found) :])
+        assert_array_equal(zarr.open_array(path / "a", mode="r")[...], rows)
 
 
 def test_views_and_plain_files_refuse_to_change_length(store, tmp_path):

@@ -6,7 +6,7 @@ To rewrite: build the new file beside the old one, sync it, rename it over the o
 
 To patch, which needs an index at the start and costs only the chunks that change:
   1. append the new chunks and a copy of the new index to the file, and sync;
-  2. overwrite the index at the start, and sync;
+  2. overwrite what differs in the index at the start, and sync;
   3. cut the copy off again.
 Chunk bytes are never overwritten. A reader that finds the first index torn, by a race or a crash
 in step 2, uses the copy. When dead chunks outweigh live ones the shard is rewritten.
@@ -41,6 +41,7 @@ from arraystore.storage.file import Buffer, File
 from arraystore.storage.location import Location, Ranges
 
 LOCK_FILES = 8
+_PAGE = 4096  # Leaving out less than this would spare the disk nothing.
 _MOST_WATCHED = 64  # Each of these files costs an `fstat` whenever cached elements are used.
 
 
@@ -247,7 +248,12 @@ class Shards:
             with suppress(OSError):
                 file.truncate(start)
             raise
-        file.write(0, index)
+        # The index at the start holds `old.entries`, so only these entries and its checksum differ.
+        low, high = 16 * min(changes), 16 * max(changes) + 16
+        if len(index) - high > _PAGE:
+            file.write(low, index[low:high])
+            low = entries.nbytes
+        file.write(low, index[low:])
         file.sync()
         file.truncate(end)
 
