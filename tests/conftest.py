@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -23,6 +24,13 @@ settings.load_profile("seeded")
 def stays_on_loopback():
     yield
     assert not loopback.take_refused(), "the test tried to reach these hosts"
+
+
+@pytest.fixture(autouse=True)
+def collects_garbage_afterwards():
+    """A test that uses one of `servers` pauses the collector."""
+    yield
+    gc.enable()
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import datetime
 import email.utils
 import functools
+import gc
 import hashlib
 import http.server
 import ipaddress
@@ -18,6 +19,15 @@ import urllib.parse
 from pathlib import Path
 
 KEY, SECRET = "dummy-key-id", "dummy-secret-key"
+
+
+def _pause_collector():
+    """Stop the garbage collector until the test ends, when conftest.py starts it again.
+
+    These servers are threads of this process. If the collector freed an h5py object on the one that
+    accepts connections, it would wait for h5py's lock, which a client of that server may hold.
+    """
+    gc.disable()
 
 
 @functools.cache
@@ -40,6 +50,7 @@ def _shared_website():
 def served(path):
     """A URL for a local file or tree, on a web server that runs until this process ends."""
     website, _ = _shared_website()
+    _pause_collector()
     (link := website.root / os.urandom(6).hex()).symlink_to(path)
     website.requests.clear()
     return website.put(link)
@@ -76,6 +87,7 @@ class Bucket:
     def __init__(self, endpoint):
         import s3fs
 
+        _pause_collector()
         self.name, self.options = f"test-{os.urandom(6).hex()}", s3_options(endpoint)
         self.fs = s3fs.S3FileSystem(**self.options, use_listings_cache=False)
         self.fs.call_s3("create_bucket", Bucket=self.name)
@@ -104,6 +116,7 @@ class Website(http.server.ThreadingHTTPServer):
 
     def __init__(self, root, tls=None):
         super().__init__(("127.0.0.1", 0), _Request)
+        _pause_collector()
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.root = Path(root)
