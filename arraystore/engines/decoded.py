@@ -42,6 +42,8 @@ _SMALL_ARRAY = 8 * MIB  # It is kept whole, once as many chunks were decoded as 
 _CHUNK_BYTES = 16 * MIB  # of single chunks for one array, unless one read needs more
 _MOST_CHUNKS = 1024
 _LARGE_CHUNK = 32 * KIB  # A smaller one is not worth keeping until it is asked for again.
+_FEW_CHUNKS = 16  # So many are handled one by one as quickly as together.
+_COLUMN_BAND = 2 * MIB
 _AHEAD_BYTES = MIB // 2
 _AHEAD_OBJECTS = 256  # The sizes of variable-length elements are not known beforehand.
 _VIEWS = (np.ndarray, np.void)
@@ -252,6 +254,8 @@ class DecodedChunks:
             elif band := self._read_ahead(rows.start, rows.stop):
                 return self._from_band(band, box)
         count = self._touched(box)
+        if count > _FEW_CHUNKS and (band := self._around_columns(box)):
+            return self._from_band(band, box)
         if not self._has_objects and (found := self._from_chunks(box, count)) is not None:
             return found
         if band := self._whole(count):
@@ -286,6 +290,18 @@ class DecodedChunks:
         end = max(stop, min(start + ahead, -(-stop // self._shard_rows) * self._shard_rows))
         return self._new_band(start - start % height, min(self._shape[0], end + -end % height))
 
+    def _around_columns(self, box: Box) -> _Band | None:
+        """A band for some columns of small chunks of whole rows, which are decoded whole anyway."""
+        rows, height = box[0], self._chunk[0]
+        if self.mapped or self._has_objects or box[1:] == self._rest or rows.step > height:
+            return None
+        if self._chunk[1:] != self._shape[1:] or self._chunk_bytes >= _LARGE_CHUNK:
+            return None
+        start, stop = rows.start - rows.start % height, rows.stop + -rows.stop % height
+        if (stop - start) * self._row_bytes > _COLUMN_BAND:
+            return None
+        return self._new_band(start, min(stop, self._shape[0]))
+
     def _whole(self, count: int) -> _Band | None:
         """All of a small array, if that costs no more than the reads so far. This one has `count`."""
         is_due = self._is_small and not self.mapped and self._decoded >= self._chunk_count
@@ -316,7 +332,7 @@ class DecodedChunks:
         out = blank(tuple([len(range(s.start, s.stop, s.step)) for s in box]), self._dtype)
         is_partial = 2 * out.nbytes <= size
         is_viewed = self.mapped and self._chunk_bytes >= _LARGE_CHUNK  # which saves a copy
-        is_sparse = is_partial and (8 * out.nbytes <= size or count <= 16)
+        is_sparse = is_partial and (8 * out.nbytes <= size or count <= _FEW_CHUNKS)
         if count > 1 and not (is_sparse or is_viewed):
             return None
         places, inners, outers = split_box(box, self._chunk)
@@ -334,7 +350,7 @@ class DecodedChunks:
             if band := self._whole(len(missing)):
                 return self._from_band(band, box)
             files = self._files(box) if is_partial and self._is_wanted(places[0]) else None
-            if files is None and count > 16 and not is_viewed:
+            if files is None and count > _FEW_CHUNKS and not is_viewed:
                 return self._source.decode(Selection(self._axes, box))
             decoded = self._source.decode_chunks([places[at] for at in missing])
             for at, chunk in zip(missing, decoded, strict=True):

@@ -40,6 +40,8 @@ class Tiles:
                 return self._at[self._addresses.item(number), within].copy()
             if len(shape) == 2:
                 return self._at[:, within][self._addresses[number]].reshape(-1)[: shape[1]]
+        elif type(key) is slice and self._whole_rows and (found := self._run(key)) is not None:
+            return found
         elif type(key) is tuple and len(key) == len(shape) and {int}.issuperset(map(type, key)):
             if min(key) < 0 or not all(map(int.__lt__, key, shape)):
                 return None
@@ -48,6 +50,18 @@ class Tiles:
         if (parsed := basic_box(key, shape)) is None or (block := self._gather(parsed[0])) is None:
             return None
         return block.reshape(parsed[1]) if parsed[1] else block.reshape(())[()]
+
+    def _run(self, rows: slice) -> np.ndarray | None:
+        """Rows that lie in one chunk."""
+        try:
+            start, stop, step = rows.indices(self._shape[0])
+        except (TypeError, ValueError):
+            return None
+        number, first = divmod(start, self._chunk[0])
+        if step < 0 or not first < (last := first + stop - start) <= self._chunk[0]:
+            return None
+        found = self._at[self._addresses.item(number), first:last:step]
+        return found.copy() if found.nbytes <= _LARGEST_GATHER else None
 
     def _gather(self, box: Box) -> np.ndarray | None:
         """Along an axis on which the box crosses chunks, they are taken whole and cut afterwards."""

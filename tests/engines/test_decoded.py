@@ -76,6 +76,13 @@ def test_loop_decodes_each_chunk_once(tmp_path, decodes, kind, chunks, count, lo
     assert len(decodes) == count
 
 
+def test_columns_of_small_chunks_decode_each_once(tmp_path, decodes):
+    array = make(tmp_path, "gzip", (7, 24))
+    for column in range(24):
+        np.testing.assert_array_equal(array[10:, column], DATA[10:, column], strict=True)
+    assert len(decodes) == 428
+
+
 def random_keys(rng, shape):
     """Runs of keys, as loops make them, and keys of every other kind."""
 

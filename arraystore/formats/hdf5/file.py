@@ -48,6 +48,7 @@ class Handle:
         self.versions: set[Hashable] = set()  # those that were known before it was opened
         self.datasets = Cache()
         self.last: tuple[str | None, library.ObjectID] = None, None
+        self.last_group = self.last
 
     @cached_property
     def user_block_size(self) -> int:
@@ -187,6 +188,10 @@ class Hdf5File:
             )
         return {**vars(self), "borrowed": None, "flusher": None, "watching": False}
 
+    @cached_property
+    def home(self) -> Location:
+        return self.place.home
+
     @property
     def direct(self) -> bool:
         """Whether its bytes may be read without libhdf5."""
@@ -238,7 +243,7 @@ class Hdf5File:
         key = self._key = status.device, status.identity
         with phil:
             handle = _handles.get(key)
-            contents = self.live or self.stamp, self.place.home
+            contents = self.live or self.stamp, self.home
             if handle is None or handle.contents != contents or self.version not in handle.versions:
                 handle = self._reopen(key, contents)
         recent: object = _recent.get(key)
@@ -289,6 +294,16 @@ class Hdf5File:
         if last_path != path or not found.valid:
             found = handle.open(path)
             handle.last = path, found
+        return found
+
+    def open_group(self, path: str) -> library.ObjectID:
+        """A listing asks for a group before each member, so the last one stays open too."""
+        handle = self.handle()
+        last_path, found = handle.last_group
+        if last_path != path or not found.valid:
+            found = handle.open(path)
+            if handle is not self.borrowed:  # whose owner may give the name to another group
+                handle.last_group = path, found
         return found
 
     def sibling(self, place: Place) -> "Hdf5File":

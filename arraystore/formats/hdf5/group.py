@@ -47,7 +47,7 @@ class Hdf5Group(Hdf5Node, GroupNode):
         if self.name == "/" and name.startswith(UNNAMED):
             return self._unnamed(path)
         with library.reading(f"{path!r} in {self.location}"):
-            group = self.file.handle().open(self.name)
+            group = self.file.open_group(self.name)
             if "\0" in name or not group.links.exists(raw):
                 return None
             kind = group.links.get_info(raw).type
@@ -101,7 +101,7 @@ class Hdf5Group(Hdf5Node, GroupNode):
 def _node(file: Hdf5File, path: str, info: h5g.GroupStat) -> Hdf5Node:
     dataset = RemoteDataset if file.path.remote else Hdf5Dataset
     node = {h5g.GROUP: Hdf5Group, h5g.DATASET: dataset, h5g.TYPE: Hdf5Type}[info.type](file, path)
-    node.identity = file.path, file.place.home, info.objno[0] + (info.objno[1] << 32)
+    node.identity = file.path, file.home, info.objno[0] + (info.objno[1] << 32)
     return node
 
 

@@ -4,6 +4,7 @@ import base64
 import functools
 import itertools
 import zlib
+from contextlib import suppress
 
 import numpy as np
 from h5py import h5t
@@ -73,8 +74,12 @@ def _is_indirect(kind: h5t.TypeID, depth: int = 0) -> bool:
 
 def dtype_of(kind: h5t.TypeID) -> np.dtype:
     """What h5py reads a type as, or raw bytes where NumPy has nothing for it."""
+    if (family := kind.get_class()) in (h5t.INTEGER, h5t.FLOAT):
+        with suppress(TypeError, ValueError):
+            if (dtype := kind.dtype).itemsize <= 8:  # The checks below cannot fail for these.
+                return dtype  # type: ignore[no-any-return]
     indirect = _is_indirect(kind)
-    if kind.get_class() == h5t.REFERENCE:
+    if family == h5t.REFERENCE:
         return dtypes.reference(region=_reference_form(kind) == 1)
     try:
         dtype = kind.dtype

@@ -35,6 +35,7 @@ _tables = Cache()  # by file and dataset, so that a task's own copy of a node fi
 _SMALL_TABLE = 4096  # chunks
 _TINY_TABLE = 32  # It takes less time to list than to prepare for `look_up`.
 _READ_COST = 16  # libhdf5 reads a chunk in about the time that it takes to list this many
+_TABLE_COST = 8  # Even a short table takes as long to make as this many chunks take to read.
 _LISTING_BYTES = 4 * KIB  # Reading this much more of a chunk takes as long as listing another.
 _EXTENSIBLE_ARRAY = 4  # H5D_CHUNK_IDX_EARRAY
 _MOST_AXES = 32  # NumPy 1 has no more, and `Tiles` needs two for each of the dataset's.
@@ -158,7 +159,7 @@ def table_for(
         return table
     # A chunk takes at least 8 bytes of the file, which bounds the table of a sparse dataset.
     entries = min(math.prod(grid_shape(shape, chunks)), node.file.stamp[1] // 8)
-    worth = entries // (_READ_COST + chunk_bytes // _LISTING_BYTES)
+    worth = _TABLE_COST + entries // (_READ_COST + chunk_bytes // _LISTING_BYTES)
     # From a server, each chunk that libhdf5 read would cost a round trip.
     is_costly = (
         entries > (_TINY_TABLE if chunk_bytes else _SMALL_TABLE) and not node.location.remote

@@ -100,10 +100,11 @@ class DatasetNode(Hdf5Node, ArrayNode):
     @cached_property
     def metadata(self) -> Metadata:
         with library.reading(self.label):
-            return Metadata(self._space(), self.open(), self.file, self.name)
+            dataset = self.open()
+            return Metadata(self._space(dataset), dataset, self.file, self.name)
 
-    def _space(self) -> h5s.SpaceID:
-        return self.open().get_space()
+    def _space(self, dataset: h5d.DatasetID) -> h5s.SpaceID:
+        return dataset.get_space()
 
     def __getstate__(self) -> dict[str, Any]:
         if self.file.live:  # the copy must have the same rows
