@@ -48,7 +48,7 @@ class Handle:
         self.versions: set[Hashable] = set()  # those that were known before it was opened
         self.datasets = Cache()
         self.last: tuple[str | None, library.ObjectID] = None, None
-        self.last_group = self.last
+        self.last_group: tuple[str | None, library.ObjectID] = None, None
 
     @cached_property
     def user_block_size(self) -> int:

@@ -346,7 +346,8 @@ class Hdf5Dataset(DatasetNode):
             return None  # The longer way reopens the file, or words the error.
 
     def _read_by_library(self, box: Box) -> np.ndarray:
-        if (found := self.read_directly(box)) is not None:
+        # Jobs come this way, and `verify` checks their strings against h5py's own conversion.
+        if not self.dtype.hasobject and (found := self.read_directly(box)) is not None:
             return found  # type: ignore[no-any-return]
         shape = Selection.of_box(box).shape
         starts, steps = tuple(s.start for s in box), tuple(s.step for s in box)
