@@ -3,13 +3,14 @@
 import functools
 import mmap
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from arraystore.engines.chunks import ChunkCoder
 from arraystore.storage.file import Buffer
+from arraystore.units import MIB
 
 # One step through all chunks together costs about as much as this many through one in Python.
 FEWEST_CHUNKS = 12
@@ -68,8 +69,27 @@ def items_of(stored: Sequence[Buffer], coder: ChunkCoder) -> Items:
 
     Chunks that are not compressed lie in that buffer just as they were given, end to end.
     """
-    count, is_plain = coder.count, coder.chain.are_plain_and_sound(stored)
-    chunks, trailer = (stored, 4) if is_plain else (coder.chain.decode_ragged(stored), 0)
+    if coder.chain.are_plain_and_sound(stored):
+        return _framed(stored, coder.count, 4)
+    return _framed(coder.chain.decode_ragged(stored), coder.count, 0)
+
+
+def sizes_of(stored: Sequence[Buffer], coder: ChunkCoder) -> Iterator[np.ndarray]:
+    """The sizes that `items_of` finds, in little memory however well the chunks are compressed."""
+    if coder.chain.are_plain_and_sound(stored):
+        yield _framed(stored, coder.count, 4).sizes
+        return
+    decoded, size = list[Buffer](), 0
+    for number, chunk in enumerate(stored, 1):
+        decoded += coder.chain.decode_ragged([chunk])
+        size += len(decoded[-1])
+        if size >= MIB or number == len(stored):
+            yield _framed(decoded, coder.count, 0).sizes
+            decoded, size = [], 0
+
+
+def _framed(chunks: Sequence[Buffer], count: int, trailer: int) -> Items:
+    """The items of decoded chunks, each of which ends with `trailer` bytes of checksum."""
     sizes = np.fromiter(map(len, chunks), np.int64, len(chunks))
     if sizes.min() < 4 + 4 * count + trailer:
         raise ValueError("it is too short for its items")

@@ -1,17 +1,17 @@
-"""What an array may tell planners and `info` about how it is stored. No read depends on it."""
+"""What an array may tell planners and `info` about how it is stored. No element depends on it."""
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from arraystore.indexing.selection import Shape
+from arraystore.indexing.selection import Selection, Shape
 
 
 class StorageHints:
     """Every default is safe, so a format overrides only what it can tell without reading."""
 
     chunks: Shape | None = None  # the unit of decoding; None where any range is as cheap
+    splits_chunks = False  # whether an element can be read without the others in its chunk
     in_memory = False  # whether reading it touches no file
     route = "memory"  # how `info` names the path that reads take; it is only ever displayed
     item_bytes: float | None = None  # the stored size of an element
@@ -28,8 +28,8 @@ class StorageHints:
     def stored_bytes(self) -> int | None:
         return None
 
-    def element_sizes(self) -> Iterator[np.ndarray] | None:
-        """The bytes of every variable-length element, a run at a time."""
+    def element_sizes(self, selection: Selection) -> np.ndarray | None:
+        """The bytes of each of at least one variable-length element, with none of them built."""
         return None
 
     def chunk_edges(self) -> np.ndarray | None:

@@ -11,7 +11,15 @@ import numpy as np
 
 from arraystore.engines.mapped import Region
 from arraystore.indexing.keys import checked_index, checked_indices, row_numbers
-from arraystore.indexing.selection import Box, Selection, Shape, boxes, grid_shape, run_shape
+from arraystore.indexing.selection import (
+    Box,
+    Selection,
+    Shape,
+    boxes,
+    grid_shape,
+    run_shape,
+    whole_box,
+)
 from arraystore.model import dtypes
 from arraystore.model.hints import StorageHints
 from arraystore.model.runs import Runs
@@ -57,13 +65,12 @@ class ShortCuts(StorageHints):
 
         Unless the format knows `element_sizes`, this reads every element, a block at a time.
         """
-        shape = self.shape
-        if 0 not in shape and (sizes := self.element_sizes()) is not None:
+        shape, everything = self.shape, Selection.of_box(whole_box(self.shape))
+        if 0 not in shape and (sizes := self.element_sizes(everything)) is not None:
             is_ragged = dtypes.holds(self.dtype) == "ragged"
-            item = dtypes.base_of(self.dtype).itemsize if is_ragged else 1
-            return (np.concatenate(list(sizes)) // item).reshape(shape)
+            return sizes // (dtypes.base_of(self.dtype).itemsize if is_ragged else 1)
         found = np.zeros(shape, np.int64)
-        chunk = self.chunks or (1,) * len(shape)
+        chunk = (not self.splits_chunks and self.chunks) or (1,) * len(shape)
         counts = run_shape(grid_shape(shape, chunk), math.prod(chunk), _LENGTHS_BLOCK)
         for box in boxes(shape, tuple(map(operator.mul, counts, chunk))):
             values = self.read_box(box)

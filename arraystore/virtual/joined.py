@@ -36,6 +36,7 @@ class Joined(Derived):
         super().__init__(parts, shape)
         self.parts, self.dtype, self.name = self.bases, first.dtype, first.name
         self.chunks = next((part.chunks for part in parts if part.chunks), None)
+        self.splits_chunks = all(part.splits_chunks or not part.chunks for part in parts)
         self.writable = all(part.writable for part in parts)
 
     @property
@@ -100,6 +101,14 @@ class Joined(Derived):
         for part, inner, outer in split:
             block[outer] = part.read(inner)
         return block
+
+    def element_sizes(self, selection: Selection) -> np.ndarray | None:
+        sizes = np.empty(selection.shape, np.int64)
+        for part, inner, outer in self._split(selection):
+            if (found := part.element_sizes(inner)) is None:
+                return None
+            sizes[outer] = found
+        return sizes
 
     def lengths(self) -> np.ndarray:
         counts = enumerate(np.diff(self.edges))

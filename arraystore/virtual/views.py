@@ -41,6 +41,7 @@ class View(Derived):
         self.index: IndexMap = index
         self.dtype, self.name, self.location = base.dtype, base.name, base.location
         self.writable, self.why_read_only = base.writable, base.why_read_only
+        self.splits_chunks = base.splits_chunks
         self._base_rows = base.shape[:1]
         if base.chunks is not None:
             chunks = [1] * len(index.shape)
@@ -68,6 +69,11 @@ class View(Derived):
 
     def read(self, selection: Selection) -> np.ndarray:
         return read_map(self.base, self._in_base(selection))
+
+    def element_sizes(self, selection: Selection) -> np.ndarray | None:
+        transfer = Transfer(self._in_base(selection))
+        found = self.base.element_sizes(transfer.selection)
+        return None if found is None else transfer.to_result(found)
 
     def write(self, selection: Selection, block: np.ndarray) -> None:
         write_map(self.base, self._in_base(selection), block)

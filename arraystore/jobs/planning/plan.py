@@ -105,12 +105,17 @@ def plan_array(
         largest_stored = min(largest, math.ceil(2 * count * item_bytes))
         largest = min(largest, count * itemsize)
     hints = Hints(item_bytes, largest_stored, growing, stored is not None, block_rows)
+    source_unit, source_chunks = read_unit(node), node.chunks
+    if runs:
+        hints = hints._replace(most_in_chunk=runs.longest_chunk(), most_in_block=count)
+        if node.splits_chunks and math.prod(source_chunks or ()) > count:
+            source_unit = source_chunks = None
     target = sink.target(item, hints)
     unit = target.unit
     bounds = (_ENDLESS, *shape[1:]) if growing else shape
     if in_pieces := sink.remote and unit is None:
         unit = _unit_of_pieces(node, itemsize, largest)
-    block, tiles = blocks.block_for(bounds, itemsize, read_unit(node), unit, largest), None
+    block, tiles = blocks.block_for(bounds, itemsize, source_unit, unit, largest), None
     if block is None or growing:
         least = unit or (1,) * len(shape)
         if growing:  # batches bring whole rows
@@ -123,7 +128,7 @@ def plan_array(
             tiles = Tiles(node, block, largest)
     if in_pieces and tiles is None:
         block = blocks.grown(block, bounds, itemsize, min(_USUAL_PIECE, largest))
-    counts = [math.prod(blocks.clipped(each, bounds)) for each in (block, node.chunks or block)]
+    counts = [math.prod(blocks.clipped(each, bounds)) for each in (block, source_chunks or block)]
     needed = [runs.memory(count) if runs else count * itemsize for count in counts]
     cost = max(COPIES * max(needed), tiles.cost if tiles else 0)
     if 0 not in bounds:

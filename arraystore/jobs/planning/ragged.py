@@ -6,18 +6,22 @@ at most `slope * n + burst`. The lowest of the lines is close for runs of any le
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from arraystore.indexing import blocks
+from arraystore.indexing.selection import Box, Selection, Shape
 from arraystore.model import elements, sizes
 from arraystore.model.nodes import ArrayNode
+from arraystore.units import MIB
 from arraystore.virtual.memory import MemoryArray, is_dask
 
 _SLOPES = np.array([0, *(1 << power for power in range(3, 31))])
 _ELEMENTS_A_READ = 128  # few, since their size is not known until they have been read
-_ELEMENTS_A_LOOK = 8192  # of an array that is in memory already
+_ELEMENTS_A_LOOK = 8192  # of an array that is in memory already, or knows their sizes
+_LARGEST_CHUNK = 4 * MIB
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,13 @@ class RunSizes:
         )
         return max(1, *fitting)
 
+    def longest_chunk(self) -> int:
+        """How many elements a chunk may have, since reading any of them decodes them all.
+
+        A lone large element is allowed for, or it would make every chunk of the array tiny.
+        """
+        return self.longest_within(max(_LARGEST_CHUNK, 2 * self.memory(1)))
+
 
 def measure(node: ArrayNode) -> RunSizes:
     """Read an array through if need be. One that is yet to be computed or to arrive can only be estimated."""
@@ -43,19 +54,34 @@ def measure(node: ArrayNode) -> RunSizes:
     if node.item_bytes is not None or is_dask(data) or 0 in node.shape:
         mean = sizes.item_bytes(node)
         return RunSizes(mean, [(math.ceil(mean), 0)])
-    meter = _Meter()
-    if (known := node.element_sizes()) is not None:
-        for run in known:
-            meter.add((run + sizes.LENGTH_BYTES).tolist())
-        return meter.result(0)
+    if (known := without_reading(node)) is not None:
+        return known
     count = _ELEMENTS_A_LOOK if isinstance(data, np.ndarray) else _ELEMENTS_A_READ
-    step = blocks.grown(node.chunks or (1,) * len(node.shape), node.shape, 1, count)
-    places = blocks.occupied(node.shape, step, node.stored())
-    for box in blocks.each_box(node.shape, step, places):
+    meter = _Meter()
+    for box in _stored_boxes(node, None if node.splits_chunks else node.chunks, count):
         meter.add(sizes.of_each(node.read_box(box), node.dtype))
-    # What was never written reads as the fill value, which may lie anywhere in a run.
-    fill = 0 if places is None else math.ceil(elements.mean_size(node.fill, node.dtype))
-    return meter.result(fill)
+    return meter.result(_fill_size(node))
+
+
+def without_reading(node: ArrayNode) -> RunSizes | None:
+    """The measure of an array that knows its `element_sizes`."""
+    # Long steps through a sparse array would take in many holes for each stored chunk.
+    meter, count = _Meter(), _ELEMENTS_A_LOOK if node.stored() is None else _ELEMENTS_A_READ
+    for box in _stored_boxes(node, node.chunks, count):
+        if (known := node.element_sizes(Selection.of_box(box))) is None:
+            return None
+        meter.add((known.ravel() + sizes.LENGTH_BYTES).tolist())
+    return meter.result(_fill_size(node))
+
+
+def _stored_boxes(node: ArrayNode, unit: Shape | None, count: int) -> Iterator[Box]:
+    step = blocks.grown(unit or (1,) * len(node.shape), node.shape, 1, count)
+    return blocks.each_box(node.shape, step, blocks.occupied(node.shape, step, node.stored()))
+
+
+def _fill_size(node: ArrayNode) -> int:
+    """What was never written reads as the fill value, which may lie anywhere in a run."""
+    return 0 if node.stored() is None else math.ceil(elements.mean_size(node.fill, node.dtype))
 
 
 class _Meter:

@@ -1,5 +1,6 @@
 """What the pipeline needs from a kind of destination."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -27,6 +28,9 @@ class Hints(NamedTuple):
     growing: bool = False  # its length is unknown
     sparse: bool = False  # parts of it were never written
     block_rows: int | None = None  # writers will come with this many rows each
+    # Variable-length elements may be far larger than their mean, so these limit their number.
+    most_in_chunk: float = math.inf
+    most_in_block: float = math.inf
 
 
 class Target:

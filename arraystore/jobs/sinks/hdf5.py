@@ -1,5 +1,6 @@
 """Output into an HDF5 file: workers encode chunks, and the job's own thread writes them."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -16,7 +17,15 @@ from arraystore.formats.hdf5.writing.element import Element
 from arraystore.formats.hdf5.writing.verbatim import StoredChunks
 from arraystore.formats.hdf5.writing.writer import Storage, Writer
 from arraystore.indexing import spans
-from arraystore.indexing.selection import Box, Shape, boxes, chunk_box, grid_shape, strides
+from arraystore.indexing.selection import (
+    Box,
+    Shape,
+    boxes,
+    chunk_box,
+    grid_shape,
+    run_shape,
+    strides,
+)
 from arraystore.jobs.runtime.tasks import TaskResult
 from arraystore.jobs.sinks.base import Filled, Hints, Sink, Target, chunks_by_item, in_group
 from arraystore.model import elements
@@ -113,6 +122,9 @@ class Hdf5Sink(Sink):
         if element.type_shape and not unit:
             unit = (1,) * len(element.extent(node.shape)) + element.type_shape
             allocated = None
+        elif unit and not element.type_shape and math.prod(unit) > hints.most_in_block:
+            # Variable-length elements lie outside their chunk, so it can be written in parts.
+            unit, allocated = run_shape(unit, 1, int(hints.most_in_block)), allocated and []
         target = Hdf5Target(node, unit, bool(storage.filters), allocated if node.shape else None)
         target.stored = stored
         self._planned[item] = target, element, storage

@@ -125,8 +125,11 @@ class StoreSink(Sink):
     def target(self, item: TreeObject, hints: Hints) -> Target:
         node, usual = item.array, Layout(self._format, self._chosen.get(item), self._compression)
         format, chunks, compression = self.layouts.get(item.path, usual)
-        if chunks is None and hints.sparse and node.chunks:
+        is_kept = hints.sparse and node.chunks and math.prod(node.chunks) <= hints.most_in_chunk
+        if chunks is None and is_kept:
             chunks = node.chunks  # so that exactly the same chunks stay unallocated
+        elif (chunks is None or isinstance(chunks, str)) and node.dtype.hasobject:
+            chunks = _bounded_chunks(chunks, node.shape, hints)
         blueprint = chunking.blueprint_for(
             node.shape,
             node.dtype,
@@ -234,6 +237,12 @@ def _link(member: TreeObject | SoftLink | ExternalLink) -> dict[str, str]:
     if isinstance(member, ExternalLink):
         return member._asdict()
     return {"hard" if isinstance(member, TreeObject) else "soft": member.path}
+
+
+def _bounded_chunks(style: str | None, shape: Shape, hints: Hints) -> Shape:
+    """Chunks of variable-length elements in a style, with fewer where long ones lie together."""
+    usual = chunking.chunks_for(style, shape, hints.item_bytes, growing=hints.growing)
+    return run_shape(usual, 1, int(min(math.prod(usual), hints.most_in_chunk)))
 
 
 def _with_smaller_shards(

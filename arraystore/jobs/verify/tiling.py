@@ -3,12 +3,15 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
+from arraystore.errors import ArrayStoreError
 from arraystore.indexing import blocks
 from arraystore.indexing.selection import Box, Shape, grid_shape, strides
+from arraystore.jobs.planning import ragged
 from arraystore.model import sizes
 from arraystore.model.nodes import ArrayNode
 from arraystore.units import MIB
@@ -42,7 +45,15 @@ def tile(nodes: Sequence[ArrayNode], largest: int) -> Tiling:
     """
     first, stored = nodes[0], [node.stored() for node in nodes]
     shape, grids = first.shape, [node.chunks for node in nodes]
-    itemsize = sizes.item_memory(first.dtype, sizes.item_bytes(first))
+    if (runs := _measured(first)) is None:
+        itemsize = sizes.item_memory(first.dtype, sizes.item_bytes(first))
+    else:  # Allow for the longest run of large elements, and not for their mean.
+        count = runs.longest_within(largest)
+        itemsize = max(1, largest // count)
+        grids = [
+            None if node.splits_chunks and math.prod(grid or ()) > count else grid
+            for node, grid in zip(nodes, grids, strict=True)
+        ]
     for grid in filter(None, grids):
         largest = min(largest, _MOST_CHUNKS_IN_A_BLOCK * math.prod(grid) * itemsize)
     if all(_is_mostly_holes(shape, each) for each in stored):
@@ -55,6 +66,13 @@ def tile(nodes: Sequence[ArrayNode], largest: int) -> Tiling:
     places = {place for each in stored for place in blocks.occupied(shape, block, each) or ()}
     places.update(itertools.islice(_holes(grid_shape(shape, block), places.copy()), 1))
     return Tiling(shape, block, sorted(places), itemsize)
+
+
+def _measured(node: ArrayNode) -> ragged.RunSizes | None:
+    if node.dtype.hasobject and 0 not in node.shape:
+        with suppress(ArrayStoreError):  # The blocks will meet the damage too, and name it.
+            return ragged.without_reading(node)
+    return None
 
 
 def _is_mostly_holes(shape: Shape, stored: tuple[Shape, np.ndarray] | None) -> bool:

@@ -136,13 +136,16 @@ def test_rows_that_were_never_written_read_as_the_fill_value(fill, tmp_path):
 
 @pytest.mark.parametrize("compression", ["none", "zstd"])
 @pytest.mark.parametrize("height", [1, 16])
-def test_lengths_build_no_row(compression, height, tmp_path, monkeypatch):
+def test_lengths_build_no_row(compression, height, shards, tmp_path, monkeypatch):
     values = made("<u2")
     array = ars.convert(values, tmp_path / "s", chunks=(height,), compression=compression)
     monkeypatch.setattr(type(array._node), "read", None)
     if (height, compression) == (1, "none"):  # The shard's index is then enough.
-        monkeypatch.setattr(ragged, "items_of", None)
-    assert_array_equal(array.lengths, list(map(len, values)))
+        monkeypatch.setattr(ragged, "sizes_of", None)
+    expected = np.array(list(map(len, values)))
+    assert_array_equal(array.lengths, expected, strict=True)
+    for key in (slice(21, -5), slice(None, 7, -3), np.arange(50, COUNT) * 7 % COUNT):
+        assert_array_equal(array.lazy[key].lengths, expected[key], strict=True)
 
 
 @pytest.mark.parametrize("kind", ["<u2", ">f8", "pairs"])

@@ -5,6 +5,7 @@ import tracemalloc
 import h5py
 import numpy as np
 import pytest
+from numpy.testing import assert_array_equal
 
 import arraystore as ars
 from arraystore.jobs.planning import ragged
@@ -68,25 +69,65 @@ def test_what_was_never_written_is_not_measured(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"userblock_size": 512}, {"libver": "latest"}])
-def test_lengths_from_an_hdf5_file_are_those_of_the_elements_h5py_reads(options, tmp_path):
+@pytest.mark.parametrize("storage", [{}, {"chunks": True}, {"compression": 1, "shuffle": True}])
+def test_lengths_from_an_hdf5_file_are_those_of_the_elements_h5py_reads(
+    options, storage, tmp_path, monkeypatch
+):
     with h5py.File(tmp_path / "in.h5", "w", **options) as file:
-        words = [["", "\N{SNOWMAN}" * (n % 7)] for n in range(5000)]
-        file.create_dataset("words", data=words, dtype=h5py.string_dtype())
-        file.create_dataset("rows", (9,), h5py.vlen_dtype("f8"))[4] = np.ones(70_000)
-        file.create_dataset("chunked", data=["a"], dtype=h5py.string_dtype(), chunks=(1,))
-        file.create_dataset("unwritten", (3,), h5py.string_dtype())
-        wanted = {n: [memoryview(x).nbytes for x in file[n][...].flat] for n in ("words", "rows")}
+        words = [["", "\N{SNOWMAN}" * (n % 7)] for n in range(5001)]
+        file.create_dataset("words", data=words, dtype=h5py.string_dtype(), **storage)
+        file.create_dataset("rows", (9001,), h5py.vlen_dtype("f8"), **storage)[4] = np.ones(70_000)
+        file.create_dataset("unwritten", (3,), h5py.string_dtype(), **storage)
+        file.create_dataset("filled", (3,), h5py.string_dtype(), fillvalue="ab", **storage)[0] = "c"
+        wanted = {name: np.vectorize(len)(file[name][...]) for name in file}
     opened = ars.open(tmp_path / "in.h5")
-    for name, sizes in wanted.items():
-        assert np.concatenate(list(opened[name]._node.element_sizes())).tolist() == sizes
-    assert all(opened[name]._node.element_sizes() is None for name in ("chunked", "unwritten"))
+    for name in ("unwritten", "filled"):
+        assert_array_equal(opened[name].lengths, wanted[name], strict=True)
+    if h5py.version.hdf5_version_tuple >= (1, 14, 4) or not storage:
+        monkeypatch.setattr(type(opened["rows"]._node), "read", None)
+    for name in ("words", "rows"):
+        assert_array_equal(opened[name].lengths, wanted[name], strict=True)
+        assert_array_equal(opened[name].lazy[:2:-1].lengths, wanted[name][:2:-1], strict=True)
 
 
-def test_long_rows_of_an_hdf5_file_stay_within_the_budget(tmp_path):
+@pytest.mark.parametrize(
+    ("storage", "joined"),
+    [({}, False), ({"chunks": (500,)}, False), ({"chunks": (1000,)}, True)],
+    ids=["contiguous", "sparse", "joined"],
+)
+def test_long_rows_of_an_hdf5_file_stay_within_the_budget(storage, joined, tmp_path, monkeypatch):
     with h5py.File(tmp_path / "in.h5", "w") as file:
-        rows = file.create_dataset("x", (1000,), h5py.vlen_dtype("u1"))
+        rows = file.create_dataset("x", (1000,), h5py.vlen_dtype("u1"), **storage)
         for number in range(300, 460):
             rows[number] = np.full(MIB // 4, number % 256, "u1")
-    options = {"memory": "24MiB", "workers": 1}
-    assert peak_of(lambda: ars.convert(tmp_path / "in.h5", tmp_path / "out", **options)) < 24 * MIB
-    assert ars.verify(tmp_path / "in.h5", tmp_path / "out").ok
+    source, options = ars.open(tmp_path / "in.h5")["x"], {"memory": "24MiB", "workers": 1}
+    source = ars.concat([source, source.lazy[:9]]) if joined else source
+    assert peak_of(lambda: ars.convert(source, tmp_path / "out", **options)) < 24 * MIB
+    made = ars.open(tmp_path / "out")
+    assert peak_of(lambda: made[299]) < 2 * MIB
+    assert peak_of(lambda: ars.export(made, tmp_path / "back.h5", **options)) < 24 * MIB
+    assert ars.verify(source, made).ok
+    # This makes one large allocation that it never touches.
+    monkeypatch.setattr("arraystore.jobs.verify.processes._let_malloc_reuse_blocks", lambda: None)
+    assert peak_of(lambda: ars.verify(source, made, **options)) < 24 * MIB
+    with h5py.File(tmp_path / "back.h5") as file:
+        (back,) = file.values()
+        assert joined or back.chunks == storage.get("chunks")
+        assert [row.tobytes() for row in back[...]] == [row.tobytes() for row in source[...]]
+
+
+@pytest.mark.parametrize(("long", "height"), [(0, 200), (1, 200), (40, 8)])
+def test_only_long_rows_that_lie_together_make_chunks_shorter(long, height, tmp_path, monkeypatch):
+    monkeypatch.setattr(ragged, "_LARGEST_CHUNK", 40_000)
+    words = ["a" * 4000] * long + ["word"] * 30_000
+    made = ars.convert({"x": words}, tmp_path / "out")["x"]
+    assert height <= made.chunks[0] <= 2 * height
+    assert made[...].tolist() == words
+
+
+@pytest.mark.parametrize("compression", ["zstd", "gzip"])
+def test_lengths_of_rows_that_compress_well_take_little_memory(compression, tmp_path):
+    rows = objects([np.zeros(MIB // 4, "u1")] * 100, (100,))
+    made = ars.convert(rows, tmp_path / "out", compression=compression)
+    assert made.lengths.tolist() == [MIB // 4] * 100
+    assert peak_of(lambda: made.lengths) < 5 * MIB

@@ -4,7 +4,7 @@ import math
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import h5py
@@ -96,11 +96,13 @@ class Hdf5Dataset(DatasetNode):
         facts = self.metadata
         return ChunkCoder(self.chunks or (), facts.fill, facts.chain) if facts.chain else None
 
-    def element_sizes(self) -> Iterator[np.ndarray] | None:
-        if self.metadata.declared_fill is not None:
-            return None  # an element that was never written may then have no entry of its own
-        with library.reading(self.label):
-            return lengths.element_sizes(self.open(), self.metadata.element, self.file)
+    @property
+    def splits_chunks(self) -> bool:  # type: ignore[override]
+        """Variable-length elements lie in heaps, and a chunk only says where."""
+        return self.dtype.hasobject
+
+    def element_sizes(self, selection: Selection) -> np.ndarray | None:
+        return lengths.element_sizes(self, selection)
 
     def read(self, selection: Selection) -> np.ndarray:
         if 0 in selection.shape:

@@ -5,37 +5,54 @@ heap and a 4-byte index into it. libhdf5 has no call that gives the counts alone
 """
 
 import math
-from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-from h5py import h5d
+from h5py import h5d, h5i
 
-from arraystore.formats.hdf5.file import Hdf5File
+from arraystore.engines.chunked import Chunked
+from arraystore.engines.chunks import ChunkCoder
+from arraystore.engines.mapped import Region
+from arraystore.formats.hdf5 import filters, library
+from arraystore.formats.hdf5.datasets import chunks
+from arraystore.formats.hdf5.datasets.metadata import DatasetNode
+from arraystore.indexing.selection import Selection
 from arraystore.model import dtypes
-from arraystore.storage.file import File
 
-_ENTRY = np.dtype([("count", "<u4"), ("heap", "V12")])
-_ENTRIES_A_READ = 8192
+_ENTRY = np.dtype([("count", "<u4"), ("heap", "V12")])  # where addresses have 8 bytes
 
 
-def element_sizes(dataset: Any, element: np.dtype, file: Hdf5File) -> Iterator[np.ndarray] | None:
-    """The bytes of each element in C order, a run at a time. None unless the entries lie plainly."""
-    kind, creation = dtypes.holds(element), dataset.get_create_plist()
-    item = dtypes.base_of(element) if kind == "ragged" else np.dtype("u1")
+def element_sizes(node: DatasetNode, selection: Selection) -> np.ndarray | None:
+    """The bytes of each selected element. None unless the entries can be read directly."""
+    facts, file = node.metadata, node.file
+    kind = dtypes.holds(facts.element)
+    item = dtypes.base_of(facts.element) if kind == "ragged" else np.dtype("u1")
     if kind not in ("string", "ragged") or item.hasobject or not file.direct or file.live:
         return None
-    if creation.get_layout() != h5d.CONTIGUOUS or creation.get_external_count():
+    # With a declared fill value, an element that was never written may have no entry of its own.
+    if facts.declared_fill is not None or facts.linked or not node.shape:
         return None
-    count = math.prod(dataset.shape)
-    # This rules out storage that was never allocated, and files with addresses of another width.
-    if dataset.get_storage_size() != count * _ENTRY.itemsize:
+    if (entries := _entries(node)) is None:
         return None
-    return _read(file.raw(), dataset.get_offset(), count, item.itemsize)
+    return entries.read(selection)["count"].astype(np.int64) * item.itemsize
 
 
-def _read(file: File, offset: int, count: int, itemsize: int) -> Iterator[np.ndarray]:
-    for start in range(0, count, _ENTRIES_A_READ):
-        entries = np.empty(min(_ENTRIES_A_READ, count - start), _ENTRY)
-        file.read_into(offset + start * _ENTRY.itemsize, entries)
-        yield entries["count"].astype(np.int64) * itemsize
+def _entries(node: DatasetNode) -> Region | Chunked | None:
+    facts, file, count = node.metadata, node.file, math.prod(node.shape)
+    with library.reading(node.label):
+        dataset = node.open()
+        if facts.layout == h5d.CONTIGUOUS:
+            # This rules out storage that was never allocated, and addresses of another width.
+            if dataset.get_storage_size() != count * _ENTRY.itemsize:
+                return None
+            return Region(file.raw(), dataset.get_offset(), node.shape, _ENTRY, use_map=False)
+        if facts.chunks is None or h5i.get_file_id(dataset).get_create_plist().get_sizes()[0] != 8:
+            return None
+        is_listed = chunks.can_tabulate(dataset, file.handle().user_block_size)
+        if not (is_listed and library.filters_partial_chunks(dataset.get_create_plist())):
+            return None
+    if (chain := filters.chain(facts.filters, _ENTRY.itemsize)) is None:
+        return None
+    if (table := chunks.table_for(node, node.shape, facts.chunks, count)) is None:
+        return None
+    coder = ChunkCoder(facts.chunks, np.zeros((), _ENTRY), chain)
+    return Chunked(node.shape, coder, chunks.TableSource(table, file.raw(), node.label))

@@ -17,7 +17,7 @@ import numpy as np
 
 from arraystore.engines.chunks import item_at
 from arraystore.engines.codecs import Crc32c
-from arraystore.engines.ragged import FEWEST_CHUNKS, Items, items_of
+from arraystore.engines.ragged import FEWEST_CHUNKS, Items, items_of, sizes_of
 from arraystore.formats.zarr.arrays.layout import Layout
 from arraystore.formats.zarr.arrays.shard_index import Shard
 from arraystore.formats.zarr.arrays.shards import Shards
@@ -36,6 +36,7 @@ _MOST_SHARDS = 128  # More than this would not all stay open, and their tables g
 _MOST_LOCATED = 1 << 19  # items in the chunks of one batch
 _GROUP_BYTES = MIB  # These are still in the CPU's cache when their items are copied out.
 _GROUP_CHUNKS = 256
+_SPARSEST = 4  # chunks that `sizes` may read for each row that is wanted
 _FRAMING = 12  # around a chunk's only item: the count, the length and the checksum
 
 
@@ -127,27 +128,39 @@ class RaggedRows:
             return Runs(items.slices(), lengths)
         return Runs(items.slices(starts * size, stops * size), lengths)
 
-    def lengths(self) -> np.ndarray | None:
-        """The length of every row. No row is built, and one that is a chunk is not even read."""
-        sizes = np.empty(self._length, np.int64)
-        for ordinal, start in enumerate(range(0, self._length, self._shard_rows)):
-            own, shard = sizes[start : start + self._shard_rows], self._shards.open(ordinal)
-            if shard is None:
-                own[:] = len(self._coder.fill[()])
-            elif self._height == 1 and self._coder.chain.steps == (Crc32c(),):
-                stored = shard.entries[: len(own), 1]
-                own[:] = np.where(stored < 0, len(self._coder.fill[()]), stored - _FRAMING)
-            elif (table := self._tables.get(shard)) is not None:
-                own[:] = table & 0xFFFFFFFF
-            else:
-                try:
-                    for first, chunks in self._groups(start, start + len(own)):
-                        found = items_of(chunks, self._coder).sizes[: self._length - first]
-                        sizes[first : first + len(found)] = found
-                except ValueError:
-                    return None
-        is_sound = sizes.min(initial=0) >= 0 and not (sizes % self._item.itemsize).any()
-        return sizes // self._item.itemsize if is_sound else None
+    def sizes(self, selection: Selection) -> np.ndarray | None:
+        """The bytes of each row, unless the rows are few for the run in which they lie."""
+        rows = selection.rows((self._length,))
+        if isinstance(rows, np.ndarray):
+            start, stop = int(rows.min()), int(rows.max()) + 1
+            within: np.ndarray | slice = rows - start
+        elif rows is not None:
+            start, stop, within = rows.start, rows.stop, slice(None, None, rows.step)
+        if rows is None or stop - start > _SPARSEST * self._height * selection.shape[0]:
+            return None
+        sizes = np.empty(stop - start, np.int64)
+        for first in range(start - start % self._shard_rows, stop, self._shard_rows):
+            low, high = max(start, first), min(stop, first + self._shard_rows)
+            try:
+                sizes[low - start : high - start] = self._sizes_in_shard(low, high)
+            except ValueError:
+                return None
+        is_sound = sizes.min() >= 0 and not (sizes % self._item.itemsize).any()
+        return sizes[within] if is_sound else None
+
+    def _sizes_in_shard(self, start: int, stop: int) -> np.ndarray | int:
+        """No row is built, and one that is a chunk of its own is not even read."""
+        ordinal, low = divmod(start, self._shard_rows)
+        own, fill = slice(low, low + stop - start), len(self._coder.fill[()])
+        if (shard := self._shards.open(ordinal)) is None:
+            return fill
+        if self._height == 1 and self._coder.chain.steps == (Crc32c(),):
+            return np.where(shard.entries[own, 1] < 0, fill, shard.entries[own, 1] - _FRAMING)
+        if (table := self._tables.get(shard)) is not None:
+            return table[own] & 0xFFFFFFFF
+        groups = self._groups(start, stop)
+        found = [some for _, stored in groups for some in sizes_of(stored, self._coder)]
+        return np.concatenate(found)[start % self._height :][: stop - start]
 
     def _checked(self, rows: np.ndarray) -> np.ndarray:
         # A negative number is a very large one when it is read without its sign.

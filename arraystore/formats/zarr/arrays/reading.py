@@ -221,9 +221,8 @@ class ArrayReader(StoredNode, ArrayNode):
         found = served.take_indexed(rows) if served else None
         return super().take(rows) if found is None else found
 
-    def lengths(self) -> np.ndarray:
-        found = served.lengths() if (served := self._current().ragged) else None
-        return super().lengths() if found is None else found
+    def element_sizes(self, selection: Selection) -> np.ndarray | None:
+        return served.sizes(selection) if (served := self._current().ragged) else None
 
     def take_runs(
         self, rows: np.ndarray, starts: np.ndarray | None = None, stops: np.ndarray | None = None

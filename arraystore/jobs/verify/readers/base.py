@@ -19,6 +19,10 @@ class Reader(Derived, Generic[Ours]):
         super().__init__([node], node.shape)  # Its checks can only add to what is reported.
         self.node, self.dtype, self.chunks = node, node.dtype, node.chunks
         self.name, self.location = node.name, node.location
+        self.splits_chunks = node.splits_chunks
+
+    def element_sizes(self, selection: Selection) -> np.ndarray | None:
+        return self.node.element_sizes(selection)  # These only decide how large the blocks are.
 
     def read(self, selection: Selection) -> np.ndarray:
         grid = self.chunks or run_shape(self.shape, self.dtype.itemsize, MIB)
