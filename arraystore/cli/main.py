@@ -41,6 +41,13 @@ def _storage_options(context: object, flag: object, given: tuple[str, ...]) -> d
     return found
 
 
+def _sources(context: click.Context, argument: object, given: tuple[str, ...]) -> tuple[str, ...]:
+    """click takes a lone argument for DEST, and would say that the source is what is missing."""
+    if not given and not context.resilient_parsing:
+        raise click.UsageError("give both a SOURCE and a DEST", context)
+    return given
+
+
 _remote = click.option(
     "--storage-options",
     multiple=True,
@@ -66,7 +73,7 @@ _resources = _options(
     click.option("--progress/--no-progress", default=True, help="Show a bar, if on a terminal."),
 )
 _job = _options(
-    click.argument("sources", nargs=-1, required=True, metavar="SOURCE..."),
+    click.argument("sources", nargs=-1, callback=_sources, metavar="SOURCE..."),
     click.argument("dest"),
     click.option(
         "--include", multiple=True, metavar="PATTERN", help="Copy only these. Repeatable."
