@@ -75,11 +75,13 @@ def drain(epoch, length):
     assert sum(len(batch["x"]) for batch in epoch()) == length
 
 
-def race_in_two(contestants, repeats, seconds):
-    """Worker processes copy each batch again, and are so slow that they would use up all the rounds."""
-    slow = {name: each for name, each in contestants.items() if "workers" in name}
-    quick = {name: each for name, each in contestants.items() if name not in slow}
-    return race(quick, repeats, seconds) | race(slow, 3, 1)
+def race_closest(contestants, repeats, seconds):
+    """Peers that take over twice as long as the best one would use up all the rounds, so get one."""
+    first = race(contestants, 1)
+    peers = set(first) - {OURS, COPY, IN_ORDER}
+    far = {name for name in peers if first[name].median > 2 * min(first[p].median for p in peers)}
+    close = {name: each for name, each in contestants.items() if name not in far}
+    return first | race(close, repeats, seconds)
 
 
 def beside_experts(folder, label):
@@ -112,7 +114,7 @@ def beside_experts(folder, label):
     warm = {name: lambda _, e=epoch: lambda: drain(e, length) for name, epoch in opened.items()}
     warm[COPY] = lambda _: lambda: copy_on_all_cores(x, size)
     race(warm, 1)  # starts workers, and fills page tables
-    yield row("warm", race_in_two(warm, 15, 3), 2, COPY)
+    yield row("warm", race_closest(warm, 15, 3), 2, COPY)
     del opened, warm
 
     def cold(path, opener):
@@ -129,7 +131,7 @@ def beside_experts(folder, label):
 
     entrants[IN_ORDER] = mapped, None
     entrants["np.memmap with MADV_RANDOM, 2 workers"] = batched(2, mmap.MADV_RANDOM)
-    timings = race_in_two({name: cold(*entrant) for name, entrant in entrants.items()}, 5, 6)
+    timings = race_closest({name: cold(*entrant) for name, entrant in entrants.items()}, 5, 6)
     yield row("cold", timings, 1, IN_ORDER)
     for path in (ours, mapped, theirs):
         remove(path)
