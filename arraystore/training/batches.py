@@ -1,6 +1,7 @@
 """The forms that a batch takes: stacked from samples, padded, and as tensors."""
 
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Union
 
@@ -196,27 +197,21 @@ def tensor_maker() -> Callable[[Any], Any]:
     pin = torch.cuda.is_available()
 
     def convert(batch: Any) -> Any:
-        if isinstance(batch, Mapping | tuple):
-            return _rebuilt(
-                batch, list(map(convert, batch.values() if isinstance(batch, Mapping) else batch))
-            )
-        if is_scipy(batch):
+        if isinstance(batch, np.ndarray):
+            dtype, strides = batch.dtype, batch.strides
+            if dtype.kind in "biufc" and dtype.char not in "gG":
+                in_step = min(strides, default=0) >= 0 and not math.gcd(*strides) % dtype.itemsize
+                if not (in_step and dtype.isnative and batch.flags.writeable):
+                    batch = batch.astype(dtype.newbyteorder("="), "C")
+                batch = torch.from_numpy(batch)
+            elif dtype.kind in "OSU" and batch.ndim:
+                return [convert(item) for item in batch]
+        elif isinstance(batch, Mapping):
+            return {name: convert(field) for name, field in batch.items()}
+        elif isinstance(batch, tuple):
+            return _rebuilt(batch, list(map(convert, batch)))
+        elif is_scipy(batch):
             return sparse.as_tensor(batch)
-        if isinstance(batch, np.ndarray) and batch.dtype.kind in "OSU" and batch.ndim:
-            return [convert(item) for item in batch]
-        if (
-            isinstance(batch, np.ndarray)
-            and batch.dtype.kind in "biufc"
-            and batch.dtype.char not in "gG"
-        ):
-            usable = (
-                batch.dtype.isnative
-                and batch.flags.writeable
-                and all(n >= 0 and n % batch.itemsize == 0 for n in batch.strides)
-            )
-            batch = torch.from_numpy(
-                batch if usable else batch.astype(batch.dtype.newbyteorder("="), "C")
-            )
         return batch.pin_memory() if pin and torch.is_tensor(batch) and batch.is_cpu else batch
 
     return convert
