@@ -68,13 +68,17 @@ class RemoteFile(File):
         self.read_rows([offset], as_bytes(out)[None])
 
     def read_rows(self, offsets: list[int], out: np.ndarray) -> None:
-        rows = as_bytes(out).reshape(len(offsets), out.nbytes // max(1, len(offsets)))
-
-        size = rows.shape[1]
-        pieces = _Pieces([(self, offsets, np.full(len(offsets), size))])
+        into, size = as_bytes(out).reshape(-1), out.nbytes // max(1, len(offsets))
+        rows, firsts = into.reshape(len(offsets), size), np.asarray(offsets, np.int64)
+        pieces = _Pieces([(self, firsts, np.full(len(offsets), size))])
+        shifts = pieces.ranges * size - firsts[pieces.ranges]  # from the file to `into`
 
         def receive(request: _Request, data: bytes, base: int) -> None:
             flat, (*_, numbers, starts, stops) = np.frombuffer(data, np.uint8), request
+            if request.is_unbroken(shifts):
+                start, stop, shift = int(starts[0]), int(stops[-1]), int(shifts[numbers[0]])
+                into[start + shift : stop + shift] = flat[start - base : stop - base]
+                return
             if len(numbers) > _FEW_ROWS and (whole := stops - starts == size).any():
                 windows = np.ndarray((len(flat) - size + 1, size), np.uint8, flat, strides=(1, 1))
                 rows[pieces.ranges[numbers[whole]]] = windows[starts[whole] - base]
@@ -120,6 +124,11 @@ class _Request(NamedTuple):
             _Request(file, low, high, self.numbers[at], self.starts[at], self.stops[at])
             for low, high, at in zip(lows, highs, spans, strict=True)
         ]
+
+    def is_unbroken(self, shifts: np.ndarray) -> bool:
+        """Whether its pieces lie end to end, and all move by the same distance."""
+        moves = shifts[self.numbers]
+        return bool((self.starts[1:] == self.stops[:-1]).all() and (moves == moves[0]).all())
 
     def without_gaps(self) -> list["_Request"]:
         if len(self.starts) == 1 or self.stop - self.start <= _LARGEST_GAP:
