@@ -15,7 +15,7 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.has-bench
+bench: $(VENV)/.has-bench $(VENV)/.has-litdata
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
@@ -27,6 +27,10 @@ $(BIN)/python:
 $(VENV)/.has-core: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
+
+# LitData asks for torchvision, which it does not use here and which may replace the installed torch.
+$(VENV)/.has-litdata: Makefile | $(BIN)/python
+	-$(BIN)/python -m pip install --quiet --no-deps litdata==0.2.78 && touch $@
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'

@@ -8,6 +8,7 @@ from pathlib import Path
 def main():
     # Imported here, since spawned workers run this module too.
     from benchmarks import (
+        buckets,
         epochs,
         jobs,
         joining,
@@ -34,6 +35,7 @@ def main():
     cases |= scripts.CASES
     cases |= sparse.CASES | ragged.CASES
     cases |= reducing.CASES
+    cases |= buckets.CASES
     known = " ".join(cases).split()
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(known)}; all by default")
