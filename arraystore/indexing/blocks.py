@@ -6,7 +6,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from arraystore.indexing.selection import Box, Shape, boxes, chunk_box, grid_shape, run_shape
+from arraystore.indexing.selection import (
+    Box,
+    Shape,
+    boxes,
+    chunk_box,
+    grid_shape,
+    run_shape,
+    strides,
+)
 from arraystore.units import KIB, MIB
 
 USUAL_BLOCK = 8 * MIB
@@ -76,3 +84,16 @@ def occupied(
 
 def each_box(shape: Shape, block: Shape, places: list[Shape] | None) -> Iterator[Box]:
     return boxes(shape, block) if places is None else (chunk_box(p, block, shape) for p in places)
+
+
+def any_in_cells(marks: np.ndarray, cell: Shape) -> np.ndarray:
+    """For each cell of a grid over a boolean array, whether any of its elements is true."""
+    for axis, length in enumerate(cell):
+        marks = np.logical_or.reduceat(marks, range(0, marks.shape[axis], length), axis)
+    return marks
+
+
+def ordinals_of(places: np.ndarray, box: Box, shape: Shape, cell: Shape) -> np.ndarray:
+    """The numbers, in an array of `shape`, of the cells that have these places within `box`."""
+    first = np.array([s.start // n for s, n in zip(box, cell, strict=True)], np.int64)
+    return np.asarray((places + first) @ np.array(strides(grid_shape(shape, cell)), np.int64))

@@ -83,6 +83,12 @@ def box_within(box: Box, shape: Shape) -> Box:
     return tuple(slice(s.start, max(s.start, min(s.stop, n)), s.step) for s, n in pairs)
 
 
+def relative_box(box: Box, outer: Box) -> Box:
+    """A box, counted from the corner of another."""
+    pairs = zip(box, outer, strict=True)
+    return tuple(slice(b.start - o.start, b.stop - o.start) for b, o in pairs)
+
+
 def box_shape(box: Box) -> Shape:
     return tuple(s.stop - s.start for s in box)
 

@@ -40,6 +40,11 @@ class TreeObject:
         """The name of each axis of an array, or None where nobody has chosen one."""
         return xarray.chosen_names(self.dimension_names(), len(self.array.shape))
 
+    @property
+    def has_hard_links(self) -> bool:
+        """Whether a member of this group is an object that has its own path elsewhere."""
+        return any(isinstance(m, TreeObject) and not self.owns(n) for n, m in self.members.items())
+
     def owns(self, name: str) -> bool:
         """Whether a member is an object at its own path, and not a link to one elsewhere."""
         member = self.members[name]

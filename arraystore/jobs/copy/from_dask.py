@@ -16,9 +16,8 @@ from arraystore.jobs.runtime.fence import Fence
 from arraystore.jobs.sinks import scratch
 from arraystore.jobs.sinks.base import Target
 from arraystore.jobs.sinks.store import StoreTarget
-from arraystore.model import sizes
+from arraystore.model import casts, sizes
 from arraystore.model.nodes import ArrayNode
-from arraystore.sources import streams
 from arraystore.storage.location import Location, sync_all
 from arraystore.virtual.memory import MemoryArray, in_memory
 
@@ -36,9 +35,7 @@ class _Writer:
     def __setitem__(self, box: object, values: object) -> None:
         box = tuple(slice(s.start, s.stop, 1) for s in box) if isinstance(box, tuple) else ()
         where = f"the Dask block at {[s.start for s in box]}"
-        values = streams.owned(in_memory(values), self._dtype, where).astype(
-            self._dtype, copy=False
-        )
+        values = casts.owned(in_memory(values), self._dtype, where).astype(self._dtype, copy=False)
         with self._fence.passed():
             done = self._target.put(box, values)
             if self._durable:

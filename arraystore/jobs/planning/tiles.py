@@ -12,7 +12,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from arraystore.indexing import blocks
-from arraystore.indexing.selection import Box, Shape, blank, box_shape, boxes, grid_shape, whole_box
+from arraystore.indexing.selection import (
+    Box,
+    Shape,
+    blank,
+    box_shape,
+    boxes,
+    grid_shape,
+    relative_box,
+    whole_box,
+)
 from arraystore.jobs.runtime.budget import COPIES
 from arraystore.jobs.runtime.tasks import Task, TaskResult
 from arraystore.model.nodes import ArrayNode
@@ -38,10 +47,6 @@ def _overlap(a: Box, b: Box) -> Box:
     return tuple(
         slice(max(x.start, y.start), min(x.stop, y.stop), 1) for x, y in zip(a, b, strict=True)
     )
-
-
-def _relative(box: Box, to: Box) -> Box:
-    return tuple(slice(b.start - t.start, b.stop - t.start) for b, t in zip(box, to, strict=True))
 
 
 def _elements_before(cell: Box, within: Box) -> int:
@@ -98,7 +103,7 @@ class Tiles(ArrayNode):
         values, file = source.read_box(source_box), self.path.open("a")
         cells = _cells(box, self.needed, whole_box(self.shape))
         tiles = [(_overlap(block, box), block) for block in cells]
-        views = [values[_relative(tile, box)] for tile, _ in tiles]
+        views = [values[relative_box(tile, box)] for tile, _ in tiles]
         for (tile, block), data in zip(tiles, _contiguous(views, values.nbytes), strict=True):
             file.write(self._offset(tile, block), as_bytes(data))
         return TaskResult(scratch=file.written_paths())
@@ -109,11 +114,11 @@ class Tiles(ArrayNode):
         for block in _cells(box, self.needed, whole_box(self.shape)):
             for tile in _cells(_overlap(block, box), self.given, block):
                 wanted = _overlap(tile, box)
-                into = out[_relative(wanted, box)]
+                into = out[relative_box(wanted, box)]
                 if wanted == tile and into.flags.c_contiguous:
                     file.read_into(self._offset(tile, block), into)
                 else:
                     values = np.empty(box_shape(tile), self.dtype)
                     file.read_into(self._offset(tile, block), values)
-                    into[...] = values[_relative(wanted, tile)]
+                    into[...] = values[relative_box(wanted, tile)]
         return out

@@ -110,11 +110,14 @@ def chunks_by_item(chunks: Chunks, tree: Tree) -> dict[TreeObject, Chunks]:
     return dict.fromkeys(chosen, chunks)
 
 
+def lone_name(array: TreeObject) -> str:
+    """The name that a lone array gets in a group: its own, or else "data"."""
+    return array.node.name.rpartition("/")[2] or array.origin.get("name", "data")
+
+
 def in_group(tree: Tree) -> Tree:
-    """An HDF5 file's root is a group, so a lone array goes in one, under its name or as "data"."""
+    """An HDF5 file's root is a group, so a lone array goes in one."""
     node = tree.root.node
-    if not isinstance(node, ArrayNode):
-        return tree
-    return Tree(
-        MemoryGroup.of({node.name.rpartition("/")[2] or tree.root.origin.get("name", "data"): node})
+    return (
+        Tree(MemoryGroup.of({lone_name(tree.root): node})) if isinstance(node, ArrayNode) else tree
     )

@@ -1,7 +1,7 @@
 """Output into an HDF5 file: workers encode chunks, and the job's own thread writes them."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -17,15 +17,8 @@ from arraystore.formats.hdf5.writing.element import Element
 from arraystore.formats.hdf5.writing.verbatim import StoredChunks
 from arraystore.formats.hdf5.writing.writer import Storage, Writer
 from arraystore.indexing import spans
-from arraystore.indexing.selection import (
-    Box,
-    Shape,
-    boxes,
-    chunk_box,
-    grid_shape,
-    run_shape,
-    strides,
-)
+from arraystore.indexing.blocks import any_in_cells, ordinals_of
+from arraystore.indexing.selection import Box, Shape, boxes, chunk_box, run_shape
 from arraystore.jobs.runtime.tasks import TaskResult
 from arraystore.jobs.sinks.base import Filled, Hints, Sink, Target, chunks_by_item, in_group
 from arraystore.model import elements
@@ -48,22 +41,17 @@ class Hdf5Target(Target):
         self.coder: ChunkCoder | None = None  # set if libhdf5 is not needed for encoding
         self.stored: StoredChunks | None = None  # set if the source's chunks need no change
         self._allocated = np.array(allocated or [], np.int64).ravel()
-        self._dtype, self._fill = node.dtype, node.fill
-        self._strides = strides(grid_shape(node.shape, unit)) if unit else ()
+        self._shape, self._dtype, self._fill = node.shape, node.dtype, node.fill
 
     def _cells(self, box: Box, values: np.ndarray) -> Iterator[Box]:
         """The chunks of a block, but for those that were holes and still hold only fill."""
         unit = self.unit or values.shape
         if not self.keeps_holes:
             return boxes(values.shape, unit)
-        kept = elements.other_than(self._fill, values, self._dtype)
-        for axis, length in enumerate(unit):
-            kept = np.logical_or.reduceat(kept, range(0, kept.shape[axis], length), axis)
+        kept = any_in_cells(elements.other_than(self._fill, values, self._dtype), unit)
         if self._allocated.size:
             places = np.moveaxis(np.indices(kept.shape), 0, -1)
-            ordinals = (
-                places + [s.start // n for s, n in zip(box, unit, strict=True)]
-            ) @ self._strides
+            ordinals = ordinals_of(places, box, self._shape, unit)
             kept |= self._allocated.searchsorted(ordinals, "right") % 2 == 1  # inside a span
         return (chunk_box(place, unit, values.shape) for place in np.argwhere(kept).tolist())
 
@@ -233,7 +221,7 @@ class Hdf5Sink(Sink):
                 self._filled_groups.add(member)
                 self._make_members(writer, member)
 
-    def _early(self, writer: Writer, reference: Reference) -> Reference:
+    def _make_early(self, writer: Writer, reference: Reference) -> Reference:
         """Make what a fill value refers to at once. It gets its name later, in creation order."""
         item = self._items[reference.path]
         if item not in self._made:
@@ -257,7 +245,7 @@ class Hdf5Sink(Sink):
             declared = element.declared_fill(fill, item.origin)
             if declared is not None:
                 declared = elements.map_references(
-                    declared, element.dtype, lambda reference: self._early(writer, reference)
+                    declared, element.dtype, lambda reference: self._make_early(writer, reference)
                 )
             target.coder = writer.dataset(
                 path, shape, element, kind, storage, fill, declared, item.origin
@@ -278,16 +266,18 @@ class Hdf5Sink(Sink):
     def finish(self, tree: Tree, filled: Filled, mark: str | None) -> list[Location]:
         writer = self._writer
         assert writer is not None
-        for item in tree.objects:
-            path = self._made[item]
-            self._write_attributes(writer, path, item.attributes)
-            if "comment" in item.origin:
-                writer.comment(path, item.origin["comment"])
+        self._write_metadata(writer, tree.objects)
         with writer.writing("the objects without names"):
             for path in self._made_up:
                 writer.take_name(path)
         writer.close()
         return [writer.path]
+
+    def _write_metadata(self, writer: Writer, items: Iterable[TreeObject]) -> None:
+        for item in items:
+            self._write_attributes(writer, self._made[item], item.attributes)
+            if "comment" in item.origin:
+                writer.comment(self._made[item], item.origin["comment"])
 
     def _write_attributes(
         self, writer: Writer, path: str, attributes: Mapping[str, Attribute]

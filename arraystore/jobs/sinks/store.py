@@ -15,7 +15,7 @@ from arraystore.formats.zarr.arrays.blueprint import Blueprint, axis_names
 from arraystore.formats.zarr.group import group_document, write_group
 from arraystore.formats.zarr.metadata import Json
 from arraystore.indexing import blocks, spans
-from arraystore.indexing.selection import Box, Shape, chunk_box, grid_shape, run_shape
+from arraystore.indexing.selection import Box, Shape, chunk_box, grid_shape, relative_box, run_shape
 from arraystore.jobs.publish.manifest import Manifest
 from arraystore.jobs.runtime import h5py_lock
 from arraystore.jobs.runtime.tasks import TaskResult
@@ -65,11 +65,7 @@ class StoreTarget(Target):
             for ordinal in self.occupied[slice(*self.occupied.searchsorted([low, high]))]:
                 place = tuple(map(int, np.unravel_index(ordinal, layout.grid)))
                 shard = chunk_box(place, self.unit, shape)
-                inner = zip(shard, box, strict=True)
-                yield (
-                    shard,
-                    values[tuple(slice(s.start - b.start, s.stop - b.start) for s, b in inner)],
-                )
+                yield shard, values[relative_box(shard, box)]
 
     def file_count(self, shape: Shape) -> int:
         return 1 + (math.prod(grid_shape(shape, self.unit)) if self.unit is not None else 1)
@@ -204,23 +200,18 @@ class StoreSink(Sink):
         if item is tree.root:
             own |= {"top": True} | ({"source": mark} if mark else {})
             own |= self.manifest.record(self._directories[item]) if self.manifest else {}
-            if any(
-                isinstance(m, TreeObject) and not g.owns(n)
-                for g in tree.objects
-                for n, m in g.members.items()
-            ):
+            if any(group.has_hard_links for group in tree.objects):
                 own["hard_links"] = True
         if item in self._targets:
             target, (shape, put) = self._targets[item], filled[item]
             target.blueprint.extra = own | ({"null": True} if item.array.null else {})
-            name = item.path.rpartition("/")[2]
-            axes = axis_names(name, len(shape), item.dimension_names())
+            axes = axis_names(item.name, len(shape), item.dimension_names())
             return target.finish(shape, put, axes, item.attributes, item in self._binary)
         return self._finish_group(item, own)
 
     def _finish_group(self, item: TreeObject, own: Json) -> list[Location]:
         directory, paths = self._directories[item], []
-        links = {name: _link(m) for name, m in item.members.items() if not item.owns(name)}
+        links = {name: link_record(m) for name, m in item.members.items() if not item.owns(name)}
         renamed = self._renamed.get(item)
         tables = {"members": list(item.members), "links": links, "directories": renamed}
         own |= {key: table for key, table in tables.items() if table}
@@ -233,7 +224,8 @@ class StoreSink(Sink):
         return paths + write_group(directory, document)
 
 
-def _link(member: TreeObject | SoftLink | ExternalLink) -> dict[str, str]:
+def link_record(member: TreeObject | SoftLink | ExternalLink) -> dict[str, str]:
+    """A link as a group's table of links has it."""
     if isinstance(member, ExternalLink):
         return member._asdict()
     return {"hard" if isinstance(member, TreeObject) else "soft": member.path}

@@ -17,9 +17,7 @@ from arraystore.indexing.selection import (
     box_shape,
     box_within,
     cut,
-    grid_shape,
     run_shape,
-    strides,
     whole_box,
 )
 from arraystore.jobs.copy.transfer import run_copy
@@ -46,12 +44,6 @@ def cell_of(old: ArrayNode) -> Shape:
     return run_shape(extent, itemsize * math.prod(element), _PLAIN_CELL) + element
 
 
-def ordinals_of(places: np.ndarray, box: Box, shape: Shape, cell: Shape) -> np.ndarray:
-    """The numbers, in the whole array, of the cells that have these places within `box`."""
-    first = np.array([s.start // n for s, n in zip(box, cell, strict=True)], np.int64)
-    return np.asarray((places + first) @ np.array(strides(grid_shape(shape, cell)), np.int64))
-
-
 class _OldArray(Target):
     """`put` writes nothing, and returns the numbers of the cells that it would change."""
 
@@ -71,10 +63,8 @@ class _OldArray(Target):
                 )
         if not changed.any():
             return TaskResult()
-        for axis, length in enumerate(self.unit):
-            changed = np.logical_or.reduceat(changed, range(0, changed.shape[axis], length), axis)
-        found = ordinals_of(np.argwhere(changed), box, self._shape, self.unit)
-        return TaskResult(note=found.tolist())
+        places = np.argwhere(blocks.any_in_cells(changed, self.unit))
+        return TaskResult(note=blocks.ordinals_of(places, box, self._shape, self.unit).tolist())
 
 
 class _ComparingSink(Sink):

@@ -17,6 +17,7 @@ from arraystore.formats.hdf5.datasets.dataset import Hdf5Dataset
 from arraystore.formats.hdf5.writing.editor import Editor
 from arraystore.formats.hdf5.writing.element import Element
 from arraystore.formats.hdf5.writing.writer import Storage, Writer
+from arraystore.indexing.blocks import ordinals_of
 from arraystore.indexing.selection import Box, Shape, chunk_box, grid_shape
 from arraystore.jobs.planning.plan import Plan
 from arraystore.jobs.runtime.budget import Budget
@@ -24,7 +25,7 @@ from arraystore.jobs.runtime.tasks import TaskResult
 from arraystore.jobs.sinks.base import Filled, Hints, Target
 from arraystore.jobs.sinks.hdf5 import Hdf5Sink, Hdf5Target
 from arraystore.jobs.update.attributes import Changes
-from arraystore.jobs.update.cells import cell_of, ordinals_of
+from arraystore.jobs.update.cells import cell_of
 from arraystore.jobs.update.matching import Match, Placement
 from arraystore.jobs.update.referrers import Referrers
 from arraystore.model import dtypes
@@ -158,8 +159,10 @@ class UpdateSink(Hdf5Sink):
             editor.unlink(path)
         editor.link(path, self._made[member] if isinstance(member, TreeObject) else member)
 
-    def _early(self, writer: Writer, reference: Reference) -> Reference:
-        return super()._early(writer, reference) if reference.path in self._items else reference
+    def _make_early(self, writer: Writer, reference: Reference) -> Reference:
+        return (
+            super()._make_early(writer, reference) if reference.path in self._items else reference
+        )
 
     def _kind(self, writer: Writer, element: Element, origin: Origin) -> h5t.TypeID:
         named = origin.get("named_type")
@@ -168,10 +171,7 @@ class UpdateSink(Hdf5Sink):
 
     def finish(self, tree: Tree, filled: Filled, mark: str | None) -> list[Location]:
         editor, referrers = self._editor, self._referrers
-        for item in self._items.values():
-            self._write_attributes(editor, self._made[item], item.attributes)
-            if "comment" in item.origin:
-                editor.comment(self._made[item], item.origin["comment"])
+        self._write_metadata(editor, self._items.values())
         self._redirect(editor, referrers)
         for path, changes in self._attributes.items():
             self._write_attributes(editor, path, {n: a for n, a in changes.items() if a})

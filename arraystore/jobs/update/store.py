@@ -22,14 +22,14 @@ from arraystore.jobs.publish import destination
 from arraystore.jobs.publish.job import Job
 from arraystore.jobs.runtime.journal import Journal
 from arraystore.jobs.runtime.runner import Runner
-from arraystore.jobs.sinks.store import Layout, StoreSink
+from arraystore.jobs.sinks.store import Layout, StoreSink, link_record
 from arraystore.jobs.update import likeness
 from arraystore.jobs.update.attributes import Changes
 from arraystore.jobs.update.comparison import Comparison
-from arraystore.jobs.update.matching import Match, Placement
+from arraystore.jobs.update.matching import Match
 from arraystore.jobs.update.surveying import survey
 from arraystore.model import dtypes
-from arraystore.model.nodes import ArrayNode, ExternalLink, Node
+from arraystore.model.nodes import ArrayNode, Node
 from arraystore.model.references import UNNAMED
 from arraystore.sources.source import Source
 from arraystore.sources.tree import Tree, TreeObject
@@ -174,11 +174,7 @@ def _refuse_what_cannot_be_placed(match: Match) -> None:
 
 def _has_hard_links(match: Match) -> bool:
     placed = any(p.is_link and isinstance(p.member, TreeObject) for p in match.placements)
-    return placed or any(
-        isinstance(member, TreeObject) and not item.owns(name)
-        for item in match.new_items
-        for name, member in item.members.items()
-    )
+    return placed or any(item.has_hard_links for item in match.new_items)
 
 
 def _to_build(match: Match, sink: MemberSink) -> Tree:
@@ -226,8 +222,10 @@ def _publish(match: Match, sink: MemberSink, attributes: Mapping[str, Changes]) 
             group.remove(placement.name)
         if isinstance(member, TreeObject) and not placement.is_link:
             group.add(placement.name, cast(Blueprint, _Built(sink.directory_of(member))))
+        elif isinstance(member, TreeObject):
+            editing.add_link(group, placement.name, {"hard": match.root.find(member.path).name})
         else:
-            _link(group, placement, match)
+            editing.add_link(group, placement.name, link_record(member))
     for path, changes in attributes.items():
         match.root.find(path[1:]).change_attributes(changes)
 
@@ -251,12 +249,3 @@ def _record(top: ZarrGroup, match: Match) -> None:
             own.pop("added", None)
         elif new := [p.path for p in match.placements if p.old is None and p.path not in added]:
             own["added"] = [*added, *new]
-
-
-def _link(group: ZarrGroup, placement: Placement, match: Match) -> None:
-    member = placement.member
-    if isinstance(member, TreeObject):
-        link = {"hard": match.root.find(member.path).name}
-    else:
-        link = member._asdict() if isinstance(member, ExternalLink) else {"soft": member.path}
-    editing.add_link(group, placement.name, link)

@@ -4,6 +4,7 @@ from arraystore.conventions import netcdf, scales
 from arraystore.errors import UsageError
 from arraystore.jobs.copy import conversion
 from arraystore.jobs.publish.job import Inputs
+from arraystore.jobs.sinks.base import lone_name
 from arraystore.jobs.update.matching import OldObjects
 from arraystore.model.nodes import ArrayNode, GroupNode
 from arraystore.sources.source import Source
@@ -17,7 +18,7 @@ def survey(source: Source, root: GroupNode, in_hdf5: bool) -> tuple[Tree, Inputs
     source.outside = outside = OldObjects(root)
     tree, inputs = conversion.survey(source)
     if isinstance(node := tree.root.node, ArrayNode):
-        name = node.name.rpartition("/")[2] or tree.root.origin.get("name", "data")
+        name = lone_name(tree.root)
         if node.name.count("/") > 1 and root.lookup(node.name):
             raise UsageError(
                 f"a lone array could go to {name!r} or to {node.name[1:]!r} in {root.location}; "
