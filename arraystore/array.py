@@ -38,7 +38,7 @@ class StatisticOptions(TypedDict, total=False):
     where: "ArrayLike"
     initial: "ArrayLike"
     mean: "ArrayLike"
-    executor: Any
+    executor: object
     workers: int | None
     memory: int | str | None
     progress: bool
@@ -289,7 +289,9 @@ class Array:
         """The square root of `var`."""
         return self._statistic("std", axis, out, keepdims, dtype=dtype, ddof=ddof, **options)
 
-    def _statistic(self, name: str, axis: Axes, out: Any, keepdims: bool, **options: Any) -> Any:
+    def _statistic(
+        self, name: str, axis: Axes, out: np.ndarray | None, keepdims: bool, **options: Any
+    ) -> Any:
         # Jobs lie above arrays, and a program that only reads should not wait for their import.
         from arraystore.jobs.reduce.statistics import statistic
 

@@ -20,7 +20,7 @@ _MOST_CHUNKS_IN_A_SHARD = 8192
 _UNBOUNDED = 1 << 40
 
 
-def checked_format(name: object) -> str:
+def _checked_format(name: object) -> str:
     if str(name).lower() not in ("memmap", "zarr"):
         raise UsageError(f"format must be 'memmap' or 'zarr', not {name!r}")
     return str(name).lower()
@@ -99,7 +99,7 @@ def _tile(row: list[int]) -> list[int]:
     return [min(length, edge) for length in row]
 
 
-def shards_for(
+def _shards_for(
     chunks: Shape, shape: Shape, itemsize: float, most: int, source: Shape | None, *, growing: bool
 ) -> Shape:
     """Group chunks into shards of up to `most` bytes, filling the last axes first."""
@@ -135,7 +135,7 @@ def blueprint_for(
         return Blueprint(shape, dtype, fill)
     size = itemsize or dtype.itemsize
     chosen = chunks_for(chunks if shape else None, shape, size, growing=growing)
-    shards = shards_for(chosen, shape, size, largest_shard, source_chunks, growing=growing)
+    shards = _shards_for(chosen, shape, size, largest_shard, source_chunks, growing=growing)
     default = "none" if format == "memmap" else "zstd"
     codec = codec_for(
         default if compression is None else compression, 1 if dtype.hasobject else dtype.itemsize
@@ -150,7 +150,7 @@ def check_options(format: object, chunks: Chunks, compression: object) -> str:
     if isinstance(chunks, str):
         chunks_for(chunks, (1,), 1)
     tuned = chunks is not None or (compression is not None and codec_for(compression) is not None)
-    chosen = checked_format(format or ("zarr" if tuned else "memmap"))
+    chosen = _checked_format(format or ("zarr" if tuned else "memmap"))
     if chosen == "memmap" and tuned:
         raise UsageError("the memmap format has no chunks or compression; use format='zarr'")
     return chosen

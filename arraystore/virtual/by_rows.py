@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -40,7 +40,7 @@ class Scratch:
         self.block = max(1024, min(_MOST_VALUES, memory // _BYTES_PER_VALUE))
         self._by_process: dict[int, _Space] = {}
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return Scratch, (self._directory, self._memory)
 
     def space(self) -> "_Space":

@@ -1,7 +1,7 @@
 """Nodes for what is not a file: NumPy arrays, other sliceable arrays, and dicts of nodes."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,7 @@ def _refuse_lossy(value: object) -> None:
         raise WrongTypeError("a sparse matrix cannot be stored as it is; pass its toarray()")
 
 
-def _refuse_masked_items(value: list[Any] | tuple[Any, ...]) -> None:
+def _refuse_masked_items(value: Sequence[object]) -> None:
     if any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, value))):
         for item in value:
             _refuse_lossy(item)

@@ -91,7 +91,7 @@ def _unit_of_pieces(node: ArrayNode, itemsize: int, largest: int) -> Shape:
     return (1, *run_shape(node.shape[1:], itemsize, min(_USUAL_PIECE, largest)))
 
 
-def plan_array(
+def _plan_array(
     item: TreeObject, sink: Sink, budget: Budget, largest: int, block_rows: int | None
 ) -> ArrayPlan:
     node = item.array
@@ -152,9 +152,9 @@ class Plan:
         parts = sum(len(item.node.parts) for item in tree.arrays if isinstance(item.node, Joined))
         if (held := parts * _BYTES_A_PART) > budget.memory // 8:
             largest = max(1, largest // 4, largest * (budget.memory - held) // budget.memory)
-        self.arrays = [plan_array(item, sink, budget, largest, block_rows) for item in tree.arrays]
+        self.arrays = [_plan_array(item, sink, budget, largest, block_rows) for item in tree.arrays]
 
-    def recipe(self) -> Any:
+    def recipe(self) -> object:
         """What must be the same for one run's tasks to count in another."""
         return [
             (a.item.path, a.shape, a.block, a.tiles and a.tiles.given, a.target.recipe())

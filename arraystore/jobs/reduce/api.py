@@ -19,12 +19,12 @@ T = TypeVar("T")
 @takes_storage_options
 def reduce(
     func: Callable[[Any], T],
-    source: Any,
+    source: object,
     combine: Callable[[T, T], T],
     *,
     split_axis: int | tuple[int, ...] = 0,
     block: int | tuple[int, ...] | None = None,
-    executor: Any = "threads",
+    executor: object = "threads",
     workers: int | None = None,
     memory: int | str | None = None,
     progress: bool = False,

@@ -53,7 +53,7 @@ def statistic(
     out: np.ndarray | None,
     keepdims: bool,
     *,
-    executor: Any = "threads",
+    executor: object = "threads",
     workers: int | None = None,
     memory: int | str | None = None,
     progress: bool = False,

@@ -139,7 +139,7 @@ class Pool:
         )
 
     @staticmethod
-    def guarded(call: Callable[[], Any]) -> Any:
+    def guarded(call: Callable[[], T]) -> T:
         """Report each executor's own way of saying that a worker died as one error."""
         try:
             return call()

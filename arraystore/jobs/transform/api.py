@@ -40,7 +40,7 @@ def transform(
     chunks: Chunks = None,
     compression: str | None = None,
     overwrite: bool = False,
-    executor: Any = "threads",
+    executor: object = "threads",
     workers: int | None = None,
     memory: int | str | None = None,
     progress: bool = False,

@@ -35,7 +35,7 @@ class XarrayVariable(MemoryArray):
     """One variable. A lazy one stays so, whether Dask or one of xarray's files is behind it."""
 
     def __init__(
-        self, variable: Any, attributes: Mapping[str, Attribute], unlimited: Any = ()
+        self, variable: Any, attributes: Mapping[str, Attribute], unlimited: Container[object] = ()
     ) -> None:
         is_array = variable.chunks is not None or variable._in_memory
         super().__init__(variable.data if is_array else variable)
@@ -122,7 +122,7 @@ def _group(dataset: Any) -> MemoryGroup:
     return group
 
 
-def _is_stacked(dataset: Any, dimension: Any) -> bool:
+def _is_stacked(dataset: Any, dimension: object) -> bool:
     return dimension in dataset.xindexes and type(dataset.xindexes[dimension]).__name__ == (
         "PandasMultiIndex"
     )
