@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.indexing.keys import basic_box
+from arraystore.indexing.keys import basic_box, row_numbers
 from arraystore.indexing.selection import Box, Shape, strides
 from arraystore.units import KIB, MIB
 
@@ -32,7 +32,7 @@ class Tiles:
         self._whole_rows = chunk[1:] == shape[1:]
 
     def short_cut(self, key: Any) -> Any:
-        """What NumPy gives for a key of integers and slices, or None if another way is as quick."""
+        """What NumPy gives for a key that selects little, or None if another way is as quick."""
         shape = self._shape
         if type(key) is int and 0 <= key < shape[0]:
             number, within = divmod(key, self._chunk[0])
@@ -42,6 +42,8 @@ class Tiles:
                 return self._at[:, within][self._addresses[number]].reshape(-1)[: shape[1]]
         elif type(key) is slice and self._whole_rows and (found := self._run(key)) is not None:
             return found
+        elif type(key) is np.ndarray:
+            return self._scattered(key)
         elif type(key) is tuple and len(key) == len(shape) and {int}.issuperset(map(type, key)):
             if min(key) < 0 or not all(map(int.__lt__, key, shape)):
                 return None
@@ -62,6 +64,21 @@ class Tiles:
             return None
         found = self._at[self._addresses.item(number), first:last:step]
         return found.copy() if found.nbytes <= _LARGEST_GATHER else None
+
+    def _scattered(self, key: np.ndarray) -> np.ndarray | None:
+        """Listed or masked rows of a matrix, each of which takes a little from several chunks."""
+        if self._whole_rows or len(self._shape) != 2:
+            return None
+        length, width = self._shape
+        is_mask = key.dtype == bool and key.shape == (length,)
+        rows = key.nonzero()[0] if is_mask else row_numbers(key)
+        if rows is None or not 0 < len(rows) * width * self._at.itemsize <= _LARGEST_GATHER:
+            return None
+        if rows.min() < 0 or rows.max() >= length:
+            return None
+        numbers, within = np.divmod(rows, self._chunk[0])
+        block = self._at[self._addresses[numbers], within[:, None]].reshape(len(rows), -1)
+        return np.ascontiguousarray(block[:, :width])
 
     def _gather(self, box: Box) -> np.ndarray | None:
         """Along an axis on which the box crosses chunks, they are taken whole and cut afterwards."""

@@ -156,6 +156,17 @@ def test_unfiltered_chunks_in_any_order_are_gathered_as_numpy_would(tmp_path, ch
             array[key]
 
 
+def test_scattered_rows_of_unfiltered_tiles_equal_numpys(tmp_path):
+    array, mask = make(tmp_path, "plain", (1100, 9)), DATA[:, 0] < 9
+    for key in (mask, mask & False, np.array([2999, 0, 0, 1100], "u2"), np.array([-1, 5])):
+        np.testing.assert_array_equal(found := array[key], DATA[key], strict=True)
+        scribble(found)
+    assert array._node._engine(0).tiles.short_cut(mask) is not None
+    for key in (mask[1:], np.array([3000])):
+        with pytest.raises(IndexError):
+            array[key]
+
+
 def test_masks_and_strides_of_a_mapped_array_equal_numpys(tmp_path):
     array, mask = ars.convert(DATA, tmp_path / "a"), DATA[:, 0] < 9
     for key in (mask, mask & False, np.s_[5:900:7], np.s_[::-3], np.s_[9:2:2], np.s_[2:9:1]):
