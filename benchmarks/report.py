@@ -39,7 +39,7 @@ def line(result):
         f"{name} **{number(result.ratio(name))}** ±{timings[name].spread:.0%}" for name in others
     ]
     wanted = " or ".join(
-        f"{least} over {name}" if len(timings) > 2 else str(least)
+        f"{least:.3g} over {name}" if len(timings) > 2 else f"{least:.3g}"
         for name, least in result.targets.items()
     )
     cells = [
