@@ -175,8 +175,13 @@ class _Pieces:
             return []
         numbers = np.lexsort((self.starts, self.owners))
         starts, stops, owners = self.starts[numbers], self.stops[numbers], self.owners[numbers]
-        parts = starts // self.part
-        is_new = (parts[1:] != parts[:-1]) | (owners[1:] != owners[:-1])
+        is_new, origins = owners[1:] != owners[:-1], np.zeros_like(starts)
+        if not any(file.cached for file in self.files):
+            # Parts count from the start of each run of neighbours, so a short run stays whole.
+            is_new |= starts[1:] - stops[:-1] > _LARGEST_GAP
+            origins = starts[np.append(True, is_new)][np.append(0, is_new.cumsum())]
+        parts = (starts - origins) // self.part
+        is_new |= parts[1:] != parts[:-1]
         edges = [0, *(is_new.nonzero()[0] + 1).tolist()]
         files = map(self.files.__getitem__, owners[edges].tolist())
         lows, highs = starts[edges].tolist(), np.maximum.reduceat(stops, edges).tolist()
