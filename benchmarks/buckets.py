@@ -172,7 +172,7 @@ def hdf5(folder, far):
             "h5py, blockcache": functools.partial(peers.h5py_rows, blocks),
         }
         contestants = batches_of(readers, data) | {BARE: far.bare(url, len(data))}
-        yield far.race("R1 64 shuffled rows, gzip HDF5", data[:64].nbytes, contestants, 12, 3, 12)
+        yield far.race("R1 64 shuffled rows, gzip HDF5", data[:64].nbytes, contestants, 12, 3, 8)
 
     def scan(cache, block=None):
         with far.fs.open(url, cache_type=cache, block_size=block) as raw, h5py.File(raw) as file:
@@ -224,7 +224,7 @@ def zarr_store(folder, far):
         "TensorStore": lambda: open_tensorstore(far, url).read().result(),
     }
     contestants = {name: scanning(read, data) for name, read in scans.items()}
-    yield far.race("R2 scan, zstd, 3 KB", SIZE, contestants | {BARE: far.bare(url)}, 2.5, 5, 15)
+    yield far.race("R2 scan, zstd, 3 KB", SIZE, contestants | {BARE: far.bare(url)}, 2.5, 3, 10)
 
 
 def epoch_of(loader, length):
