@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from arraystore.storage import system
-from arraystore.storage.helpers import Helpers as Helpers
-from arraystore.storage.helpers import holds_h5py_lock as holds_h5py_lock
+from arraystore.storage.threads import Helpers as Helpers
+from arraystore.storage.threads import holds_h5py_lock as holds_h5py_lock
 
 T = TypeVar("T")
 _MOST_THREADS = 16

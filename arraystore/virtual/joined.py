@@ -13,7 +13,7 @@ from arraystore.model import capabilities
 from arraystore.model.attributes import Attribute
 from arraystore.model.nodes import ArrayNode, GroupNode
 from arraystore.model.origin import Origin, derived_origin, only
-from arraystore.storage.helpers import holds_h5py_lock
+from arraystore.storage.threads import holds_h5py_lock
 from arraystore.virtual.derived import Derived
 
 

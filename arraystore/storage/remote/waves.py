@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from arraystore.storage.helpers import Helpers, holds_h5py_lock
+from arraystore.storage.threads import Helpers, holds_h5py_lock
 
 T = TypeVar("T")
 R = TypeVar("R")
