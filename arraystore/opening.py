@@ -127,7 +127,9 @@ def concat(
     from arraystore.sources import filters, source
     from arraystore.training.dataset import concat_datasets
 
-    parts = list(parts) if isinstance(parts, Iterator) else parts
+    if isinstance(parts, Iterator | set | frozenset):
+        parts = list(parts)
+        source.warn_if_unordered(parts)
     if (dataset := concat_datasets(parts, weights)) is not None:
         if (along, join, include, exclude) != (None,) * 4:
             raise UsageError("along, join, include and exclude apply to arrays, not to Datasets")

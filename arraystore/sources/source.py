@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from arraystore.array import Array
-from arraystore.errors import NoSuchFileError, UsageError, WrongTypeError
+from arraystore.errors import NoSuchFileError, UsageError, WrongTypeError, warn
 from arraystore.formats import detect, tables
 from arraystore.group import Group
 from arraystore.model.nodes import ArrayNode, GroupNode, Node, SoftLink, join_path
@@ -66,6 +66,25 @@ def expand(pattern: str | os.PathLike) -> list[Location] | None:
     if found := text.glob():
         return sorted(found, key=joining.natural)
     raise NoSuchFileError(f"no file matches {text}")
+
+
+def expand_all(patterns: Iterable[str | os.PathLike]) -> list[str]:
+    """Some paths, with each pattern among them replaced by its matches."""
+    return [path for each in patterns for path in list[str](expand(each) or ()) or [as_given(each)]]
+
+
+def warn_if_unordered(parts: Sequence[Any]) -> None:
+    """For what an iterator or a set gave, whose order may be that of a directory's entries.
+
+    The order is kept all the same, since a generator of paths may well have been put in order.
+    """
+    names = [as_given(part) for part in parts] if all(map(is_path, parts)) else []
+    if names != sorted(names, key=joining.natural):
+        warn(
+            f"the paths are joined as an iterator or set gave them, beginning with {names[0]}. That "
+            "is not their natural order, and the order of a glob is arbitrary; pass their pattern, "
+            "or a list of them in the order that you want"
+        )
 
 
 def named_parts(parts: Any, follow_external: bool = False) -> Iterator[tuple[str, Node]]:
@@ -131,9 +150,7 @@ class Source:
         if is_path(given):
             self._names = expand(given)
         elif listed and all(map(is_path, given)):
-            self._names = [
-                path for each in given for path in list[str](expand(each) or ()) or [as_given(each)]
-            ]
+            self._names = expand_all(given)
         self._is_joined = self._names is not None or (listed and all(map(_is_whole, given)))
         # Only `along` makes parts of a list in memory. Otherwise it holds rows, or batches of them.
         if listed and along is not None:

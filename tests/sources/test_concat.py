@@ -1,5 +1,7 @@
 """Many sources as one."""
 
+import warnings
+
 import h5py
 import numpy as np
 import pytest
@@ -127,3 +129,17 @@ def test_a_part_that_has_shrunk_or_is_too_narrow_is_an_error(layout, tmp_path):
 def test_impossible_path_is_our_error():
     with pytest.raises(ars.ArrayStoreError):
         ars.concat(["x" * 300])
+
+
+def test_an_iterator_of_paths_is_never_joined_out_of_order_silently(tmp_path):
+    paths = [tmp_path / f"run_{n}.h5" for n in (1, 2, 10)]
+    for number, path in enumerate(paths):
+        write(path, 1, number)
+    for backwards in (reversed(paths), map(str, paths[::-1])):
+        with pytest.warns(UserWarning, match=r"run_10\.h5.*order of a glob is arbitrary"):
+            assert ars.concat(backwards)["y"][:].tolist() == [2, 1, 0]
+    with warnings.catch_warnings(action="error"):
+        assert ars.concat(iter(paths))["y"][:].tolist() == [0, 1, 2]
+        assert ars.concat(paths[::-1])["y"][:].tolist() == [2, 1, 0]
+    with pytest.raises(TypeError, match="pass their pattern"):
+        ars.convert(tmp_path.glob("*.h5"), tmp_path / "all")
