@@ -12,14 +12,14 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from typing import Any
+from concurrent.futures import Executor
 
 import click
 
 from arraystore.bench import plot as plotting
 from arraystore.bench.advice import Advice, advise
 from arraystore.bench.compare import Comparison, Conditions, compare
-from arraystore.cli.sources import expanded, is_one, opened
+from arraystore.cli.sources import is_one, opened
 from arraystore.cli.table import printable, table
 from arraystore.errors import NoSuchFileError, UsageError, naming, warn
 from arraystore.jobs.publish import destination
@@ -27,6 +27,7 @@ from arraystore.model import dtypes, sizes
 from arraystore.model.references import readable
 from arraystore.sources.filters import PathFilter
 from arraystore.sources.joining.axes import Along
+from arraystore.sources.source import expand_all
 from arraystore.sources.tree import Tree, TreeObject
 from arraystore.storage import system
 from arraystore.storage.backends import as_given, locate
@@ -43,7 +44,7 @@ def run(
     as_json: bool, plot: str | None, follow_external: bool,
 ) -> None:  # fmt: skip
     given = list(map(as_given, sources))
-    paths, size = list(map(locate, expanded(given))), parse_size(sample, "sample")
+    paths, size = list(map(locate, expand_all(given))), parse_size(sample, "sample")
     workers = checked_int(
         max(2, min(4, system.usable_cpus())) if workers is None else workers, "workers"
     )
@@ -125,7 +126,7 @@ def _scratch(directory: str | None, source: str) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def _processes(count: int) -> Iterator[Any]:
+def _processes(count: int) -> Iterator[Executor]:
     import loky
 
     pool = loky.ProcessPoolExecutor(count)

@@ -24,6 +24,7 @@ from arraystore.model.nodes import (
 )
 from arraystore.sources.filters import PathFilter
 from arraystore.sources.joining.axes import Along
+from arraystore.sources.source import expand_all
 from arraystore.storage.backends import as_given
 
 
@@ -121,7 +122,7 @@ def report(
     paths = list(map(as_given, paths))
     path_filter, described = PathFilter(include, exclude), {}
     is_joined = bool(join) or along is not None
-    for name in [" ".join(paths)] if is_joined else sources.expanded(paths):
+    for name in [" ".join(paths)] if is_joined else expand_all(paths):
         if is_joined:
             root, chosen = sources.opened(paths, path_filter, join, along, follow_external)
         else:

@@ -8,8 +8,7 @@ from arraystore.model.nodes import Node
 from arraystore.sources import joining
 from arraystore.sources.filters import PathFilter
 from arraystore.sources.joining.axes import Along
-from arraystore.sources.source import expand, joined
-from arraystore.storage.backends import as_given
+from arraystore.sources.source import expand, expand_all, joined
 
 
 def in_order(sources: Sequence[str]) -> str | list[str]:
@@ -22,10 +21,6 @@ def in_order(sources: Sequence[str]) -> str | list[str]:
         sorted(sources, key=lambda s: re.sub(r"[\W_]", "", s).lower()),
     )
     return sorted(sources, key=joining.natural) if alphabetical else list(sources)
-
-
-def expanded(sources: Sequence[str]) -> list[str]:
-    return [name for path in sources for name in list[str](expand(path) or ()) or [as_given(path)]]
 
 
 def is_one(sources: Sequence[str]) -> bool:
@@ -43,5 +38,5 @@ def opened(
     if is_one(sources) and not join:
         return detect.open_given(sources[0], follow_external=follow_external), path_filter
     given = in_order(sources)
-    parts = given if isinstance(given, str) else expanded(given)
+    parts = given if isinstance(given, str) else expand_all(given)
     return joined(parts, path_filter, join, along, follow_external), PathFilter()

@@ -109,7 +109,7 @@ def merged(pieces: Sequence[Any], places: Sequence[np.ndarray]) -> Any:
         out = np.empty((count, *first.shape[1:]), casts.shared_type(pieces))
     else:
         out = np.empty(count, object)
-        pieces = [elements.objects(list(piece), (len(piece),)) for piece in pieces]
+        pieces = [elements.listed(piece) for piece in pieces]
     for piece, own in zip(pieces, places, strict=True):
         out[own] = piece
     return out
@@ -123,13 +123,13 @@ def stacked(samples: Sequence[object]) -> Any:
     if first is None:
         raise UsageError("the dataset's transform returned None; it must return the sample")
     if isinstance(first, str | bytes):
-        return elements.objects(list(samples), (len(samples),))
+        return elements.listed(samples)
     if is_scipy(first):
         return sparse.stacked(samples)
     arrays = [in_memory(sample) for sample in samples]
     if len({array.shape for array in arrays}) == 1:
         return np.stack(arrays, dtype=casts.shared_type(arrays), casting="unsafe")
-    return elements.objects(arrays, (len(arrays),))
+    return elements.listed(arrays)
 
 
 def _is_ragged(values: object) -> bool:

@@ -19,9 +19,8 @@ from arraystore.errors import (
 )
 from arraystore.formats.zarr import consolidated, documents, hard_links, names
 from arraystore.formats.zarr.arrays.array import ZarrArray
-from arraystore.formats.zarr.arrays.blueprint import Blueprint
 from arraystore.formats.zarr.documents import Document, Json, Store
-from arraystore.formats.zarr.members import MemberTable
+from arraystore.formats.zarr.members import MemberTable, NewMember
 from arraystore.formats.zarr.metadata import (
     GROUP_ATTRIBUTE,
     METADATA_FILES,
@@ -213,7 +212,7 @@ class ZarrGroup(StoredNode, GroupNode):
         self.document.confirm()
         return consolidated.changing(self.location)
 
-    def add(self, name: str, array: Blueprint | None = None) -> Node:
+    def add(self, name: str, array: NewMember | None = None) -> Node:
         if not self.writable:
             raise self.read_only()
         if "\0" in name:
@@ -234,7 +233,7 @@ class ZarrGroup(StoredNode, GroupNode):
                 self._build(name, inner, array)
         return self.add(name, array) if retry else self.find(name)
 
-    def _build(self, name: str, inner: str, array: Blueprint | None) -> None:
+    def _build(self, name: str, inner: str, array: NewMember | None) -> None:
         def build(hidden: Location) -> list[Location]:
             return array.create(hidden, name) if array else write_group(hidden, group_document({}))
 

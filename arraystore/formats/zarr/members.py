@@ -1,7 +1,17 @@
-"""The table in a group's metadata that lists its members, their directories and its links."""
+"""A group's members: the table of their directories and links, and what can become one."""
+
+from typing import Protocol
 
 from arraystore.formats.zarr import documents, names
 from arraystore.formats.zarr.documents import Json
+from arraystore.storage.location import Location
+
+
+class NewMember(Protocol):
+    """What a group can add as a member, such as the `Blueprint` of an array."""
+
+    def create(self, directory: Location, name: str) -> list[Location]:
+        """Fill the member's directory, and return the paths that have yet to be synced."""
 
 
 class MemberTable:

@@ -5,14 +5,12 @@ rename, so a reader finds the old member or the new, and other members are never
 """
 
 from collections.abc import Mapping
-from typing import cast
 
 from arraystore.errors import UnsupportedError, UsageError, naming
 from arraystore.formats import chunking, detect
 from arraystore.formats.chunking import Chunks
 from arraystore.formats.zarr import documents, editing
 from arraystore.formats.zarr.arrays.array import ZarrArray
-from arraystore.formats.zarr.arrays.blueprint import Blueprint
 from arraystore.formats.zarr.group import ZarrGroup
 from arraystore.formats.zarr.metadata import ensure_private
 from arraystore.formats.zarr.node import StoredNode
@@ -100,7 +98,7 @@ class MemberSink(StoreSink):
 
 
 class _Built:
-    """A finished member, in the place of the blueprint that `ZarrGroup.add` creates one from."""
+    """A `NewMember` that is finished already, and has only to be moved into its group."""
 
     def __init__(self, directory: Location) -> None:
         self._directory = directory
@@ -221,7 +219,7 @@ def _publish(match: Match, sink: MemberSink, attributes: Mapping[str, Changes]) 
         if old is not None:
             group.remove(placement.name)
         if isinstance(member, TreeObject) and not placement.is_link:
-            group.add(placement.name, cast(Blueprint, _Built(sink.directory_of(member))))
+            group.add(placement.name, _Built(sink.directory_of(member)))
         elif isinstance(member, TreeObject):
             editing.add_link(group, placement.name, {"hard": match.root.find(member.path).name})
         else:
