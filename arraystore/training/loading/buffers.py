@@ -2,49 +2,29 @@
 
 import functools
 import itertools
-import math
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Container, Iterator
 
 import numpy as np
 
 from arraystore.caching import cached_property
-from arraystore.engines import decoded, threads
-from arraystore.engines.mapped import Region
-from arraystore.indexing.selection import blank, whole_box
-from arraystore.model import elements, sizes
+from arraystore.indexing.selection import whole_box
 from arraystore.model.nodes import ArrayNode
 from arraystore.storage import system
-from arraystore.training import sparse
 from arraystore.training.fields import Sources
-from arraystore.training.loading import fetching
-from arraystore.training.loading.background import Threads
-from arraystore.training.reading import Allocator, Field
+from arraystore.training.loading import disk, fetching
+from arraystore.training.loading.pools import DecodedRows, Pool
+from arraystore.training.reading import Field
 from arraystore.training.recycling import Recycler
 from arraystore.training.sampling.plan import Piece, Traits
-from arraystore.units import KIB, MIB
-from arraystore.virtual.joined import Joined
-from arraystore.virtual.sparse import SparseRows, is_scipy
+from arraystore.units import MIB
+from arraystore.virtual.sparse import SparseRows
 
-_CHEAP_CHUNK = 16 * KIB  # decoding this much for one row costs about what fetching the row does
 _SEQUENTIAL_POOL = 16 * MIB
-_DIRECT_READERS = 8  # a disk is quickest with several requests in hand
-_ANNOUNCED = 16 * MIB
 _RUNS_IN_A_POOL = 256  # with shuffle="blocks", unless that makes a run longer than a MiB
 _REMOTE_FIELDS = 8  # at a time
 _SCATTERED_WINDOW = 4096  # samples
 _DENSE_WINDOWS = 8  # With more in an epoch, fetching the gaps between rows would waste too much.
-
-
-class DecodedRows(NamedTuple):
-    """Some rows of a field, ascending. `rows` of None means all of them. Sparse rows stay so."""
-
-    rows: np.ndarray | None
-    values: np.ndarray
-
-
-Pool = dict[Field, DecodedRows]
 
 
 class Buffering:
@@ -75,7 +55,7 @@ class Buffering:
         if not enabled or traits.patches:
             return
         row_bytes = {
-            field: _row_bytes(node)
+            field: disk.row_memory(node)
             for field, node in nodes.items()
             if self._in_runs or (node.chunks and node.chunks[0] > 1)
         }
@@ -86,10 +66,12 @@ class Buffering:
             if size * node.shape[0] <= room and not node.dtype.hasobject:
                 self.held.append(field)
                 room -= size * node.shape[0]
-            elif self._in_runs or (height * size > _CHEAP_CHUNK and height > traits.width):
+            elif self._in_runs or (height * size > disk.CHEAP_CHUNK and height > traits.width):
                 self.pooled[field] = size
         others = self.remote.difference(self.held, self.pooled)
-        for size, field in sorted((row_bytes.get(f) or _row_bytes(nodes[f]), f) for f in others):
+        for size, field in sorted(
+            (row_bytes.get(f) or disk.row_memory(nodes[f]), f) for f in others
+        ):
             node = nodes[field]
             if shuffle and size * node.shape[0] <= room and not node.dtype.hasobject:
                 self.held.append(field)
@@ -191,7 +173,7 @@ class Buffering:
 
     def _wanted(self, plan: list[Piece], fields: Container[Field]) -> dict[Field, np.ndarray]:
         return {
-            field: _distinct(piece.read(number).rows.ravel())
+            field: disk.distinct(piece.read(number).rows.ravel())
             for piece in plan
             for number in range(len(self._sources[piece.source].nodes))
             if (field := (piece.source, number)) in fields
@@ -200,11 +182,7 @@ class Buffering:
     def announce_pool(self, plan: list[Piece], is_stopped: Callable[[], bool]) -> Pool:
         """For a subclass that reads its own samples, the page cache is the pool."""
         for field, rows in self._wanted(plan, self.pooled.keys() - self.remote).items():
-            node = self._node(field)
-            rows = rows[rows < node.shape[0]]
-            for run in _runs(rows, _cuts(node, rows, self._edges(field))):
-                if not is_stopped():
-                    _announce(node, run)
+            disk.announce_rows(self._node(field), rows, self._edges(field), is_stopped)
         return {}
 
     def read_pool(
@@ -228,7 +206,7 @@ class Buffering:
                 values = fetching.read_rows(node, rows, size, room, empty, is_stopped)
             else:
                 edges, direct = self._edges(field), self._exceeds_memory
-                values = _read_runs(node, rows, edges, empty, is_stopped, direct)
+                values = disk.read_rows(node, rows, edges, empty, is_stopped, direct)
             return {field: DecodedRows(rows, values)}
 
         return self._gathered(read, list(wanted))
@@ -238,158 +216,3 @@ def _read_whole(node: ArrayNode) -> np.ndarray:
     if isinstance(node, SparseRows):
         return node.sparse_rows(np.arange(node.shape[0]))
     return node.read_box(whole_box(node.shape))
-
-
-def _row_bytes(node: ArrayNode) -> int:
-    if isinstance(node, SparseRows):
-        return node.sparse_row_bytes
-    return math.prod(node.shape[1:]) * sizes.item_memory(node.dtype, sizes.item_bytes(node))
-
-
-def _distinct(rows: np.ndarray) -> np.ndarray:
-    """As `np.unique`, which hashes, and is many times slower on rows that are nearly in order."""
-    if (rows[1:] > rows[:-1]).all():
-        return rows
-    rows = np.sort(rows)
-    return rows[np.concatenate([[True], rows[1:] != rows[:-1]])]
-
-
-def _read_runs(
-    node: ArrayNode,
-    rows: np.ndarray,
-    edges: np.ndarray,
-    empty: Allocator,
-    is_stopped: Callable[[], bool],
-    direct: bool,
-) -> np.ndarray:
-    """Read ascending rows. Where they are dense, each run is one slice and not many points."""
-    cuts, shape = _cuts(node, rows, edges), node.shape
-    size = len(rows) * math.prod(shape[1:]) * node.dtype.itemsize
-    if node.dtype.hasobject or size < _CHEAP_CHUNK * len(cuts) or rows[-1] >= shape[0]:
-        return node.take(rows)
-    out, region = empty((len(rows), *shape[1:]), node.dtype), node.region()
-    spans = [slice(*span) for span in itertools.pairwise(cuts)]
-    runs = _runs(rows, cuts)
-
-    def read(number: int) -> None:
-        run, into = runs[number], out[spans[number]]
-        is_whole = run.stop - run.start == len(into)
-        with threads.helped_by(None), decoded.bypassed():  # the pool is the cache
-            if is_whole and (place := _located(node, run)):
-                place[0].run(place[1], into)
-                return
-            values = node.read_box((run, *whole_box(shape[1:])))
-        into[...] = values if is_whole else values[rows[spans[number]] - run.start]
-
-    def read_directly(region: Region, first: int) -> None:
-        with region.file.uncached() as read_into:
-            for span, run in zip(
-                spans[first::_DIRECT_READERS], runs[first::_DIRECT_READERS], strict=True
-            ):
-                if is_stopped():
-                    return
-                into, count = out[span], run.stop - run.start
-                values = into if count == len(into) else blank((count, *shape[1:]), node.dtype)
-                read_into(region.offset + run.start * region.row_bytes, values)
-                if values is not into:
-                    values.take(rows[span] - run.start, 0, into, "clip")
-
-    if direct and region and rows[-1] < region.shape[0]:
-        readers = Threads(_DIRECT_READERS, "disk")
-        try:
-            calls = (functools.partial(read_directly, region, n) for n in range(_DIRECT_READERS))
-            for task in list(map(readers.start, calls)):
-                task.result()
-        finally:
-            readers.close()
-        return out
-    threads.spread(read, itertools.takewhile(lambda _: not is_stopped(), _announced(node, runs)))
-    return out
-
-
-def _cuts(node: ArrayNode, rows: np.ndarray, edges: np.ndarray) -> list[int]:
-    """Where each run begins among ascending rows, and then their count."""
-    if isinstance(node, Joined) and not node.axis and node.chunks is None:
-        edges = np.concatenate([edges, node.edges])  # so that each lies in one file
-    return _distinct(np.concatenate([[0], rows.searchsorted(edges), [len(rows)]])).tolist()
-
-
-def _runs(rows: np.ndarray, cuts: list[int]) -> list[slice]:
-    return [slice(int(rows[a]), int(rows[b - 1]) + 1, 1) for a, b in itertools.pairwise(cuts)]
-
-
-def _located(node: ArrayNode, run: slice) -> tuple[Region, slice] | None:
-    """The region that has all of a run in the array's own type, and the rows that it has there."""
-    if isinstance(node, Joined) and not node.axis:
-        number = int(node.edges.searchsorted(run.start, "right")) - 1
-        part, (low, high) = node.parts[number], node.edges[number : number + 2].tolist()
-        is_within = run.stop <= high and part.dtype == node.dtype
-        return _located(part, slice(run.start - low, run.stop - low, 1)) if is_within else None
-    region = node.region()
-    return (region, run) if region and run.stop <= region.shape[0] else None
-
-
-def _announced(node: ArrayNode, runs: list[slice]) -> Iterator[int]:
-    """The number of each run, with the disk already at work on those that follow it.
-
-    The kernel then also reads exactly these. Left to guess, it would read on past the end of each.
-    """
-    asked, ahead, row_bytes = 0, 0, _row_bytes(node)
-    for number, run in enumerate(runs):
-        while asked < len(runs) and ahead < _ANNOUNCED:
-            _announce(node, runs[asked])
-            ahead += (runs[asked].stop - runs[asked].start) * row_bytes
-            asked += 1
-        yield number
-        ahead -= (run.stop - run.start) * row_bytes
-
-
-def _announce(node: ArrayNode, run: slice) -> None:
-    if place := _located(node, run):
-        place[0].announce_run(place[1])
-
-
-def pick(
-    pools: Sequence[Pool], plan: list[Piece], sources: Sources, memory: Recycler
-) -> dict[Field, np.ndarray]:
-    """The rows that a plan reads, for each field that the pools have."""
-    found = {}
-    for piece in plan:
-        for number in range(len(sources[piece.source].nodes)):
-            field = piece.source, number
-            if having := [pool[field] for pool in pools if field in pool]:
-                empty = functools.partial(memory.blank, number)
-                found[field] = _owned(_picked(having, piece.read(number).rows.ravel(), empty))
-    return found
-
-
-def _picked(having: list[DecodedRows], rows: np.ndarray, empty: Allocator) -> np.ndarray:
-    """A batch that straddles pools finds each of its rows in at least one of them."""
-    (known, values), *others = having
-    if known is None:
-        return _gathered(values, rows, empty)
-    places = np.minimum(known.searchsorted(rows), len(known) - 1)
-    missing = known[places] != rows
-    if is_scipy(values) and missing.any():
-        pieces = values[places[~missing]], _picked(others, rows[missing], blank)
-        return sparse.merged(pieces, [np.flatnonzero(~missing), np.flatnonzero(missing)])
-    found = _gathered(values, places, empty)
-    if missing.any():
-        found[missing] = _picked(others, rows[missing], blank)
-    return found
-
-
-def _gathered(values: np.ndarray, places: np.ndarray, empty: Allocator) -> np.ndarray:
-    if is_scipy(values):
-        return values[places]
-    if values.dtype.hasobject or places.max(initial=0) >= len(values):
-        return values.take(places, 0)
-    # The default mode would check the bounds again, and copy twice.
-    return values.take(places, 0, empty((len(places), *values.shape[1:]), values.dtype), "clip")
-
-
-def _owned(values: np.ndarray) -> np.ndarray:
-    """Copy ragged elements too, which overlapping windows would otherwise share."""
-    if values.dtype != object or not values.size or not isinstance(values.flat[0], np.ndarray):
-        return values
-    return elements.objects([row.copy() for row in values.flat], values.shape, values.dtype)

@@ -13,11 +13,10 @@ import numpy as np
 from arraystore.engines import threads
 from arraystore.indexing.spans import Spans
 from arraystore.training import batches
-from arraystore.training.loading import buffers
 from arraystore.training.loading.background import Task, Threads
-from arraystore.training.loading.buffers import Pool
 from arraystore.training.loading.building import BatchBuilder
 from arraystore.training.loading.order import Order
+from arraystore.training.loading.pools import Pool, pick
 from arraystore.training.loading.schedule import Schedule
 from arraystore.training.reading import Request
 from arraystore.training.recycling import Recycler
@@ -171,7 +170,7 @@ class Prefetcher:
             request = Request(dataset._sampler.plan(samples, draw), slots, draw)
         if planned.pools:
             pools = [pool.result() for pool in planned.pools]
-            request.given = buffers.pick(pools, request.plan, dataset._sources, self.memory)
+            request.given = pick(pools, request.plan, dataset._sources, self.memory)
         # To reach a worker process is to wait for whichever thread is talking to it.
         remote = None if threads.holds_h5py_lock() else self._processes
         request.memory = None if remote else self.memory
