@@ -31,6 +31,11 @@ class Items(NamedTuple):
         assert self.owners is None
         return Items(self.buffers, None, self.starts[which], self.sizes[which])
 
+    def viewed(self) -> "Items":
+        """The same items, whose `slices` of a mapping are views and not copies."""
+        buffers = [memoryview(b) if isinstance(b, mmap.mmap) else b for b in self.buffers]
+        return Items(buffers, self.owners, self.starts, self.sizes)
+
     def slices(self, starts: np.ndarray | None = None, stops: np.ndarray | None = None) -> list:
         """The bytes of each item, or a range of them."""
         firsts = self.starts if starts is None else self.starts + starts

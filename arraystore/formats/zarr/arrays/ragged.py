@@ -37,6 +37,7 @@ _MOST_LOCATED = 1 << 19  # items in the chunks of one batch
 _GROUP_BYTES = MIB  # These are still in the CPU's cache when their items are copied out.
 _GROUP_CHUNKS = 256
 _SPARSEST = 4  # chunks that `sizes` may read for each row that is wanted
+_MOST_VIEWS = 512  # Unlike bytes, many views at once set off the garbage collector.
 _FRAMING = 12  # around a chunk's only item: the count, the length and the checksum
 
 
@@ -180,7 +181,8 @@ class RaggedRows:
             lengths, odd_bytes = np.divmod(items.sizes, self._item.itemsize)
             if np.count_nonzero(odd_bytes):
                 raise ValueError("a row ends within an item")
-            return np.fromiter(Runs(items.slices(), lengths).rows(self._item), self._dtype, count)
+            runs = Runs((items.viewed() if count <= _MOST_VIEWS else items).slices(), lengths)
+            return np.fromiter(runs.rows(self._item), self._dtype, count)
         if (short := items.fixed_width()) is not None:
             if self._kind != "text":
                 return short.astype(self._dtype)
@@ -281,8 +283,7 @@ class RaggedRows:
             self._tables[shard] = table = self._new_table(shard, count)
             if table is not None:  # The table counts towards the bound on what stays open.
                 self._cache.keep(ordinal, shard, shard.entries.nbytes + table.nbytes)
-        # Rows of numbers are about to be joined, so views of them save a copy.
-        return None if table is None else (shard.picker.source(self._kind != "ragged"), table)
+        return None if table is None else (shard.picker.source(True), table)
 
     def _new_table(self, shard: Shard, count: int) -> np.ndarray | None:
         offsets, sizes = shard.entries[: -(-count // self._height)].T
