@@ -62,7 +62,7 @@ def warmed(array):
 @pytest.fixture(params=[1, 2, 24], ids=lambda count: f"{count} shards")
 def shards(request, monkeypatch):
     monkeypatch.setattr(
-        "arraystore.formats.chunking.shards_for",
+        "arraystore.formats.chunking._shards_for",
         lambda chunks, *_, **__: (-(-COUNT // (request.param * chunks[0])) * chunks[0],),
     )
 
