@@ -1,42 +1,25 @@
 """python -m benchmarks [CASE ...] [--directory DIR] [--markdown FILE] [--plot FILE.png]"""
 
 import argparse
+import importlib
 import tempfile
 from pathlib import Path
+
+# The modules that have `CASES`, in the order in which they run.
+GROUPS = (
+    *("reads", "ragged", "sparse", "jobs", "sizes", "writes", "updating", "joining", "verifying"),
+    *("reducing", "scripts", "loading", "epochs", "sampling", "buckets", "scaling"),
+)
 
 
 def main():
     # Imported here, since spawned workers run this module too.
-    from benchmarks import (
-        buckets,
-        epochs,
-        jobs,
-        joining,
-        loading,
-        ragged,
-        reads,
-        reducing,
-        report,
-        sampling,
-        scaling,
-        scripts,
-        sizes,
-        sparse,
-        updating,
-        verifying,
-        writes,
-    )
+    from benchmarks import report
 
-    cases = reads.CASES | jobs.CASES | writes.CASES | loading.CASES | scaling.CASES
-    cases |= verifying.CASES | sizes.CASES
-    cases |= updating.CASES
-    cases |= sampling.CASES | epochs.CASES
-    cases |= joining.CASES
-    cases |= scripts.CASES
-    cases |= sparse.CASES | ragged.CASES
-    cases |= reducing.CASES
-    cases |= buckets.CASES
-    known = " ".join(cases).split()
+    cases = {}
+    for group in GROUPS:
+        cases |= importlib.import_module(f"benchmarks.{group}").CASES
+    known = list(dict.fromkeys(" ".join(cases).split()))
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(known)}; all by default")
     parser.add_argument("--directory", default=".", help="a disk with 5 GB free")
