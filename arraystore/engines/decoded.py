@@ -45,7 +45,7 @@ _LARGE_CHUNK = 32 * KIB  # A smaller one is not worth keeping until it is asked 
 _FEW_CHUNKS = 16  # So many are handled one by one as quickly as together.
 _COLUMN_BAND = 2 * MIB
 _AHEAD_BYTES = MIB // 2
-_AHEAD_OBJECTS = 256  # The sizes of variable-length elements are not known beforehand.
+_AHEAD_OBJECTS = 256  # Variable-length elements may be far longer than those before them.
 _VIEWS = (np.ndarray, np.void)
 _NBYTES = operator.attrgetter("nbytes")
 
@@ -123,13 +123,13 @@ class DecodedChunks:
         self._chunk_bytes = math.prod(chunk) * dtype.itemsize
         self._is_simple = not (dtype.hasobject or dtype.names)
         self._has_objects = dtype.hasobject
-        most = _AHEAD_OBJECTS * dtype.itemsize if dtype.hasobject else _AHEAD_BYTES
-        self._most_ahead = most // self._row_bytes
         self._is_small = shape[0] * self._row_bytes <= _SMALL_ARRAY and not dtype.hasobject
         self._chunk_count = self._touched(whole_box(shape))
         # What follows only steers speed, so threads may overwrite it.
         self._last_rows, self._ahead, self._decoded = (-1, 0), 0, 0
         self._last_missed: object = None
+        most = _AHEAD_OBJECTS * dtype.itemsize if dtype.hasobject else _AHEAD_BYTES
+        self._most_ahead = most // self._row_bytes
 
     def short_cut(self, key: object) -> object:
         """What NumPy gives for a key of integers and slices, or None for any other key."""
@@ -260,7 +260,18 @@ class DecodedChunks:
             return found
         if band := self._whole(count):
             return self._from_band(band, box)
-        return self._source.decode(Selection(self._axes, box))
+        found = self._source.decode(Selection(self._axes, box))
+        if self._has_objects and found.size <= _AHEAD_OBJECTS:
+            self._weigh(found)
+        return found
+
+    def _weigh(self, values: np.ndarray) -> int:
+        """The bytes of variable-length elements. The next band expects more of the same size."""
+        items = values.ravel().tolist()
+        size = sum(map(_NBYTES if isinstance(items[0], np.ndarray) else len, items))
+        most = min(_AHEAD_OBJECTS, _AHEAD_BYTES * len(items) // max(1, size))
+        self._most_ahead = most * self._dtype.itemsize // self._row_bytes
+        return size
 
     def _files(self, box: Box) -> Files | None:
         files = None if getattr(_local, "bypassed", False) else self._source.files_of(box)
@@ -286,7 +297,8 @@ class DecodedChunks:
         height, count = self._chunk[0], stop - start
         if 2 * count > self._most_ahead and (count > 2 * height or stop % height == 0):
             return None  # Few of the chunks, if any, would be decoded twice.
-        ahead, self._ahead = self._ahead, min(self._most_ahead, 4 * max(self._ahead, count))
+        ahead = min(self._ahead, self._most_ahead)
+        self._ahead = 4 * max(ahead, count)
         end = max(stop, min(start + ahead, -(-stop // self._shard_rows) * self._shard_rows))
         return self._new_band(start - start % height, min(self._shape[0], end + -end % height))
 
@@ -319,8 +331,7 @@ class DecodedChunks:
             self._ahead = 0
             return None
         if self._has_objects:
-            items = band.values.ravel().tolist()
-            size += sum(map(_NBYTES if isinstance(items[0], np.ndarray) else len, items))
+            size += self._weigh(band.values)
         self._last_rows = start, stop
         return self._kept.keep("band", band, size) if size <= MOST_DECODED_BYTES else band
 

@@ -13,6 +13,7 @@ import arraystore as ars
 from arraystore.engines import decoded
 from arraystore.engines.codecs import Deflate, Zstd
 from arraystore.errors import DamagedError, StaleError
+from arraystore.formats.hdf5.datasets.dataset import Hdf5Dataset
 from arraystore.storage import cache
 from fault_injection import in_child
 
@@ -252,6 +253,30 @@ def test_write_by_another_process_is_seen_at_once(tmp_path, decodes, write, paus
         expected[row] = value
         for key in keys[value % 4 :] + keys:
             np.testing.assert_array_equal(array[key], expected[key])
+
+
+@pytest.mark.parametrize("chunks", [None, (60,)])
+@pytest.mark.parametrize("length", [3000, 40_000])
+@pytest.mark.parametrize("element", ["u1", bytes])
+def test_loop_over_long_elements_reads_each_once_and_few_ahead(
+    tmp_path, monkeypatch, element, length, chunks
+):
+    monkeypatch.setattr(decoded, "_AHEAD_BYTES", 20_000)
+    monkeypatch.setattr(decoded, "MOST_DECODED_BYTES", 100_000)
+    rows = [bytes([n + 1]) * length for n in range(60)]
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        stored = file.create_dataset("x", (60,), h5py.vlen_dtype(element), chunks=chunks)
+        for n, row in enumerate(rows):
+            stored[n] = row if element is bytes else np.frombuffer(row, element)
+    settle()
+    counts, plain = [], Hdf5Dataset.decode
+    monkeypatch.setattr(
+        Hdf5Dataset, "decode", lambda self, s: counts.append(s.shape[0]) or plain(self, s)
+    )
+    array = ars.open(tmp_path / "a.h5")["x"]
+    assert [bytes(array[n]) for n in range(60)] == rows
+    assert sum(counts) <= 60
+    assert max(counts) * length <= max(length, 20_000)
 
 
 def test_cached_row_is_gone_after_a_shrink(tmp_path):

@@ -167,8 +167,8 @@ class Hdf5Dataset(DatasetNode):
 
     @cached_property
     def _grid(self) -> Shape:
-        """The chunks that the cache goes by."""
-        return self.chunks or ((1, *self.shape[1:]) if self.dtype.hasobject else self.shape)
+        """The chunks that the cache goes by. A variable-length element is read on its own."""
+        return (1, *self.shape[1:]) if self.splits_chunks else self.chunks or self.shape
 
     @cached_property
     def _open(self) -> Cache:
