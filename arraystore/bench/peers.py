@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from arraystore.storage.location import Location
-from arraystore.storage.remote.file import Stream
+from arraystore.storage.stream import FileStream
 from arraystore.units import KIB
 
 Key = np.ndarray | slice | tuple[slice, int]  # some rows, a run of rows, or a column
@@ -43,7 +43,9 @@ class H5py(NamedTuple):
         options = {"rdcc_nbytes": self.cache, "rdcc_nslots": self.cache and 10007}
         for path in dict(self.datasets):
             # h5py makes many small reads, for each of which a large buffer would be fetched anew.
-            file = io.BufferedReader(Stream(path.open()), 64 * KIB) if path.remote else str(path)
+            file = (
+                io.BufferedReader(FileStream(path.open()), 64 * KIB) if path.remote else str(path)
+            )
             files[path] = h5py.File(file, "r", **options)
         return _Datasets([files[path][name] for path, name in self.datasets], self)
 

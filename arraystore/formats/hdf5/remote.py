@@ -20,7 +20,7 @@ from arraystore.errors import UnsupportedError
 from arraystore.formats.hdf5 import library
 from arraystore.formats.hdf5.sharing import SIGNATURE
 from arraystore.storage.file import File
-from arraystore.storage.remote.file import Stream
+from arraystore.storage.stream import FileStream
 from arraystore.units import KIB, MIB
 
 _BLOCK = 16 * KIB
@@ -62,7 +62,7 @@ def needs_local_files() -> UnsupportedError:
     )
 
 
-class _Blocks(Stream):
+class _Blocks(FileStream):
     is_open = _is_another = False
 
     def __init__(self, file: File) -> None:

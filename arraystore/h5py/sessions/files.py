@@ -28,7 +28,7 @@ from arraystore.jobs.publish import clone
 from arraystore.storage.file import File, Status
 from arraystore.storage.location import Location
 from arraystore.storage.overlay import Overlay
-from arraystore.storage.remote.file import Stream
+from arraystore.storage.stream import FileStream
 
 EVERY_DATASET = -1  # stands for an address, after a write that may have reached any dataset
 
@@ -131,7 +131,7 @@ class Hdf5Session(Drafting):
             # The draft will become the file, perhaps while this handle idles. libhdf5 would then
             # answer anyone here who opens that file from this handle's stale cache, unless the
             # handle is on a file object, whose inode it cannot see.
-            return h5py.File(Stream(self.pending.draft.open()), mode, **self.options)
+            return h5py.File(FileStream(self.pending.draft.open()), mode, **self.options)
         if draft == "whole":
             return open_unlocked(self.pending.draft, mode, self.options)
         if draft == "none" and not self._writing:

@@ -1,6 +1,5 @@
 """One version of a remote object, read in waves of ranges with neighbours merged."""
 
-import io
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, NoReturn
@@ -249,7 +248,10 @@ def _gather(pieces: _Pieces, receive: _Receiver) -> None:
         waves.each(fetch, planned, min(waves.MOST_REQUESTS, _IN_FLIGHT // largest))
 
 
-def read_batch(wanted: Iterable[tuple[RemoteFile, list[int], list[int]]]) -> list[bytes]:
+RemoteRanges = tuple[RemoteFile, list[int], list[int]]  # with the offset and size of each
+
+
+def read_batch(wanted: Iterable[RemoteRanges]) -> list[bytes]:
     pieces = _Pieces(list(wanted))
     found = [b""] * len(pieces.starts)
 
@@ -263,33 +265,3 @@ def read_batch(wanted: Iterable[tuple[RemoteFile, list[int], list[int]]]) -> lis
         return found
     edges = itertools.pairwise([0, *pieces.counts.cumsum().tolist()])
     return [found[a] if b - a == 1 else b"".join(found[a:b]) for a, b in edges]
-
-
-class Stream(io.RawIOBase):
-    """A file object over an open file. `read_at` says where its bytes come from."""
-
-    def __init__(self, file: File) -> None:
-        self.file, self._at = file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = (0, self._at, self.file.size)[whence] + offset
-        return self._at
-
-    def read_at(self, offset: int, size: int) -> bytes:
-        return self.file.read_some(offset, size)
-
-    def readinto(self, buffer: Buffer) -> int:
-        into = memoryview(buffer).cast("B")
-        data = self.read_at(self._at, len(into))
-        into[: len(data)] = data
-        self._at += len(data)
-        return len(data)
-
-    def readall(self) -> bytes:
-        return self.read(max(0, self.file.size - self._at)) or b""

@@ -28,6 +28,7 @@ from arraystore.storage.remote.objects import Objects, Range
 from arraystore.storage.remote.service import Service, absent
 from arraystore.storage.remote.urls import WEB, Url
 from arraystore.storage.remote.web import Web
+from arraystore.storage.stream import FileStream
 from arraystore.units import KIB, MIB
 
 T = TypeVar("T")
@@ -249,10 +250,11 @@ class RemoteLocation(Location):
         return files.RemoteFile(self, self.service, *found)
 
     def stream(self) -> BinaryIO:
-        return io.BufferedReader(files.Stream(self.open()), _STREAM_BUFFER)
+        return io.BufferedReader(FileStream(self.open()), _STREAM_BUFFER)
 
     def read_batch(self, requests: Iterable[Ranges]) -> list[bytes]:
-        return files.read_batch(cast(Any, requests))
+        # A batch holds only files that were opened under this location.
+        return files.read_batch(cast(Iterable[files.RemoteRanges], requests))
 
     def read_whole(self, largest: int) -> bytes:
         status, data = cached.read_whole(self.service, self, largest)

@@ -57,9 +57,8 @@ def _trust(verify: Any) -> ssl.SSLContext:
     context: ssl.SSLContext = imported("urllib3").util.create_urllib3_context()
     if verify in (None, True):
         context.load_default_certs()
-        if importlib.util.find_spec(
-            "certifi"
-        ):  # botocore trusts these, and a system may have none.
+        # botocore trusts certifi's certificates, and a system may have none of its own.
+        if importlib.util.find_spec("certifi"):
             context.load_verify_locations(imported("certifi").where())
         return context
     try:

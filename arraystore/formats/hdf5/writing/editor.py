@@ -11,7 +11,7 @@ from h5py import h5a, h5f, h5g, h5o, h5s, h5t
 
 from arraystore.errors import UnsupportedError
 from arraystore.formats.hdf5 import library, types, values
-from arraystore.formats.hdf5.file import Handle
+from arraystore.formats.hdf5.handle import Handle
 from arraystore.formats.hdf5.writing.element import Element
 from arraystore.formats.hdf5.writing.writer import Writer, uncached_access
 from arraystore.indexing.selection import Shape
