@@ -17,7 +17,7 @@ from arraystore.training.batches import Batch
 from arraystore.training.dataset import Dataset
 from arraystore.training.loading import ranks
 from arraystore.training.loading.batch_sampler import BatchRelay
-from arraystore.training.loading.buckets import Layout
+from arraystore.training.loading.buckets import BucketLayout
 from arraystore.training.loading.building import (
     BatchBuilder,
     check_pad_names,
@@ -46,7 +46,7 @@ class _Progress:
     epoch: int
     remaining: Spans  # the positions that were left when this pass began
     pools: int | None = None
-    layout: Layout | None = None
+    layout: BucketLayout | None = None
     sharing: Sharing | None = None  # set when the first batch is asked for
     steps: int = 0
     waited: float = 0.0
@@ -132,14 +132,14 @@ class Loader:
     def _share(self, sharing: Sharing, remaining: Spans) -> Spans:
         return sharing.share(remaining, self._rank.place()[0], self._schedule.count)
 
-    def _arrangement(self, this: _Progress, sharing: Sharing) -> tuple[int, Layout | None]:
+    def _arrangement(self, this: _Progress, sharing: Sharing) -> tuple[int, BucketLayout | None]:
         """The pools and buckets of an epoch: as they were fixed, or else for the present ranks."""
         if this.pools is not None:
             return this.pools, this.layout
         schedule, layout = self._schedule, None
         if schedule.has_buckets:
             edges = [sharing.edge(schedule.count, rank) for rank in range(sharing.world_size + 1)]
-            layout = Layout(self._batch_size, edges)
+            layout = BucketLayout(self._batch_size, edges)
         return schedule.pools(sharing.world_size), layout
 
     def __len__(self) -> int:
@@ -289,7 +289,7 @@ class Loader:
             )
             remaining = spans.union([int(start), int(stop)] for start, stop in state["remaining"])
             has_buckets = self._schedule.has_buckets and not differing
-            layout = Layout.restored(state["buckets"], count) if has_buckets else None
+            layout = BucketLayout.restored(state["buckets"], count) if has_buckets else None
         except (KeyError, TypeError, ValueError) as error:
             raise UsageError(f"this is not a loader's state: {error!r}") from None
         if differing:

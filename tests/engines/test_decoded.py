@@ -151,7 +151,7 @@ def test_unfiltered_chunks_in_any_order_are_gathered_as_numpy_would(tmp_path, ch
             continue
         np.testing.assert_array_equal(found := array[key], data[key], strict=True)
         scribble(found)
-    assert array._node._engine(0).tiles is not None
+    assert array._node._engine(0).mapped is not None
     for key in (70, (0, 9, 0), (0, 0, 0, 0)):
         with pytest.raises(IndexError):
             array[key]
@@ -162,7 +162,7 @@ def test_scattered_rows_of_unfiltered_tiles_equal_numpys(tmp_path):
     for key in (mask, mask & False, np.array([2999, 0, 0, 1100], "u2"), np.array([-1, 5])):
         np.testing.assert_array_equal(found := array[key], DATA[key], strict=True)
         scribble(found)
-    assert array._node._engine(0).tiles.short_cut(mask) is not None
+    assert array._node._engine(0).mapped.short_cut(mask) is not None
     for key in (mask[1:], np.array([3000])):
         with pytest.raises(IndexError):
             array[key]

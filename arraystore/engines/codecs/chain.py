@@ -8,12 +8,10 @@ import numpy as np
 from arraystore.engines.codecs.base import LARGEST_RAGGED_CHUNK, Codec, check_size
 from arraystore.engines.codecs.checksums import Checksum, Crc32c
 from arraystore.engines.codecs.compression import Blosc, Deflate, Shuffle
-from arraystore.engines.codecs.zstd import Zstd, can_join, zstd_header
+from arraystore.engines.codecs.zstd import SMALL_CHUNK, Zstd, can_join, zstd_header
 from arraystore.forking import imported
 from arraystore.storage.file import Buffer
-from arraystore.units import KIB
 
-_SMALL_CHUNK = 32 * KIB
 _FEWEST_BATCHED = 6
 
 
@@ -52,7 +50,7 @@ class Chain:
     def encode_rows(self, rows: np.ndarray) -> list[Buffer]:
         """Encode each row of a 2-D array of bytes."""
         first = self.steps[0] if self._joinable else None
-        if isinstance(first, Zstd) and len(rows) > 1 and rows.shape[1] < _SMALL_CHUNK:
+        if isinstance(first, Zstd) and len(rows) > 1 and rows.shape[1] < SMALL_CHUNK:
             return first.encode_rows(rows)
         return list(map(self.encode, rows))
 
@@ -84,7 +82,7 @@ class Chain:
     def decode_into(self, chunks: Sequence[Buffer], out: np.ndarray) -> None:
         """Decode each chunk into one row of a 2-D array of bytes."""
         size = out.shape[1]
-        kinds = set(map(type, chunks)) if size < _SMALL_CHUNK else {Skipping}
+        kinds = set(map(type, chunks)) if size < SMALL_CHUNK else {Skipping}
         if Skipping not in kinds and self.steps and isinstance(first := self.steps[0], Shuffle):
             planes = np.empty_like(out)
             Chain(self.steps[1:]).decode_into(chunks, planes)
@@ -111,7 +109,7 @@ class Chain:
 
     def decodes_scattered(self, size: int) -> bool:
         """Whether `Zstd.decode_scattered` suits chunks of this size."""
-        return self._joinable and size < _SMALL_CHUNK
+        return self._joinable and size < SMALL_CHUNK
 
     def has_checksums(self, chunks: Sequence[Buffer]) -> bool:
         """Whether decoding these chunks proves that they are as they were written."""

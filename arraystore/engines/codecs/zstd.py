@@ -11,7 +11,7 @@ from arraystore.forking import imported
 from arraystore.storage.file import Buffer
 from arraystore.units import KIB
 
-_SMALL_CHUNK = 32 * KIB
+SMALL_CHUNK = 32 * KIB  # Below this, the call of a codec costs more than its work.
 _LARGE_CHUNK = 256 * KIB
 
 _local = threading.local()
@@ -69,7 +69,7 @@ class Zstd(Codec):
         if declared is None:
             return self._decode_unsized(data, size, out)
         check_size(declared, size)
-        if 0 < declared < _SMALL_CHUNK and (decoded := self._decode_small(data)) is not None:
+        if 0 < declared < SMALL_CHUNK and (decoded := self._decode_small(data)) is not None:
             if out is None:
                 return decoded
             out[:] = np.frombuffer(decoded, np.uint8)

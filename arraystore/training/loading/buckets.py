@@ -20,12 +20,12 @@ from arraystore.training.sampling.plan import Draw
 _BATCHES_IN_A_POOL = 100
 
 
-class Layout(NamedTuple):
+class BucketLayout(NamedTuple):
     batch_size: int
     edges: list[int]  # the first position of each rank, and then the total
 
     @classmethod
-    def restored(cls, saved: Iterable[int], count: int) -> "Layout":
+    def restored(cls, saved: Iterable[int], count: int) -> "BucketLayout":
         size, first, *edges = map(int, saved)
         if size < 1 or first or edges != sorted(edges) or edges[-1:] != [count] or edges[0] < 0:
             raise ValueError("its buckets do not cover the dataset")
@@ -39,7 +39,7 @@ class Bucketed(Order):
         self,
         inner: Order,
         lengths: Callable[[np.ndarray], np.ndarray],
-        layout: Layout,
+        layout: BucketLayout,
         pools: int | None,
         draw: Draw | None,
     ) -> None:

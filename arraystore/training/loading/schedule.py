@@ -12,7 +12,7 @@ from arraystore.storage import system
 from arraystore.training import arguments
 from arraystore.training.arguments import Labels
 from arraystore.training.dataset import Dataset
-from arraystore.training.loading.buckets import Bucketed, Layout
+from arraystore.training.loading.buckets import Bucketed, BucketLayout
 from arraystore.training.loading.buffers import Buffering
 from arraystore.training.loading.order import BlockShuffle, GlobalShuffle, InOrder, Order
 from arraystore.training.sampling.plan import Draw, count_before, digest
@@ -132,7 +132,7 @@ class Schedule:
     def has_buckets(self) -> bool:
         return self._lengths is not None
 
-    def order(self, draw: Draw, pools: int, layout: Layout | None) -> Order:
+    def order(self, draw: Draw, pools: int, layout: BucketLayout | None) -> Order:
         order: Order
         if not self.shuffle:
             order = InOrder(self.count, 1 if self._blocks is None else pools)

@@ -22,7 +22,7 @@ from h5py import h5d, h5s, version
 from arraystore.caching import cached_property
 from arraystore.engines.chunks import ChunkCoder
 from arraystore.engines.codecs import Skipping
-from arraystore.engines.tiled import Tiles
+from arraystore.engines.mapped_chunks import MappedChunks
 from arraystore.errors import DamagedError
 from arraystore.formats.hdf5 import library
 from arraystore.formats.hdf5.node import Hdf5Node
@@ -38,7 +38,7 @@ _READ_COST = 16  # libhdf5 reads a chunk in about the time that it takes to list
 _TABLE_COST = 8  # Even a short table takes as long to make as this many chunks take to read.
 _LISTING_BYTES = 4 * KIB  # Reading this much more of a chunk takes as long as listing another.
 _EXTENSIBLE_ARRAY = 4  # H5D_CHUNK_IDX_EARRAY
-_MOST_AXES = 32  # NumPy 1 has no more, and `Tiles` needs two for each of the dataset's.
+_MOST_AXES = 32  # NumPy 1 has no more, and `MappedChunks` needs two for each of the dataset's.
 _KNOWN_INDEXES = range(6)
 _STEPS_PER_LOOKUP = 100  # a call from Python costs as much as walking past this many chunks
 
@@ -231,7 +231,7 @@ class TableSource:
             return None
         return np.ndarray(coder.shape, coder.dtype, self._mapping, offset)
 
-    def tiles(self, shape: Shape, coder: ChunkCoder) -> Tiles | None:
+    def mapped_chunks(self, shape: Shape, coder: ChunkCoder) -> MappedChunks | None:
         """All the unfiltered chunks on a mapping. None if any is absent, or anything is amiss."""
         table, size = self._table, coder.nbytes
         if not table.is_full or coder.dtype.kind == "V" or len(table.grid) != len(shape):
@@ -242,7 +242,7 @@ class TableSource:
         addresses = table.entries[:, 0].reshape(table.grid)
         if 2 * len(shape) > _MOST_AXES or not self._mapping:
             return None
-        return Tiles(self._mapping, addresses, shape, coder.shape, coder.dtype)
+        return MappedChunks(self._mapping, addresses, shape, coder.shape, coder.dtype)
 
     @cached_property
     def _mapping(self) -> mmap.mmap | None:

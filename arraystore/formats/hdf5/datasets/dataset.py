@@ -16,7 +16,7 @@ from arraystore.engines.chunked import Chunked
 from arraystore.engines.chunks import ChunkCoder
 from arraystore.engines.decoded import DecodedChunks
 from arraystore.engines.mapped import Region
-from arraystore.engines.tiled import Tiles
+from arraystore.engines.mapped_chunks import MappedChunks
 from arraystore.errors import ArrayStoreError, StaleError, UnsupportedError
 from arraystore.formats import npy
 from arraystore.formats.hdf5 import filters, library, values
@@ -55,8 +55,8 @@ class _Engine(Chunked):
     source: TableSource
 
     @cached_property
-    def tiles(self) -> Tiles | None:
-        return self.source.tiles(self.shape, self.coder)
+    def mapped(self) -> MappedChunks | None:
+        return self.source.mapped_chunks(self.shape, self.coder)
 
 
 class Hdf5Dataset(DatasetNode):
@@ -113,8 +113,8 @@ class Hdf5Dataset(DatasetNode):
 
     def short_cut(self, key: object) -> object:
         if (decoded := self._decoded) is not None:
-            tiles = engine.tiles if decoded.mapped and (engine := self._engine(0)) else None
-            if tiles is not None and (found := tiles.short_cut(key)) is not None:
+            mapped = engine.mapped if decoded.mapped and (engine := self._engine(0)) else None
+            if mapped is not None and (found := mapped.short_cut(key)) is not None:
                 return found
             if (found := decoded.short_cut(key)) is not None:
                 return found

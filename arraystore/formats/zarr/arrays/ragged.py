@@ -108,7 +108,7 @@ class RaggedRows:
             return None
         try:
             item = item_at(memoryview(stored)[:-4], self._height, within)
-            return elements.unpack(elements.objects([item], (1,)), self._dtype)[0]
+            return elements.unpack(elements.listed([item]), self._dtype)[0]
         except ValueError:
             return None
 

@@ -14,7 +14,7 @@ _LARGEST_GATHER = MIB  # More is worth threads, and a look at whether the file i
 _FREE_BYTES = 64 * KIB  # Copying so many that are not wanted costs less than avoiding it.
 
 
-class Tiles:
+class MappedChunks:
     """An array without records, all of whose chunks lie on a mapping.
 
     `addresses` has the shape of the chunk grid. The caller has checked that each is followed by a
