@@ -95,7 +95,10 @@ class Reader:
         return self._select(key)
 
     def _row(self, row: int) -> Any:
-        """Once rows are asked for in order, decode a band of whole chunks, and serve from that."""
+        """Once rows are asked for in order, decode a band of whole chunks, and serve from that.
+
+        The engines' own band would first need the file opened as ours, and a check of it each row.
+        """
         self._streak = self._streak + 1 if row == self._next_row else 0
         self._next_row = row + 1
         if self._streak < 2 or not (self._is_plain and self._chunks and self.shape):

@@ -28,7 +28,7 @@ HDF5 = {
 
 @pytest.fixture(autouse=True)
 def no_array_is_small(monkeypatch):
-    monkeypatch.setattr(decoded, "_SMALL_ARRAY", 0)
+    monkeypatch.setattr(decoded.bands, "_SMALL_ARRAY", 0)
 
 
 @pytest.fixture
@@ -112,7 +112,7 @@ def scribble(result):
 @pytest.mark.parametrize("chunks", [(1, 24), (7, 5), (700, 24), (1100, 9)])
 @pytest.mark.parametrize("kind", [*HDF5, "zstd"])
 def test_reads_in_any_order_equal_numpys_and_are_copies(tmp_path, monkeypatch, kind, chunks, small):
-    monkeypatch.setattr(decoded, "_SMALL_ARRAY", small)
+    monkeypatch.setattr(decoded.bands, "_SMALL_ARRAY", small)
     data = DATA[: 300 if chunks == (7, 5) else None]
     array = make(tmp_path, kind, chunks, data)
     for key in random_keys(np.random.default_rng(len(kind) + small), data.shape):
@@ -261,8 +261,8 @@ def test_write_by_another_process_is_seen_at_once(tmp_path, decodes, write, paus
 def test_loop_over_long_elements_reads_each_once_and_few_ahead(
     tmp_path, monkeypatch, element, length, chunks
 ):
-    monkeypatch.setattr(decoded, "_AHEAD_BYTES", 20_000)
-    monkeypatch.setattr(decoded, "MOST_DECODED_BYTES", 100_000)
+    monkeypatch.setattr(decoded.bands, "_AHEAD_BYTES", 20_000)
+    monkeypatch.setattr(decoded.bands, "MOST_DECODED_BYTES", 100_000)
     rows = [bytes([n + 1]) * length for n in range(60)]
     with h5py.File(tmp_path / "a.h5", "w") as file:
         stored = file.create_dataset("x", (60,), h5py.vlen_dtype(element), chunks=chunks)
@@ -351,7 +351,7 @@ def test_small_rows_decoded_from_a_mapping_keep_their_checksums(tmp_path):
 
 @pytest.mark.parametrize("kind", ["gzip", "lzf", "zstd"])
 def test_threads_and_forked_children_share_an_array(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(decoded, "_CHUNK_BYTES", 1 << 17)
+    monkeypatch.setattr(decoded.chunks, "_CHUNK_BYTES", 1 << 17)
     array = make(tmp_path, kind, (400, 24))
 
     def read(seed):
