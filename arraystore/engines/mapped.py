@@ -106,10 +106,8 @@ class Region:
 
     def announce_run(self, rows: slice) -> None:
         """Have the disk start on some rows that `run` will soon be asked for."""
-        start, size = (
-            self.offset + rows.start * self.row_bytes,
-            (rows.stop - rows.start) * self.row_bytes,
-        )
+        start = self.offset + rows.start * self.row_bytes
+        size = (rows.stop - rows.start) * self.row_bytes
         if self.file.is_cold(start + size // 2):
             self.file.announce([start], [size])
 

@@ -100,10 +100,8 @@ class Loader:
             optional("torch", "torch", "to='torch'")
         self.dataset = dataset if isinstance(dataset, Dataset) else Dataset(dataset)
         shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
-        self._seed, self._batch_size = (
-            checked_int(seed, "seed", 0),
-            checked_int(batch_size, "batch_size"),
-        )
+        self._seed = checked_int(seed, "seed", 0)
+        self._batch_size = checked_int(batch_size, "batch_size")
         self._transform = None if transform is None else Transform(transform)
         self._pad, self._to, self._even, self._drop_last = pad, to, even, drop_last
         self._rank = Rank(rank, world_size, follows=bool(shuffle))
@@ -275,10 +273,8 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass the rest of a saved epoch. Batch size and world size may have changed."""
-        identity, count = (
-            {"version": _STATE_VERSION, **self._schedule.identity},
-            self._schedule.count,
-        )
+        identity = {"version": _STATE_VERSION, **self._schedule.identity}
+        count = self._schedule.count
         try:
             differing = {
                 key: (state[key], own) for key, own in identity.items() if state[key] != own

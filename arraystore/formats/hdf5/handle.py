@@ -38,8 +38,8 @@ class Handle:
         while queue:
             path = queue.popleft()
             group = h5g.open(self.id, library.encoded(path or "/"))
-            for name, address in _hard_links(group):
-                if address not in found:
+            for name, address in hard_links(group).items():
+                if address is not None and address not in found:
                     found[address] = f"{path}/{library.decoded(name)}"
                     if h5g.get_objinfo(group, name).type == h5g.GROUP:
                         queue.append(found[address])
@@ -75,13 +75,15 @@ class Handle:
         return Reference(path, values.describe_region(h5py.h5s.SpaceID(space)))
 
 
-def _hard_links(group: h5g.GroupID) -> list[tuple[bytes, int]]:
-    """Names and addresses, in one pass. Iterating over an h5py group starts anew for each name."""
-    found = []
+def hard_links(group: library.ObjectID) -> dict[bytes, int | None]:
+    """For each name in a group, the address of its object, or None if it is another kind of link.
+
+    This takes one pass. Iterating over an h5py group starts anew for each name.
+    """
+    found: dict[bytes, int | None] = {}
 
     def note(name: bytes, link: h5l.LinkInfo) -> None:
-        if link.type == h5l.TYPE_HARD:
-            found.append((name, link.u))
+        found[name] = link.u if link.type == h5l.TYPE_HARD else None
 
     group.links.iterate(note, info=True)
     return found

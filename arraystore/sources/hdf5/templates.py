@@ -11,6 +11,7 @@ from arraystore.formats.hdf5.datasets import repeats
 from arraystore.formats.hdf5.datasets.dataset import Hdf5Dataset
 from arraystore.formats.hdf5.file import Hdf5File
 from arraystore.formats.hdf5.group import Hdf5Group
+from arraystore.formats.hdf5.handle import hard_links
 from arraystore.formats.hdf5.node import Hdf5Node
 from arraystore.model import dtypes
 from arraystore.model.nodes import Node, join_path
@@ -41,7 +42,7 @@ class Template:
         self._passed_over: list[bytes] = []  # A group of such a name could hold what is included.
         if isinstance(node, Hdf5Dataset):
             return
-        links = repeats.hard_links(node.open())
+        links = hard_links(node.open())
         self._names = links.keys()
         for raw, address in links.items():
             name = library.decoded(raw)
@@ -90,7 +91,7 @@ class Template:
         if self._model is not None:
             node = self._model.repeat(opened, file, path) or _surveyed(file, path)
             return TreeObject(node, first.path, attributes, first.origin)
-        links = repeats.hard_links(opened)
+        links = hard_links(opened)
         if links.keys() != self._names:
             raise _Unlike
         for raw in self._passed_over:

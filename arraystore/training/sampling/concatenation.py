@@ -9,7 +9,7 @@ import numpy as np
 from arraystore.caching import cached_property
 from arraystore.errors import UsageError
 from arraystore.training.sampling.plan import Draw, Piece, Record, Sampler, Traits
-from arraystore.training.sampling.subsets import Listed, Subset
+from arraystore.training.sampling.subsets import Listed, Subset, base_of
 from arraystore.training.sampling.weights import Resampling
 
 
@@ -105,9 +105,7 @@ def within_sources(
     sampler: Sampler, make: Callable[[Sampler, int], Sampler], source: int = 0
 ) -> Sampler:
     """Apply `make(sampler, source)` to what a sampler has of each source, keeping any weights."""
-    base = sampler
-    while isinstance(base, Subset):
-        base = base.inner
+    base = base_of(sampler)
     if isinstance(base, Mixture):
         if base is not sampler:
             raise UsageError(

@@ -62,6 +62,13 @@ class Subset(Sampler):
         self.numbers(np.arange(0))
 
 
+def base_of(sampler: Sampler) -> Sampler:
+    """The sampler beneath any number of subsets."""
+    while isinstance(sampler, Subset):
+        sampler = sampler.inner
+    return sampler
+
+
 @dataclass(frozen=True, eq=False)
 class Listed(Subset):
     kept: np.ndarray | CompactNumbers

@@ -18,7 +18,7 @@ from arraystore.training.sampling.plan import (
     count_before,
 )
 from arraystore.training.sampling.rows import Rows
-from arraystore.training.sampling.subsets import Subset
+from arraystore.training.sampling.subsets import base_of
 
 Offsets = tuple[int, ...] | int  # a lone number gives one row, with no axis for the window
 _STRETCH = 1 << 18  # samples that are searched for gaps at a time
@@ -71,9 +71,7 @@ def reach(offsets: Mapping[int, Offsets]) -> tuple[int, int]:
 
 def consecutive_runs(sampler: Sampler, across_parts: bool) -> tuple[tuple[int, int], ...]:
     """The stretches within which a window may move, for ascending rows of one source."""
-    base = sampler
-    while isinstance(base, Subset):
-        base = base.inner
+    base = base_of(sampler)
     assert isinstance(base, Rows)
     runs = base.parts if base is sampler else _runs_of_subset(sampler, base.bounds[:, 0])
     if across_parts:

@@ -11,7 +11,7 @@ import math
 from typing import Any
 
 import numpy as np
-from h5py import h5a, h5d, h5l, h5t
+from h5py import h5a, h5d, h5t
 
 from arraystore.engines.codecs import Chain
 from arraystore.formats.hdf5 import filters, library, types
@@ -209,14 +209,3 @@ def limit_metadata_cache(file: Hdf5File) -> None:
         config.incr_mode, config.set_initial_size = 0, True  # 0 is H5C_incr__off.
         config.initial_size = config.min_size = MIB // 2
         identifier.set_mdc_config(config)
-
-
-def hard_links(group: library.ObjectID) -> dict[bytes, int | None]:
-    """For each name in a group, the address of its object, or None if it is another kind of link."""
-    found: dict[bytes, int | None] = {}
-
-    def note(name: bytes, link: h5l.LinkInfo) -> None:
-        found[name] = link.u if link.type == h5l.TYPE_HARD else None
-
-    group.links.iterate(note, info=True)
-    return found

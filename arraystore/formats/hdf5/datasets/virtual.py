@@ -29,7 +29,7 @@ DEEPEST = 16
 Ranges = tuple[range, ...]  # the indices that a strided box takes along each axis
 
 
-class Mapping(NamedTuple):
+class _SourceMapping(NamedTuple):
     source: DatasetNode
     name: str  # of the source's file, as the mapping spells it
     # Both are None unless it copies a strided box to one of the same shape, but for axes of one.
@@ -81,7 +81,9 @@ def _reaches_past(taken: h5s.SpaceID, filled: h5s.SpaceID, extent: Shape) -> boo
     return len(ends) != len(extent) or any(map(int.__gt__, ends, extent))
 
 
-def _mapping(source: DatasetNode, name: str, taken: h5s.SpaceID, filled: h5s.SpaceID) -> Mapping:
+def _mapping(
+    source: DatasetNode, name: str, taken: h5s.SpaceID, filled: h5s.SpaceID
+) -> _SourceMapping:
     if _reaches_past(taken, filled, source.extent):
         raise UnsupportedError(
             f"it maps past the end of its virtual source {source.label}, "
@@ -96,8 +98,8 @@ def _mapping(source: DatasetNode, name: str, taken: h5s.SpaceID, filled: h5s.Spa
         if inner is not None and outer is not None:
             lengths = [[len(box[axis]) for axis in _long_axes(box)] for box in (inner, outer)]
             if lengths[0] == lengths[1]:
-                return Mapping(source, name, inner, outer)
-    return Mapping(source, name, None, None)
+                return _SourceMapping(source, name, inner, outer)
+    return _SourceMapping(source, name, None, None)
 
 
 def has_unlimited_mappings(creation: h5p.PropDCID) -> bool:
@@ -165,7 +167,7 @@ class Virtual:
         stored = creation.get_virtual_vspace(0) if self.sizes_itself else dataset.get_space()
         rank, endless_axes = stored.get_simple_extent_ndims(), set[int]()
         self._file, self._files = file, {".": file}
-        self._mappings: list[Mapping] = []
+        self._mappings: list[_SourceMapping] = []
         self.absent: list[Location] = []  # where the next file of a numbered series would appear
         self.plain = True  # whether every mapping copies a box, with no conversion
         bounds, unlimited = [], 0

@@ -55,11 +55,8 @@ def is_served(layout: Layout) -> bool:
 class RaggedRows:
     def __init__(self, shards: Shards, cache: Cache) -> None:
         self._shards, self._cache, layout = shards, cache, shards.layout
-        self._coder, self._dtype, self._kind = (
-            layout.coder,
-            layout.dtype,
-            dtypes.holds(layout.dtype),
-        )
+        self._coder, self._dtype = layout.coder, layout.dtype
+        self._kind = dtypes.holds(layout.dtype)
         self._length, self._shard_rows = layout.shape[0], layout.shards[0]
         self._height = layout.coder.count
         self._item = dtypes.base_of(self._dtype) if self._kind == "ragged" else np.dtype("u1")
