@@ -172,7 +172,7 @@ class Array:
             1 << 16 if self.dtype.hasobject else self.dtype.itemsize
         )
         step = max(1, 4 * MIB // max(1, row_bytes))
-        if height * row_bytes <= 256 * MIB:
+        if height * row_bytes <= 256 * MIB and not self._node.splits_chunks:
             step = -(-step // height) * height
         for start in range(0, shape[0], step):
             yield slice(start, min(start + step, shape[0]))

@@ -279,6 +279,23 @@ def test_loop_over_long_elements_reads_each_once_and_few_ahead(
     assert max(counts) * length <= max(length, 20_000)
 
 
+@pytest.mark.parametrize(
+    "loop", [iter, lambda a: ars.Loader(a, 1, shuffle="blocks", buffer="200KB", pad=None)]
+)
+def test_ragged_rows_of_a_long_hdf5_chunk_are_read_a_few_at_a_time(tmp_path, monkeypatch, loop):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        stored = file.create_dataset("x", (200,), h5py.vlen_dtype("u1"), chunks=(200,))
+        for n in range(200):
+            stored[n] = np.full(5000, n, "u1")
+    rows = loop(ars.open(tmp_path / "a.h5")["x"])
+    counts, plain = [], Hdf5Dataset.decode
+    monkeypatch.setattr(
+        Hdf5Dataset, "decode", lambda self, s: counts.append(s.shape[0]) or plain(self, s)
+    )
+    assert sorted(np.max(row[0]) for row in rows) == list(range(200))
+    assert max(counts) <= 64
+
+
 def test_cached_row_is_gone_after_a_shrink(tmp_path):
     array = make(tmp_path, "zstd", (700, 24))
     array[0], array[1]

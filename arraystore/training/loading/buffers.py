@@ -91,7 +91,7 @@ class Buffering:
             return edges
         rows = max(1, min(MIB, self._buffer // 2 // _RUNS_IN_A_POOL) // self._sample_bytes)
         rows *= min(self._traits.stride, self._traits.width)
-        if edges is None:
+        if edges is None or node.splits_chunks:
             return np.arange(0, node.shape[0], rows)
         return edges[:: max(1, rows // (node.chunks or (1,))[0])]
 
