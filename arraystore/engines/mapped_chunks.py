@@ -77,7 +77,8 @@ class MappedChunks:
         if rows.min() < 0 or rows.max() >= length:
             return None
         numbers, within = np.divmod(rows, self._chunk[0])
-        block = self._at[self._addresses[numbers], within[:, None]].reshape(len(rows), -1)
+        # A chunk may be far wider than an array that can grow.
+        block = self._at[self._addresses[numbers], within[:, None], :width].reshape(len(rows), -1)
         return np.ascontiguousarray(block[:, :width])
 
     def _gather(self, box: Box) -> np.ndarray | None:

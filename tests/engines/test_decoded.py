@@ -2,6 +2,7 @@
 
 import os
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import h5py
@@ -166,6 +167,19 @@ def test_scattered_rows_of_unfiltered_tiles_equal_numpys(tmp_path):
     for key in (mask[1:], np.array([3000])):
         with pytest.raises(IndexError):
             array[key]
+
+
+def test_scattered_rows_leave_out_what_a_chunk_has_past_the_last_column(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=DATA[:16], chunks=(8, 8192), maxshape=(None, None))
+    settle()
+    array, rows = ars.open(tmp_path / "a.h5")["x"], np.arange(1000) * 7 % 16
+    array[rows]
+    tracemalloc.start()
+    found, peak = array[rows], tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_array_equal(found, DATA[rows], strict=True)
+    assert peak < 10 * found.nbytes
 
 
 def test_masks_and_strides_of_a_mapped_array_equal_numpys(tmp_path):
