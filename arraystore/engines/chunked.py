@@ -247,10 +247,13 @@ class Chunked:
         picks = None if as_decoded else (is_new.cumsum() - 1 - owners) * height + ordered
 
         is_direct = height == 1 and self._is_large
+        is_in_order = as_decoded and not self.coder.ragged and bool((ordered == rows).all())
 
         def place(span: slice, first: int, last: int) -> Place:
             """Where the rows go that lie in the chunks `numbers[first:last]`."""
             low, high = starts[first], starts[last]
+            if is_in_order:  # Each chunk is one row, and they are wanted once each, as they lie.
+                return span, None, slice(low, high)
             if is_direct and high - low == 1:
                 return span, None, slice(row := int(order[low]), row + 1)
             return (

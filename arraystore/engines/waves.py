@@ -15,17 +15,22 @@ _MOST_CHUNKS = 1 << 16
 _MOST_RAGGED_CHUNKS = 512  # whose sizes are not known beforehand
 
 
-def _needed(selection: Selection, shape: Shape, chunk: Shape) -> Iterator[Shape]:
-    """The chunks that a selection touches, in the order in which the engine asks for them."""
+def _needed(selection: Selection, shape: Shape, chunk: Shape, size: int) -> Iterator[np.ndarray]:
+    """The chunks that a selection touches, `size` at a time, in the order of the engine's asking."""
     rows = selection.rows(shape) if shape and chunk[1:] == shape[1:] else None
     if isinstance(rows, np.ndarray):
-        numbers: list[int] | range = np.unique(rows // chunk[0]).tolist()
+        numbers = np.unique(rows // chunk[0])
     elif rows is not None and rows.step == 1:
-        numbers = range(rows.start // chunk[0], -(-rows.stop // chunk[0]))
+        numbers = np.arange(rows.start // chunk[0], -(-rows.stop // chunk[0]))
     else:
-        return (piece.chunk for piece in pieces(selection, chunk))
-    rest = (0,) * (len(shape) - 1)
-    return ((number, *rest) for number in numbers)
+        coming = (piece.chunk for piece in pieces(selection, chunk))
+        while some := list(itertools.islice(coming, size)):
+            yield np.array(some, np.int64).reshape(len(some), len(shape))
+        return
+    for first in range(0, len(numbers), size):
+        chunks = np.zeros((min(size, len(numbers) - first), len(shape)), np.int64)
+        chunks[:, 0] = numbers[first : first + size]
+        yield chunks
 
 
 class Waves:
@@ -36,23 +41,27 @@ class Waves:
     def __init__(
         self, source: ChunkSource, selection: Selection, shape: Shape, coder: ChunkCoder
     ) -> None:
-        self._source, self._coming = source, _needed(selection, shape, coder.shape)
         fitting = min(_WAVE_BYTES // coder.nbytes + 1, _MOST_CHUNKS)
-        self._size = _MOST_RAGGED_CHUNKS if coder.ragged else fitting
-        self._held: dict[Shape, bytes | None] = {}
+        size = _MOST_RAGGED_CHUNKS if coder.ragged else fitting
+        self._source, self._coming = source, _needed(selection, shape, coder.shape, size)
+        self._whole_rows = bool(shape) and coder.shape[1:] == shape[1:]
+        self._held: dict[int | Shape, bytes | None] = {}
         self._lock = threading.Lock()
         self._failure: Exception | None = None
 
+    def _keys(self, chunks: np.ndarray) -> list[int] | list[Shape]:
+        """Numbers where they will do, since they are several times cheaper than tuples."""
+        return chunks[:, 0].tolist() if self._whole_rows else list(map(tuple, chunks.tolist()))
+
     def fetch(self, chunks: np.ndarray) -> list[bytes | None]:
-        wanted = list(map(tuple, chunks.tolist()))
+        wanted = self._keys(chunks)
         with self._lock:
-            while missing := [chunk for chunk in wanted if chunk not in self._held]:
+            while missing := [at for at, key in enumerate(wanted) if key not in self._held]:
                 if self._failure:  # Another thread's wave was to bring these.
                     raise self._failure
-                wave = list(itertools.islice(self._coming, self._size)) or missing
-                places = np.array(wave, np.int64).reshape(len(wave), chunks.shape[1])
+                wave = next(self._coming, chunks[missing])
                 try:
-                    self._held.update(zip(wave, self._source.fetch(places), strict=True))
+                    self._held.update(zip(self._keys(wave), self._source.fetch(wave), strict=True))
                 except Exception as error:
                     self._failure = error
                     raise
