@@ -58,15 +58,21 @@ def open(
     if mode != "r":
         full.check_changeable(f"mode {mode!r}")
     with naming(full):
-        if full.is_vacant():
+        if not full.remote and full.is_vacant():
             _handle_absent(full, mode)
-        node = detect.open_given(
-            full if full.remote else path,
-            writable=mode != "r",
-            use_map=mmap,
-            fill_missing=missing == "fill",
-            follow_external=follow_external,
-        )
+        try:
+            node = detect.open_given(
+                full if full.remote else path,
+                writable=mode != "r",
+                use_map=mmap,
+                fill_missing=missing == "fill",
+                follow_external=follow_external,
+            )
+        except NoSuchFileError:
+            # A server is asked only now, since that takes two round trips and just words the error.
+            if full.remote and full.is_vacant():
+                _handle_absent(full, mode)
+            raise
         return wrap(node)
 
 
