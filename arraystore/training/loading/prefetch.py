@@ -58,6 +58,9 @@ class Prefetcher:
 
     def __post_init__(self) -> None:
         self._reader = Threads(1, "buffer", helped=True)
+        # Held fields on a server have a thread of their own, so that the first pool need not wait.
+        is_remote = bool(self.schedule.buffering.remote)
+        self._holder = Threads(1, "held", helped=True) if is_remote else self._reader
         self._threads = Threads(self.limits.workers, "loader")
         self._processes: WorkerProcesses | None = None
         self._owner = os.getpid()
@@ -91,6 +94,7 @@ class Prefetcher:
         if self._processes is not None:
             self._processes.kill()
         self._reader.close()
+        self._holder.close()
         self._threads.close()
         if self._processes is not None:
             self._processes.close()
@@ -98,7 +102,7 @@ class Prefetcher:
     def _planned(self, order: Order, share: Spans, size: int) -> Iterator[PlannedBatch]:
         buffering, held = self.schedule.buffering, []
         if buffering.held and not self.builder.is_customised:
-            held.append(self._reader.start(lambda: buffering.read_held(self._is_stopped)))
+            held.append(self._holder.start(lambda: buffering.read_held(self._is_stopped)))
         for region in self.schedule.worth_preloading() if self.limits.workers else ():
             self._reader.start(functools.partial(region.preload, self._is_stopped))
         in_hand = (self.limits.ahead + 1) * self.limits.batches_in_a_task * size
