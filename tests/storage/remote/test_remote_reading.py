@@ -167,6 +167,15 @@ def test_a_batch_is_one_wave_with_neighbours_merged(kind, website, tmp_path, mon
         assert 2 <= len(website.requests) <= most
 
 
+@pytest.mark.parametrize("chunks", [(1, 5, 4), (2, 5, 4), (2, 2, 3)])
+def test_a_read_may_take_several_waves(chunks, website, tmp_path, monkeypatch):
+    monkeypatch.setattr("arraystore.engines.waves._MOST_CHUNKS", 2)
+    ars.convert(DATA, tmp_path / "a.zarr", format="zarr", chunks=chunks)
+    array = opened(website, tmp_path / "a.zarr")
+    for key in (*KEYS, np.s_[[0, 1, 4, 5, 8]], np.s_[1::3]):
+        np.testing.assert_array_equal(array[key], DATA[key], strict=True)
+
+
 @pytest.mark.parametrize("libver", ["earliest", "latest"])
 def test_a_chunk_index_is_fetched_in_few_waves(libver, website, tmp_path, monkeypatch):
     from arraystore.storage.remote import file
