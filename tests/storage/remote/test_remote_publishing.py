@@ -133,7 +133,12 @@ def test_every_write_survives_a_passing_fault_or_a_lost_reply(bucket, relay, nam
 
 def test_an_upload_that_overlaps_another_write_begins_again(bucket, relay):
     faults, values = iter([409]), np.arange(11 << 17)
-    relay.fault = lambda r: next(faults, None) if r.command == "POST" and "Id=" in r.path else None
+
+    def fault(request):  # The trial copy is an upload too, and comes first.
+        is_last_step = request.command == "POST" and "/a.npy?uploadId=" in request.path
+        return next(faults, None) if is_last_step else None
+
+    relay.fault = fault
     made = ars.convert(values, bucket.url("a.npy"), storage_options=relay.options)
     assert np.array_equal(made[:], values)
     assert sum(asked == ("POST", "a.npy", "uploads") for asked in relay.requests) == 2
