@@ -21,6 +21,8 @@ def columns_after(match: Match, item: TreeObject, old: Node) -> dict[str, Attrib
         names = _listed(given)
     else:
         index = old.lookup(anndata.text_of(before, anndata.INDEX))
+        if isinstance(index, GroupNode):  # A nullable or categorical index is a group.
+            index = index.lookup("values") or index.lookup("codes")
         names = listed + [
             name
             for name, member in item.members.items()
