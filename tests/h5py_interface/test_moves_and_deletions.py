@@ -26,7 +26,8 @@ SCRIPTS = {
         f['s'] = f['g']; d = f['s/i']; del f['s']; f['s/i'] = [4, 4]; d[1] = 0""",
     "paths are stored between moves": """
         f.move('a', 'b'); f['g'].attrs['to'] = f['b'].ref; f.move('b', 'c')
-        f['g/hard'] = f['c']; f['refs'] = [f['c'].ref]; f.move('c', 'd'); f.move('g', 'h')
+        f['g/hard'] = f['c']; f['refs'] = np.array([f['c'].ref], ref_dtype)
+        f.move('c', 'd'); f.move('g', 'h')
         f['type'] = np.dtype('i2'); f.create_dataset('typed', (2,), f['type'])
         f.move('h/hard', 'link'); f.move('d', 'e'); f.move('type', 'kind'); del f['e']
         f.move('link', 'last'); f['a'] = f['b'] = f['c'] = f['d'] = 0""",
@@ -51,8 +52,8 @@ def test_a_script_leaves_what_it_leaves_with_h5py(script, path, tmp_path):
     code = "\n".join(map(str.strip, SCRIPTS[script].splitlines()))
     with h5py.File(tmp_path / "want.h5", "w") as theirs, ours.File(path, "r+") as f:
         fill(theirs)
-        exec(code, {"f": theirs, "np": np})
-        exec(code, {"f": f, "np": np})
+        exec(code, {"f": theirs, "np": np, "ref_dtype": h5py.ref_dtype})
+        exec(code, {"f": f, "np": np, "ref_dtype": h5py.ref_dtype})
     if path.is_dir():
         ars.export(path, path := tmp_path / "exported.h5")
     assert_same_file(path, tmp_path / "want.h5", storage=False)

@@ -213,7 +213,7 @@ array, importing = ars.open(sys.argv[1]), threading.Event()
 
 class Slow:
     def find_spec(self, name, *_):
-        if name == "zstandard.backend_c" and not importing.is_set():
+        if name == sys.argv[2] and not importing.is_set():
             importing.set()
             time.sleep(0.3)
 
@@ -227,8 +227,24 @@ sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 """
 
 
-def test_a_fork_during_another_threads_first_read_leaves_the_child_able_to_read(tmp_path):
-    ars.convert(np.full((2, 100_000), 7), tmp_path / "a", chunks="rows")
-    assert (
-        subprocess.run([sys.executable, "-c", FORK_DURING_IMPORT, tmp_path / "a"]).returncode == 7
-    )
+@pytest.mark.parametrize(
+    ("codec", "module"), [("zstd", "zstandard.backend_c"), ("blosc-zstd", "numcodecs.blosc")]
+)
+def test_a_fork_during_another_threads_first_read_leaves_the_child_able_to_read(
+    tmp_path, codec, module
+):
+    path = tmp_path / "a"
+    ars.convert(np.full((2, 100_000), 7), path, chunks="rows", compression=codec)
+    assert subprocess.run([sys.executable, "-c", FORK_DURING_IMPORT, path, module]).returncode == 7
+
+
+CHOOSES_LATER = """
+import multiprocessing, sys, numpy as np, arraystore as ars
+array = ars.convert(np.arange(10**6), sys.argv[1], format="zarr", compression="blosc-zstd")
+assert array[-1] == 10**6 - 1
+multiprocessing.set_start_method("spawn")
+"""
+
+
+def test_a_program_can_choose_its_start_method_after_using_blosc(tmp_path):
+    assert subprocess.run([sys.executable, "-c", CHOOSES_LATER, tmp_path / "a"]).returncode == 0

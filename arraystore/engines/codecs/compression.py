@@ -1,10 +1,13 @@
 """Deflate and Blosc, and the byte shuffle that HDF5 puts before a compressor."""
 
+import functools
 import struct
+import threading
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
+from types import ModuleType
 
 import numpy as np
 
@@ -42,6 +45,20 @@ class Deflate(Codec):
         raise ValueError("its gzip data is corrupt, or expands past the chunk's size")
 
 
+@functools.cache
+def _blosc() -> ModuleType:
+    """numcodecs' Blosc, with a lock of threads in place of the one that it would make.
+
+    On first use, numcodecs 0.16 makes a `multiprocessing.Lock`. That fixes the program's start
+    method, and imports a module, which a child forked meanwhile would wait for. The lock guards
+    only this process's Blosc context, which a forked child does not use.
+    """
+    module = imported("numcodecs.blosc")
+    if vars(module).get("_MUTEX_IS_INIT") is False:
+        vars(module).update(_MUTEX=threading.Lock(), _MUTEX_IS_INIT=True)
+    return module
+
+
 @dataclass(frozen=True)
 class Blosc(Codec):
     compressor: str = "lz4"
@@ -51,8 +68,7 @@ class Blosc(Codec):
 
     def encode(self, data: Buffer) -> Buffer:
         name = self.compressor.encode()
-        blosc = imported("numcodecs.blosc")
-        return blosc.compress(data, name, self.level, self.shuffle, 0, self.itemsize)
+        return _blosc().compress(data, name, self.level, self.shuffle, 0, self.itemsize)
 
     def decode(self, data: Buffer, size: int | None, out: np.ndarray | None) -> Buffer:
         # Blosc trusts its header, and would read past the end of a chunk that is cut short.
@@ -60,7 +76,7 @@ class Blosc(Codec):
             raise ValueError("its Blosc data is cut short")
         check_size(struct.unpack_from("<I", data, 4)[0], size)
         try:
-            decoded = imported("numcodecs.blosc").decompress(data, out)
+            decoded = _blosc().decompress(data, out)
         except RuntimeError as error:
             raise ValueError(str(error)) from None
         return decoded if out is None else out
