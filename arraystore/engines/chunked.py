@@ -15,7 +15,7 @@ from arraystore.engines.codecs import Zstd
 from arraystore.engines.waves import Waves
 from arraystore.errors import DamagedError
 from arraystore.indexing.selection import Key, Piece, Selection, Shape, blank, pieces, run_shape
-from arraystore.storage.file import Buffer
+from arraystore.storage.file import Buffer, as_bytes
 from arraystore.units import KIB, MIB
 
 _SMALLEST_GROUP = 64 * KIB
@@ -214,7 +214,7 @@ class Chunked:
         threads.spread(read, itertools.pairwise(edges))
 
     def _read_batch(self, rows: np.ndarray) -> np.ndarray | None:
-        """Scattered rows of small zstd chunks on a mapping, in one call of the decoder.
+        """Scattered rows of small zstd chunks on a mapping, in one decoder call a thread.
 
         None leaves them to `_read_rows`, which also reads a cold file and words any error.
         """
@@ -223,17 +223,29 @@ class Chunked:
             return None
         if len(rows) < _FEWEST_BUNDLED or not 0 < len(rows) * coder.nbytes <= _LARGEST_BATCH:
             return None
-        numbers, owners = np.unique(rows // height, return_inverse=True)
+        if height == 1:  # Each chunk goes straight to the place where it was asked for.
+            numbers = rows[places := rows.argsort()]
+        else:
+            numbers, owners = np.unique(rows // height, return_inverse=True)
+            places = np.arange(len(numbers))
         stored = self.source.pick(numbers.tolist(), False)
         if stored is None or type(None) in set(map(type, stored)):
             return None
-        if height == 1:  # Decoding in the order that was asked for saves a copy.
-            stored = list(map(stored.__getitem__, owners.tolist()))
+        out = blank((len(stored) * height, *self.shape[1:]), coder.dtype)
+        into, unsound = as_bytes(out).reshape(len(stored), coder.nbytes), []
+
+        def decode(share: slice) -> None:
+            if (data := Zstd.decode_scattered(stored[share], coder.nbytes)) is None:
+                unsound.append(share)
+            else:
+                into[places[share]] = np.frombuffer(data, np.uint8).reshape(-1, coder.nbytes)
+
         count = min(threads.available(), 1 + len(stored) * (coder.nbytes + 2 * KIB) // (256 * KIB))
-        if (data := Zstd.decode_scattered(stored, coder.nbytes, count)) is None:
+        size = -(-len(stored) // count)
+        threads.spread(decode, [slice(at, at + size) for at in range(0, len(stored), size)])
+        if unsound:
             return None
-        decoded = np.ndarray((len(stored) * height, *self.shape[1:]), coder.dtype, data)
-        return decoded if height == 1 else decoded.take(owners * height + rows % height, 0)
+        return out if height == 1 else out.take(owners * height + rows % height, 0)
 
     def _read_rows(self, rows: np.ndarray, out: np.ndarray) -> None:
         """Read scattered rows in storage order, decoding each chunk once."""

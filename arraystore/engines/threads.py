@@ -48,7 +48,7 @@ def helped_by(helpers: Helpers | None) -> Iterator[None]:
 
 
 def available() -> int:
-    """How many threads this thread's work may use, for a library that starts its own."""
+    """How many threads this thread's work may use."""
     return 1 if getattr(_local, "helpers", _shared) is None else helper_count() + 1
 
 

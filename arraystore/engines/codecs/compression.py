@@ -107,7 +107,7 @@ class Blosc(Codec):
             memoryview(chunk)[24 : len(chunk) - trailer]
             for chunk in compress(chunks, usual.tolist())
         ]
-        if (decoded := Zstd.decode_scattered(frames, size, 0)) is None:
+        if (decoded := Zstd.decode_scattered(frames, size)) is None:
             return False
         planes = np.frombuffer(decoded, np.uint8).reshape(-1, size)
         rows = out if len(frames) == len(out) else np.empty_like(planes)

@@ -89,15 +89,16 @@ class Zstd(Codec):
             return None
 
     @staticmethod
-    def decode_scattered(frames: list[Buffer], size: int, threads: int) -> bytearray | None:
+    def decode_scattered(frames: list[Buffer], size: int) -> bytearray | None:
         """Decode frames of `size` bytes each, end to end. None if any is not sound.
 
-        One call does it, on libzstd's own threads, and holds each frame to its checksum and size.
+        One call does it, and holds each frame to its checksum and size. zstandard's own threads
+        would start anew for each call, which costs about what they save.
         The frames are first touched outside the GIL, so they may lie on a mapping.
         """
         sizes = np.full(len(frames), size, np.uint64)
         try:
-            rows = _decompressor().multi_decompress_to_buffer(frames, sizes, threads)
+            rows = _decompressor().multi_decompress_to_buffer(frames, sizes)
         except (imported("zstandard").ZstdError, ValueError):
             return None
         decoded = bytearray().join(rows)
