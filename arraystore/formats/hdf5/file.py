@@ -67,6 +67,7 @@ class Hdf5File:
     flusher: int | None = None  # the process in which `borrowed` is open for writing
     on_disk, live = True, False
     _key: Hashable = None  # of its handle in the cache
+    _last_raw: Callable[[], File | None] = staticmethod(lambda: None)
 
     def __init__(self, place: Place, group: GroupClass, use_map: bool, watching: bool) -> None:
         """Only a process that is `watching` looks for writers: to a worker, its parent would be one."""
@@ -111,7 +112,9 @@ class Hdf5File:
             raise UnsupportedError(
                 f"{self.path} is not a plain file, so other processes cannot read it"
             )
-        return {**vars(self), "borrowed": None, "flusher": None, "watching": False}
+        state = {**vars(self), "borrowed": None, "flusher": None, "watching": False}
+        state.pop("_last_raw", None)
+        return state
 
     @cached_property
     def home(self) -> Location:
@@ -155,6 +158,13 @@ class Hdf5File:
                 f"{self.path} was changed or replaced after it was opened; open it again"
             )
         return _recent.keep((self.path, self.stamp), file)
+
+    def quick_raw(self) -> File:
+        """`raw`, in less time while the file stays open and unchanged."""
+        file = self._last_raw()
+        if file is None or self.flusher or file.remote or not file.is_current():
+            self._last_raw = weakref.ref(file := self.raw())
+        return file
 
     def catch_up(self) -> None:
         """Once a live file's writer has gone, another may have moved anything that libhdf5 cached."""

@@ -61,7 +61,6 @@ class _Engine(Chunked):
 
 class Hdf5Dataset(DatasetNode):
     _mapped: Cache | None = None
-    _last_file: Callable[[], File | None] = staticmethod(lambda: None)
 
     @property
     def chunks(self) -> Shape | None:  # type: ignore[override]
@@ -125,7 +124,7 @@ class Hdf5Dataset(DatasetNode):
         index = checked_index(index, facts.shape[0])
         if facts.offset is not None:  # A `Region` costs too much for each of many virtual sources.
             out = np.empty(facts.shape[1:], facts.dtype)
-            file, offset = self._file(), facts.offset + index * out.nbytes
+            file, offset = self.file.quick_raw(), facts.offset + index * out.nbytes
             try:
                 if file.try_read((out,), offset) == out.nbytes:
                     return out
@@ -135,19 +134,12 @@ class Hdf5Dataset(DatasetNode):
             return out
         if facts.virtual:
             if self.file.direct and not (self._problem or self.location.remote):
-                self._file()
+                self.file.quick_raw()
             else:
                 self._check_readable()
             if self._stacks_rows and (found := self._virtual.source_of(index)):
                 return found[0].row(found[1])
         return super().row(index)
-
-    def _file(self) -> File:
-        """`Hdf5File.raw`, in less time while the file stays open and unchanged."""
-        file = self._last_file()
-        if file is None or self.file.flusher or file.remote or not file.is_current():
-            self._last_file = weakref.ref(file := self.file.raw())
-        return file
 
     @cached_property
     def _decoded(self) -> DecodedChunks | None:
