@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from arraystore.engines import decoded
 from arraystore.engines.codecs import Codec
 from arraystore.formats.chunking import codec_for
 from arraystore.indexing import blocks
@@ -39,7 +40,8 @@ def chosen_codec(node: ArrayNode, chunks: Shape) -> Codec | None:
     if node.dtype.hasobject or not 1 < itemsize < 256 or node.nbytes <= 4 * KIB or _is_lazy(node):
         return None
     size = min(math.prod(chunks) * itemsize, _MOST_AT_A_PLACE // itemsize * itemsize)
-    sample = [as_bytes(node.read_box(box)) for box in _sample_boxes(node, chunks)]
+    with decoded.bypassed():  # The job's memory budget has no room for cached chunks.
+        sample = [as_bytes(node.read_box(box)) for box in _sample_boxes(node, chunks)]
     pieces = [run[at : at + size] for run in sample for at in range(0, len(run), size)]
     names = _FOR_SMALL_CHUNKS if size < _LARGE_CHUNK else _FOR_LARGE_CHUNKS
     codecs = filter(None, (codec_for(name, itemsize) for name in names))

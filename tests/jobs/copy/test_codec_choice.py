@@ -1,6 +1,8 @@
 """With no `compression`, a sample chooses each array's codec."""
 
+import gc
 import json
+import tracemalloc
 
 import h5py
 import numpy as np
@@ -122,3 +124,16 @@ def test_job_resumes_only_work_that_has_its_codec(tmp_path, monkeypatch, job, sa
     failing, first, written[:] = False, written[2], []
     np.testing.assert_array_equal(run(), WALK)
     assert codec_of(tmp_path / "s") == "blosc-zstd:1" and (first not in written) == same_choice
+
+
+def test_sampling_leaves_no_decoded_chunks_in_memory(tmp_path):
+    values = np.arange(2**22, dtype="f4").reshape(-1, 32)
+    source = ars.export(values, tmp_path / "a.h5", chunks=(4096, 32), compression="gzip:1")["data"]
+    ars.convert(values[:4096], tmp_path / "warm", format="zarr")  # which imports the codecs
+    tracemalloc.start()
+    try:
+        ars.convert(source, tmp_path / "a.zarr", chunks=(2**16, 1))
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 2**20
+    finally:
+        tracemalloc.stop()
