@@ -21,6 +21,7 @@ from arraystore.training.loading.buckets import BucketLayout
 from arraystore.training.loading.building import (
     BatchBuilder,
     check_pad_names,
+    holds_gil,
     is_regular,
     runs_user_code,
 )
@@ -232,6 +233,10 @@ class Loader:
         self._memory = memory if size * limits.reads_alive <= _KEPT_BYTES else None
         return Prefetcher(builder, self._schedule, finish, self._in_processes, limits, memory)
 
+    @cached_property
+    def _holds_gil(self) -> bool:
+        return holds_gil(self.dataset)
+
     def _limits(self) -> PrefetchLimits:
         dataset, workers = self.dataset, self._workers
         is_unplanned = dataset._sampler.traits.patches or dataset._is_customised
@@ -247,8 +252,8 @@ class Loader:
         size = self._batch_size * dataset._sample_bytes()
         if size > _TASK_BYTES:  # many large batches in hand only push each other out of the cache
             return PrefetchLimits(workers, workers * (self._prefetch or 1))
-        if self._chooses_workers and dataset._sampler.traits.packed:
-            workers = 1  # packing holds the GIL, which a second thread would only contend for
+        if self._chooses_workers and self._holds_gil:
+            workers = 1  # a second thread would only contend for it
         in_a_read = min(32, max(1, _READ_BYTES // size)) if is_regular(dataset) else 1
         # Without workers the loop waits for each read, and sparse batches are copied to part them.
         if not workers or any(map(sparse.gives_sparse, dataset._nodes)):

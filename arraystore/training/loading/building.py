@@ -13,8 +13,14 @@ from arraystore.training import batches, casts, reading
 from arraystore.training.dataset import Dataset
 from arraystore.training.epochs import SharedDraw
 from arraystore.training.fields import Key
+from arraystore.training.loading.disk import row_memory
+from arraystore.training.loading.fetching import is_remote
 from arraystore.training.sampling.plan import Draw
 from arraystore.training.transforms import Transform
+from arraystore.units import KIB
+
+_SHORT_ROW = 4 * KIB  # Copying this much takes no longer than handling one object.
+_MOST_SAMPLED = 16  # fields; finding the size of a ragged row takes a few reads
 
 
 @dataclass
@@ -83,6 +89,17 @@ def is_regular(dataset: Dataset) -> bool:
     if runs_user_code(dataset) or len(dataset._sources.members) > 1:
         return False
     return dataset._sampler.traits.packed or not any(n.dtype.hasobject for n in dataset._nodes)
+
+
+def holds_gil(dataset: Dataset) -> bool:
+    """Whether batches are made mostly in Python: packed, or of short rows of which some are ragged."""
+    nodes = dataset._nodes
+    if dataset._sampler.traits.packed:
+        return True
+    if len(nodes) > _MOST_SAMPLED or any(map(is_remote, nodes)):
+        return False
+    is_ragged = any(node.dtype.hasobject for node in nodes)
+    return is_ragged and all(row_memory(node) <= _SHORT_ROW for node in nodes)
 
 
 def check_pad_names(pad: Mapping[Key, object], fields: list[Key]) -> None:
