@@ -89,7 +89,7 @@ def epochs(folder, label, fields, size, target):
         name: lambda _, name=name: lambda: drain(name, opened[name]) for name in entrants
     }
     race(contestants, 1)  # starts workers, and fills page tables
-    timings = race(contestants, 7, 8)
+    timings = race(contestants, 7, 20)
     yield Row(
         f"T10 epoch, warm, {label}",
         nbytes,
@@ -122,9 +122,8 @@ def epochs(folder, label, fields, size, target):
 
 def loaders(folder):
     warnings.filterwarnings("ignore", message=".*fork.*")
-    # h5py is so slow on small rows that more of them would leave time for only one round.
-    for label, rows, size, target in (("3 KB", 40_000, 256, 20), ("150 KB", None, 64, 4)):
-        images = data_for(label)[:rows]
+    for label, size, target in (("3 KB", 256, 20), ("150 KB", 64, 4)):
+        images = data_for(label)
         yield from epochs(folder, label, {"x": images, "y": np.arange(len(images))}, size, target)
     pairs = sensor((84, 256, 256), "f4", 700 * MIB)
     fields = {"x": pairs[:, :41].copy(), "mask": (pairs[:, 41:] > 1.6).astype("f4")}
