@@ -1,6 +1,7 @@
 """python -m benchmarks [CASE ...] [--directory DIR] [--markdown FILE] [--plot FILE.png]"""
 
 import argparse
+import compileall
 import importlib
 import tempfile
 from pathlib import Path
@@ -28,6 +29,9 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.cases) - set(known):
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
+    # pip compiled the peers, but leaves an editable install to Python, which may be told to keep no
+    # bytecode. Each new process of ours would then be timed compiling the package.
+    compileall.compile_dir(Path(__file__).parents[1] / "arraystore", quiet=1)
     results = []
     for names, case in cases.items():
         if not options.cases or set(options.cases) & set(names.split()):
