@@ -2,20 +2,20 @@
 
 import os
 import platform
-import re
-from importlib.metadata import version
+from importlib.metadata import distributions
 
 from arraystore.bench import plot
 from benchmarks.harness import OURS, Fact, Row
 
 PEERS = ("numpy", "h5py", "zarr", "zarrs", "tensorstore", "torch", "tensordict", "dask")
+PEERS += ("pyarrow", "pylance", "annbatch", "s3fs", "litdata")
 HEADLINES = (
     "T2 shuffled, cold, 3 KB",
     "S3 shuffled, zstd, 3 KB",
     "S9 convert gzip HDF5 to memmap",
-    "S9 export",
     "T8",
-    "T10 epoch, warm, 3 KB",
+    "S5 epoch, cold, 3 KB",
+    "R1 64",
 )
 RACES = (
     "| Work | Our MB/s | Times as fast as | Target | Time over the limit |\n" + "| --- " * 5 + "|"
@@ -53,7 +53,8 @@ def line(result):
 
 
 def markdown(results):
-    versions = ", ".join(f"{name} {version(name)}" for name in PEERS)
+    installed = {package.name.lower(): package.version for package in distributions()}
+    versions = ", ".join(f"{name} {installed[name]}" for name in PEERS if name in installed)
     machine = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores"
     machine += f", Python {platform.python_version()}; {versions}."
     races, facts = ([line(r) for r in results if isinstance(r, kind)] for kind in (Row, Fact))
@@ -63,7 +64,7 @@ def markdown(results):
 def draw(results, path):
     panels = {
         row.label.split(" ", 1)[1]: {
-            name: row.rate(name) for name in row.timings if not re.search("alone", name)
+            name: row.rate(name) for name in row.timings if name != row.limit
         }
         for row in results
         if isinstance(row, Row) and row.label.startswith(HEADLINES)
