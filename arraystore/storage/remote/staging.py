@@ -28,6 +28,7 @@ from arraystore.errors import (
     ExistsError,
     StaleError,
     StorageError,
+    UnsupportedError,
     WorkerLostError,
     warn,
 )
@@ -127,6 +128,12 @@ class RemoteStaging(Staging):
             noted[MARK] = built.at(mark[0].path).read_whole(mark[0].size).decode()
         if old and not replace:
             raise Conflict(0, "", self.dest)
+        if "" in new and old.keys() - {""}:
+            # SeaweedFS keeps real directories, and may accept such a file and then not list it.
+            raise UnsupportedError(
+                f"cannot replace the store {self.dest} with a file, since some servers lose a file "
+                "that takes the name of a directory; give the file another name"
+            )
         if "" not in new and "/zarr.json" not in new:
             raise StaleError(f"the work in {self._top} was removed; run the job again")
 
@@ -147,11 +154,7 @@ class RemoteStaging(Staging):
         if {*old, *new} != {""}:
             self._is_marked = True
             objects.put(self._top / "publishing", b"")
-        folders = {name[:at] for name in old for at, letter in enumerate(name) if letter == "/"}
         self._take_down(old, new)
-        if "" in new:  # On a server that keeps real directories, empty ones would be in the way.
-            for folder in sorted(folders, reverse=True):
-                objects.delete(f"{self.dest}{folder}/")
         levels = _levels(new)
         for level in (list(set(new).difference(*levels)), *reversed(levels)):
             waves.each(place, level, _FILES_AT_ONCE)

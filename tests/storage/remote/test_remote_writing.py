@@ -136,14 +136,14 @@ def test_an_export_is_built_on_the_local_disk_whose_room_is_checked(bucket, tmp_
     assert not os.listdir(tmp_path)
 
 
-def test_a_file_can_replace_a_store(bucket, tmp_path):
+def test_a_file_is_refused_the_name_of_a_store_which_stays_whole(bucket, tmp_path):
     ars.convert({"x": VALUES}, tmp_path / "a")
-    ars.export(
-        {"x": -VALUES}, bucket.put(tmp_path / "a"), overwrite=True, storage_options=bucket.options
-    )
-    assert keys(bucket) == ["a"]
-    with h5py.File(fetched(bucket, "a")) as file:
-        np.testing.assert_array_equal(file["x"], -VALUES)
+    url, options = bucket.put(tmp_path / "a"), {"storage_options": bucket.options}
+    before = keys(bucket)
+    with pytest.raises(ValueError, match="give the file another name"):
+        ars.export({"x": -VALUES}, url, overwrite=True, **options)
+    assert keys(bucket) == before
+    np.testing.assert_array_equal(ars.open(url, **options)["x"][:], VALUES)
 
 
 def drop_late_rows(block):
