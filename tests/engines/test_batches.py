@@ -23,7 +23,7 @@ def stored(tmp_path, height):
     return data, ars.convert(data, tmp_path / "a", chunks=(height, 2, 200), compression="zstd")
 
 
-@pytest.mark.parametrize("height", [1, 3])
+@pytest.mark.parametrize("height", [1, 2])
 def test_batches_with_repeats_are_those_that_numpy_picks(tmp_path, monkeypatch, height):
     data, array = stored(tmp_path, height)
     monkeypatch.delattr(Chunked, "_read_rows")  # the longer way

@@ -11,6 +11,7 @@ from arraystore.engines.codecs.compression import Blosc, Deflate, Shuffle
 from arraystore.engines.codecs.zstd import SMALL_CHUNK, Zstd, can_join, zstd_header
 from arraystore.forking import imported
 from arraystore.storage.file import Buffer
+from arraystore.units import KIB
 
 _FEWEST_BATCHED = 6
 
@@ -108,8 +109,11 @@ class Chain:
             self.decode(chunk, size, row)
 
     def decodes_scattered(self, size: int) -> bool:
-        """Whether `Zstd.decode_scattered` suits chunks of this size."""
-        return self._joinable and size < SMALL_CHUNK
+        """Whether `Zstd.decode_scattered` suits chunks of this size.
+
+        It copies what it decoded once more, which costs larger chunks more than it saves.
+        """
+        return self._joinable and size <= 2 * KIB
 
     def has_checksums(self, chunks: Sequence[Buffer]) -> bool:
         """Whether decoding these chunks proves that they are as they were written."""
