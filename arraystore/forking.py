@@ -40,3 +40,18 @@ def imported(name: str) -> ModuleType:
     """Import a module on first use, so that arraystore starts quickly."""
     with _importing:
         return importlib.import_module(name)
+
+
+@functools.cache
+def imported_blosc() -> ModuleType:
+    """numcodecs' Blosc, with a lock of threads in place of the one that it would make.
+
+    On first use, numcodecs 0.16 makes a `multiprocessing.Lock`. That fixes the program's start
+    method, and imports a module, which a child forked meanwhile would wait for. The lock guards
+    only this process's Blosc context, which a forked child does not use. Call this before
+    zarr-python decodes anything, too.
+    """
+    module = imported("numcodecs.blosc")
+    if vars(module).get("_MUTEX_IS_INIT") is False:
+        vars(module).update(_MUTEX=threading.Lock(), _MUTEX_IS_INIT=True)
+    return module

@@ -238,13 +238,18 @@ def test_a_fork_during_another_threads_first_read_leaves_the_child_able_to_read(
     assert subprocess.run([sys.executable, "-c", FORK_DURING_IMPORT, path, module]).returncode == 7
 
 
-CHOOSES_LATER = """
-import multiprocessing, sys, numpy as np, arraystore as ars
-array = ars.convert(np.arange(10**6), sys.argv[1], format="zarr", compression="blosc-zstd")
-assert array[-1] == 10**6 - 1
-multiprocessing.set_start_method("spawn")
-"""
-
-
-def test_a_program_can_choose_its_start_method_after_using_blosc(tmp_path):
-    assert subprocess.run([sys.executable, "-c", CHOOSES_LATER, tmp_path / "a"]).returncode == 0
+@pytest.mark.parametrize(
+    ("order", "use"),
+    [((), "a[-1, -1] == 9999"), ((), "ars.verify(a, values).ok"), ((1, 0), "a[0, 1] == 1")],
+    ids=["our decoder", "verify", "zarr-python"],
+)
+def test_a_program_can_choose_its_start_method_after_using_blosc(tmp_path, order, use):
+    values = np.arange(10_000).reshape(100, 100)
+    filters = [zarr.codecs.TransposeCodec(order=order)] if order else None
+    zarr.create_array(tmp_path, data=values, filters=filters, compressors=zarr.codecs.BloscCodec())
+    script = (
+        "import multiprocessing, sys, numpy as np, arraystore as ars\n"
+        "a, values = ars.open(sys.argv[1]), np.arange(10_000).reshape(100, 100)\n"
+        f"assert {use}\nmultiprocessing.set_start_method('spawn')"
+    )
+    assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == 0

@@ -1,19 +1,16 @@
 """Deflate and Blosc, and the byte shuffle that HDF5 puts before a compressor."""
 
-import functools
 import struct
-import threading
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
-from types import ModuleType
 
 import numpy as np
 
 from arraystore.engines.codecs.base import LARGEST_RAGGED_CHUNK, Codec, check_size
 from arraystore.engines.codecs.zstd import Zstd
-from arraystore.forking import imported
+from arraystore.forking import imported, imported_blosc
 from arraystore.storage.file import Buffer
 
 # The first bytes of a Blosc chunk: format 2, zstd's format 1, and the flags for zstd, for blocks
@@ -45,20 +42,6 @@ class Deflate(Codec):
         raise ValueError("its gzip data is corrupt, or expands past the chunk's size")
 
 
-@functools.cache
-def _blosc() -> ModuleType:
-    """numcodecs' Blosc, with a lock of threads in place of the one that it would make.
-
-    On first use, numcodecs 0.16 makes a `multiprocessing.Lock`. That fixes the program's start
-    method, and imports a module, which a child forked meanwhile would wait for. The lock guards
-    only this process's Blosc context, which a forked child does not use.
-    """
-    module = imported("numcodecs.blosc")
-    if vars(module).get("_MUTEX_IS_INIT") is False:
-        vars(module).update(_MUTEX=threading.Lock(), _MUTEX_IS_INIT=True)
-    return module
-
-
 @dataclass(frozen=True)
 class Blosc(Codec):
     compressor: str = "lz4"
@@ -68,7 +51,7 @@ class Blosc(Codec):
 
     def encode(self, data: Buffer) -> Buffer:
         name = self.compressor.encode()
-        return _blosc().compress(data, name, self.level, self.shuffle, 0, self.itemsize)
+        return imported_blosc().compress(data, name, self.level, self.shuffle, 0, self.itemsize)
 
     def decode(self, data: Buffer, size: int | None, out: np.ndarray | None) -> Buffer:
         # Blosc trusts its header, and would read past the end of a chunk that is cut short.
@@ -76,7 +59,7 @@ class Blosc(Codec):
             raise ValueError("its Blosc data is cut short")
         check_size(struct.unpack_from("<I", data, 4)[0], size)
         try:
-            decoded = _blosc().decompress(data, out)
+            decoded = imported_blosc().decompress(data, out)
         except RuntimeError as error:
             raise ValueError(str(error)) from None
         return decoded if out is None else out

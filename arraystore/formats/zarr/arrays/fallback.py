@@ -14,7 +14,7 @@ from arraystore.errors import (
     interpreting,
     storage_error,
 )
-from arraystore.forking import imported
+from arraystore.forking import imported, imported_blosc
 from arraystore.formats.zarr.arrays import layout
 from arraystore.formats.zarr.documents import Document
 from arraystore.indexing.selection import (
@@ -46,6 +46,7 @@ class Fallback:
 
     def __init__(self, document: Document) -> None:
         zarr = imported("zarr")
+        imported_blosc()
         self.document, metadata = document, document.current()
         settings = [metadata.get(key) for key in ("codecs", "filters", "compressor")]
         with interpreting(document.path):

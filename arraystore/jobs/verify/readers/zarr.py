@@ -12,6 +12,7 @@ import numpy as np
 
 from arraystore.caching import cached_property
 from arraystore.errors import ArrayStoreError, DamagedError
+from arraystore.forking import imported_blosc
 from arraystore.formats.zarr.arrays.array import ZarrArray
 from arraystore.formats.zarr.documents import Json, private
 from arraystore.indexing.selection import Box, Selection, Shape
@@ -33,6 +34,7 @@ class _InlineLoop(asyncio.SelectorEventLoop):
 def _opened(store: Any, document: Json) -> Any:
     import zarr
 
+    imported_blosc()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # It warns of types and codecs outside the core.
         return zarr.Array.from_dict(zarr.storage.StorePath(store), document)
