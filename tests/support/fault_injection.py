@@ -87,6 +87,11 @@ def fault_at(number, kind):
     return before
 
 
+def among_changes(watcher):
+    """Show a watcher only the calls that change something. How many others come depends on timing."""
+    return lambda call: call.changes_nothing or watcher(call)
+
+
 def journal_every_task(patch):
     """Sync and record each task as it ends, so that a job makes the same calls in every run."""
     real = journal.Journal.checkpoint

@@ -19,6 +19,7 @@ from fault_injection import (
     KILLED,
     WRITES,
     Disk,
+    among_changes,
     fault_at,
     in_child,
     journal_every_task,
@@ -231,13 +232,13 @@ def test_any_failed_call_is_our_error_and_leaves_the_old_or_the_new(bench):
 
 
 def test_a_kill_at_any_call_leaves_the_old_or_the_new_and_a_rerun_finishes(bench):
-    calls = bench.calls()
-    # A kill just after a call that changes nothing is the same as one just before it.
-    points = [(n, "kill") for n in range(len(calls)) if not n or not calls[n - 1].changes_nothing]
+    calls = [call for call in bench.calls() if not call.changes_nothing]
+    points = [(n, "kill") for n in range(len(calls))]
     points += [(n, "torn") for n, call in enumerate(calls) if call.name in WRITES]
 
     def doomed():
-        with watching(bench.root, fault_at(*point)):
+        moment = "after" if point[1] == "kill" else "before"
+        with watching(bench.root, **{moment: among_changes(fault_at(*point))}):
             bench.act()
 
     kills = []

@@ -12,7 +12,7 @@ import pytest
 
 import arraystore as ars
 from arraystore.storage import system
-from fault_injection import KILLED, Disk, fault_at, in_child, restore, watching
+from fault_injection import KILLED, Disk, among_changes, fault_at, in_child, restore, watching
 
 pytestmark = pytest.mark.filterwarnings("ignore:the array /regrouped is replaced")
 X = np.arange(24, dtype="i4").reshape(6, 4)
@@ -90,17 +90,16 @@ def test_any_failed_call_is_reported_and_leaves_the_old_or_the_new(update):
 
 
 def kills(update):
-    """Kill the update before each call, unless the call before that one changed nothing."""
+    """Kill the update after each call that changes something."""
 
     def doomed():
-        with watching(update.root, fault_at(number, "kill")):
+        with watching(update.root, after=among_changes(fault_at(number, "kill"))):
             update.act()
 
-    for number in range(len(update.calls)):
-        if not number or not update.calls[number - 1].changes_nothing:
-            update.reset()
-            if in_child(doomed) == KILLED:  # How often a job syncs depends on timing.
-                yield number
+    for number in range(sum(not call.changes_nothing for call in update.calls)):
+        update.reset()
+        if in_child(doomed) == KILLED:  # How often a job writes its journal depends on timing.
+            yield number
 
 
 def test_a_kill_at_any_call_leaves_the_old_or_the_new_and_a_rerun_finishes(update):
