@@ -142,9 +142,10 @@ def _plain(value: object, strict: bool = False) -> Any:
         if value.dtype.kind in "fc":
             with np.errstate(all="ignore"):
                 value = value.astype(float if value.dtype.kind == "f" else complex)
-        if value.dtype.kind in "iub" or (value.dtype.kind == "f" and np.isfinite(value).all()):
+        kind = value.dtype.kind
+        if kind in "iub" or (kind == "f" and np.isfinite(np.asarray(value)).all()):
             return value.tolist()
-        return _plain((value.astype(str) if value.dtype.kind in "Mm" else value).tolist(), strict)
+        return _plain((value.astype(str) if kind in "Mm" else value).tolist(), strict)
     if isinstance(value, list | tuple):
         return [_plain(item, strict) for item in value]
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):

@@ -72,7 +72,7 @@ class Joined(Derived):
                 yield self._part(number), inner, (mine,)
             return
         wanted = range(key[place].start, key[place].stop, key[place].step)
-        first, last = np.searchsorted(self.edges, [wanted[0], wanted[-1]], "right") - 1
+        first, last = (np.searchsorted(self.edges, [wanted[0], wanted[-1]], "right") - 1).tolist()
         edges, step = self.edges[first : last + 2].tolist(), wanted.step
         before, after = key[:place], key[place + 1 :]
         leading = (slice(None),) * (place - count + bool(count))
