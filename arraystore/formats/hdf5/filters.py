@@ -10,6 +10,7 @@ from typing import Any
 from h5py import h5p, h5z
 
 from arraystore.engines.codecs import Blosc, Chain, Codec, Deflate, Fletcher32, Shuffle, Zstd
+from arraystore.formats.hdf5 import library
 
 Filter = Sequence[Any]  # number, flags, parameters
 
@@ -30,8 +31,13 @@ _BLOSC_CODES = {0: "blosclz", 1: "lz4", 2: "lz4hc", 4: "zlib", 5: "zstd"}
 
 
 def pipeline(creation: h5p.PropDCID) -> list[Filter]:
-    found = (creation.get_filter(i) for i in range(creation.get_nfilters()))
-    return [[number, flags, list(parameters)] for number, flags, parameters, _ in found]
+    found: list[Filter] = []
+    for place in range(creation.get_nfilters()):
+        number, flags, parameters, _ = creation.get_filter(place)
+        if len(parameters) > 16:  # h5py 3.15 has room for no more, and gives stray memory for them
+            parameters = library.filter_parameters(creation, place)
+        found.append([number, flags, list(parameters)])
+    return found
 
 
 def name(number: int) -> str:

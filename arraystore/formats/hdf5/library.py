@@ -72,6 +72,14 @@ def filters_partial_chunks(creation: h5p.PropDCID) -> bool:
     return not options.value & 2  # H5D_CHUNK_DONT_FILTER_PARTIAL_CHUNKS
 
 
+def filter_parameters(creation: h5p.PropDCID, place: int) -> list[int]:
+    """The parameters of a filter, up to the 256 that libhdf5 gives at most."""
+    values, count = np.zeros(256, np.uint32), ctypes.c_size_t(256)
+    no_name = ctypes.c_size_t(0), None
+    call("H5Pget_filter2", creation, place, None, ctypes.byref(count), values, *no_name, None)
+    return list(values[: count.value].tolist())
+
+
 def address(identifier: ObjectID) -> int:
     """Where an object's header lies: its identity in a file, and the value of a reference to it."""
     low, high = h5g.get_objinfo(identifier).objno

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import arraystore as ars
+from arraystore.formats.hdf5 import filters
 
 VALUES = np.sin(np.arange(50 * 70, dtype="f4")).reshape(50, 70) * 100
 FILTERS = {
@@ -49,6 +50,13 @@ def test_chunks_keep_their_bytes_with_any_filter(tmp_path, name):
     ars.export(source, out)
     assert stored(out) == stored(source)
     np.testing.assert_array_equal(values(out), values(source), strict=True)
+
+
+@pytest.mark.parametrize("count", [0, 16, 17, 200])
+def test_all_the_parameters_of_a_filter_are_read(count):
+    creation, parameters = h5py.h5p.create(h5py.h5p.DATASET_CREATE), range(1, count + 1)
+    creation.set_filter(40_000, h5py.h5z.FLAG_OPTIONAL, tuple(parameters))
+    assert filters.pipeline(creation) == [[40_000, h5py.h5z.FLAG_OPTIONAL, list(parameters)]]
 
 
 @pytest.mark.parametrize("compression", ["gzip", "lzf"])
