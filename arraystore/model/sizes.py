@@ -27,7 +27,7 @@ def item_bytes(node: ArrayNode) -> float:
     sample = run_shape(node.shape, 1, 8)
     grid = grid_shape(node.shape, sample)
     places = np.unique(np.linspace(0, math.prod(grid) - 1, 8, dtype=np.int64))
-    chunks = np.transpose(np.unravel_index(places, grid)).tolist() if grid else [()]
+    chunks = (tuple(map(int, np.unravel_index(place, grid))) for place in places)
     found = (node.read_box(chunk_box(chunk, sample, node.shape)) for chunk in chunks)
     return float(np.mean([elements.mean_size(values, node.dtype) for values in found]))
 
