@@ -240,16 +240,22 @@ def test_a_fork_during_another_threads_first_read_leaves_the_child_able_to_read(
 
 @pytest.mark.parametrize(
     ("order", "use"),
-    [((), "a[-1, -1] == 9999"), ((), "ars.verify(a, values).ok"), ((1, 0), "a[0, 1] == 1")],
-    ids=["our decoder", "verify", "zarr-python"],
+    [
+        ((), "ars.convert(values, sys.argv[2], compression='blosc-zstd')[-1, -1] == 9999"),
+        ((), "a[-1, -1] == 9999"),
+        ((), "ars.verify(a, values).ok"),
+        ((1, 0), "a[0, 1] == 1"),
+    ],
+    ids=["our encoder", "our decoder", "verify", "zarr-python"],
 )
 def test_a_program_can_choose_its_start_method_after_using_blosc(tmp_path, order, use):
     values = np.arange(10_000).reshape(100, 100)
     filters = [zarr.codecs.TransposeCodec(order=order)] if order else None
-    zarr.create_array(tmp_path, data=values, filters=filters, compressors=zarr.codecs.BloscCodec())
+    path = tmp_path / "a"
+    zarr.create_array(path, data=values, filters=filters, compressors=zarr.codecs.BloscCodec())
     script = (
         "import multiprocessing, sys, numpy as np, arraystore as ars\n"
         "a, values = ars.open(sys.argv[1]), np.arange(10_000).reshape(100, 100)\n"
         f"assert {use}\nmultiprocessing.set_start_method('spawn')"
     )
-    assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == 0
+    assert subprocess.run([sys.executable, "-c", script, path, tmp_path / "b"]).returncode == 0
